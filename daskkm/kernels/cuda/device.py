@@ -1,0 +1,152 @@
+"""Every call to CuPy. The tests swap this one class for an emulator, so it decides nothing."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from numpy.typing import DTypeLike
+
+from daskkm.errors import DeviceMemoryError
+from daskkm.kernels.cuda.compiler import Variant, compiled_file, target_name
+from daskkm.protocols import Array
+
+STAGING_BYTES = 8 << 20
+PINNED_DOWNLOAD_BYTES = range(1 << 18, 1 << 26)  # below it pinning gains nothing; above, the pool hoards
+
+Kernel = Callable[..., None]
+"""Called as ``kernel(n_blocks, n_threads, *arguments, shared_bytes=0)``.
+
+An argument is a device array or None for a pointer, an int for a 64-bit integer, or a float for a double.
+"""
+
+
+@cache
+def _load(device_id: int, target: str, variant: Variant, name: str) -> Kernel:
+    function = cupy.RawModule(path=str(compiled_file(variant, target))).get_function(name)
+    limit = cupy.cuda.Device(device_id).attributes["MaxSharedMemoryPerBlockOptin"]
+    function.max_dynamic_shared_size_bytes = limit - function.shared_size_bytes
+
+    def launch(n_blocks: int, n_threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
+        function((n_blocks,), (n_threads,), arguments, shared_mem=shared_bytes)
+
+    return launch
+
+
+@cache
+def _properties(device_id: int) -> dict[str, Any]:
+    return cupy.cuda.runtime.getDeviceProperties(device_id)
+
+
+class Device:
+    """The current GPU. Kernels run on the current stream; ``copy_in`` runs beside it.
+
+    Given an older ``architecture``, it runs that one's kernels, which the driver translates.
+    """
+
+    def __init__(self, architecture: int | None = None) -> None:
+        self._device = cupy.cuda.Device()
+        self._stream = cupy.cuda.get_current_stream()
+        self._reader = threading.local()
+        properties = _properties(self._device.id)
+        self.name: str = properties["name"].decode()
+        self.architecture: int = architecture or 10 * properties["major"] + properties["minor"]
+        self.n_multiprocessors: int = properties["multiProcessorCount"]
+        self.max_shared_bytes: int = properties["sharedMemPerBlockOptin"]
+        self.total_bytes: int = properties["totalGlobalMem"]
+        self.matmul_may_use_tf32 = any(
+            os.environ.get(name, "0") not in ("", "0") for name in ("CUPY_TF32", "NVIDIA_TF32_OVERRIDE")
+        )
+        self._target = f"compute_{architecture}" if architecture else target_name(self.architecture)
+        self.identity: Any = (self._device.id, self._target)
+
+    def kernel(self, variant: Variant, name: str) -> Kernel:
+        return _load(self._device.id, self._target, variant, name)
+
+    def free_bytes(self) -> int:
+        with cupy.cuda.Device(self._device.id):
+            return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        try:
+            return cupy.ndarray(shape, dtype)
+        except MemoryError as error:  # CuPy's pool and RMM both raise a kind of it
+            raise DeviceMemoryError(f"{self.name}: {error}") from None
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        array = self.empty(shape, dtype)
+        array.data.memset_async(0, array.nbytes)
+        return array
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def to_device(self, values: Array) -> Array:
+        """A C-contiguous array on this device. Host values may be changed as soon as this returns."""
+        if isinstance(values, np.ndarray):
+            array = self.empty(values.shape, values.dtype)
+            array.set(np.ascontiguousarray(values))
+            return array
+        with cupy.cuda.Device(self._device.id), self._stream:
+            return cupy.ascontiguousarray(cupy.asarray(values))
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """Waits for the kernels queued so far."""
+        if array.nbytes in PINNED_DOWNLOAD_BYTES:
+            return array.get(out=cupyx.empty_pinned(array.shape, array.dtype))
+        return array.get()
+
+    def matmul_transposed(self, left: Array, right: Array, out: Array) -> None:
+        """``out = left @ right.T``, in float32."""
+        cupy.matmul(left, right.T, out=out)
+
+    def pinned_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Not from CuPy's pinned pool, which rounds up to a power of two and keeps what is freed."""
+        size = math.prod(shape)
+        with cupy.cuda.Device(self._device.id):
+            memory = cupy.cuda.PinnedMemory(max(1, size * np.dtype(dtype).itemsize))
+        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size).reshape(shape)
+
+    def mark(self) -> Any:
+        """A point in the kernels' queue, for ``copy_in`` to wait for."""
+        with cupy.cuda.Device(self._device.id):
+            return self._stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def empty_from_any_thread(self, nbytes: int) -> Array:
+        """Bytes that kernels queued before the next ``mark`` may still be using."""
+        with cupy.cuda.Device(self._device.id), self._stream:
+            return self.empty(nbytes, np.uint8)
+
+    def copy_in(self, target: Array, values: np.ndarray, after: Any) -> None:
+        """Copy C-contiguous host values on this thread's own stream. Only this thread waits for it."""
+        with cupy.cuda.Device(self._device.id):
+            if not hasattr(self._reader, "stream"):
+                self._reader.stream = cupy.cuda.Stream(non_blocking=True)
+            stream = self._reader.stream
+            stream.wait_event(after)
+            memory_type = cupy.cuda.runtime.pointerGetAttributes(values.ctypes.data).type
+            if memory_type == cupy.cuda.runtime.memoryTypeHost:
+                target.data.copy_from_host_async(values.ctypes.data, values.nbytes, stream)
+            else:
+                self._copy_through_staging(target, values.reshape(-1).view(np.uint8), stream)
+            stream.synchronize()
+
+    def _copy_through_staging(self, target: Array, source: np.ndarray, stream: Any) -> None:
+        """The driver stages pageable memory too, but for one thread at a time."""
+        halves = cupyx.empty_pinned((2, min(STAGING_BYTES, len(source))), np.uint8)
+        for index, start in enumerate(range(0, len(source), STAGING_BYTES)):
+            piece, staged = source[start : start + STAGING_BYTES], halves[index % 2]
+            staged[: len(piece)] = piece
+            stream.synchronize()
+            (target.data + start).copy_from_host_async(staged.ctypes.data, len(piece), stream)
+        stream.synchronize()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
