@@ -1,0 +1,8 @@
+"""Reading inputs and writing outputs. Zarr, Dask and the optional libraries load only when needed."""
+
+from daskkm.storage.arrays import ArraySource
+from daskkm.storage.dataset import Dataset, open_data
+from daskkm.storage.location import Location, redact, write_atomic
+from daskkm.storage.table import Absent
+
+__all__ = ["Absent", "ArraySource", "Dataset", "Location", "open_data", "redact", "write_atomic"]
