@@ -1,0 +1,168 @@
+"""What the in-process and the distributed engine have in common."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from daskkm.engine.layout import Table, is_stored
+from daskkm.engine.lazy import Outputs, map_lazily
+from daskkm.engine.memory import Needs, Plan
+from daskkm.engine.reading import Guard
+from daskkm.engine.rows import Take
+from daskkm.engine.stats import Stats
+from daskkm.engine.tree import Span
+from daskkm.errors import InputError
+from daskkm.kernels import create_backend
+from daskkm.kernels.cuda import device_empty
+from daskkm.protocols import Array, Backend, Outcome, Pass, RowMap
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``open_engine``."""
+
+    backend: str
+    n_clusters: int
+    memory_limit: int | None
+    transient: bool
+    reserve_bytes: int
+    backend_factory: Callable[[], Backend] | None
+    device_cache: int | None
+    host_cache: int | None
+    threads: int | None
+
+    def make_backend(self) -> Backend:
+        return self.backend_factory() if self.backend_factory else create_backend(self.backend)
+
+    def needs(self, table: Table, local: bool) -> Needs:
+        caches = {"device_cache": self.device_cache, "host_cache": self.host_cache}
+        return Needs.of(table, self.n_clusters, self.reserve_bytes, local, **caches)
+
+
+class BaseEngine(ABC):
+    """A ``protocols.Engine``, and a context manager that gives up everything the job holds."""
+
+    stats: Stats
+
+    def __init__(self, table: Table, options: Options, backend_name: str) -> None:
+        self._table, self._options = table, options
+        self.backend_name = backend_name
+        self.on_progress: Callable[[int], None] | None = None
+        """Called during a pass, on the caller's thread, with the rows done in that pass so far."""
+        self._guard = Guard([column for column in table.columns if is_stored(column)])
+        self._everything = Span(range(table.layout.tree.n_blocks))
+        self._closed = self._has_run = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._table.layout.n_rows, self._table.layout.n_features
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._table.layout.dtype
+
+    @property
+    def block_edges(self) -> np.ndarray:
+        return self._table.layout.edges
+
+    @property
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """JSON values: ``backend``, ``distributed``, the first ``fallback`` or None, and ``workers``."""
+
+    @abstractmethod
+    def call(self, function: Callable[[Backend], Outcome]) -> Outcome: ...
+
+    @abstractmethod
+    def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome: ...
+
+    @abstractmethod
+    def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    def _describe(self, workers: list[dict[str, Any]], distributed: bool) -> dict[str, Any]:
+        fallback = next((worker["fallback"] for worker in workers if worker.get("fallback")), None)
+        return {
+            "backend": self.backend_name,
+            "distributed": distributed,
+            "fallback": fallback,
+            "workers": workers,
+        }
+
+    def reduce(self, job: Pass[Any, Outcome], blocks: np.ndarray | None = None) -> Outcome:
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+        span = self._everything if blocks is None else Span(np.asarray(blocks).tolist())
+        if not span.blocks:
+            raise InputError("there are no rows")
+        self._has_run = True
+        read_before = self.stats.bytes_read
+        try:
+            result = self._run(job, span)
+        except (InputError, OSError):
+            self._guard.check()  # a store that changed is the cause of whatever was found in it
+            raise
+        self.stats.passes += blocks is None
+        self._guard.check(now=blocks is None and self.stats.bytes_read > read_before)
+        return result
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        wanted, order = np.unique(np.asarray(positions, np.int64), return_inverse=True)
+        if not len(wanted):
+            return np.empty((0, self.shape[1]), self.dtype)
+        if wanted[0] < 0 or wanted[-1] >= self.shape[0]:
+            raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among {self.shape[0]} rows")
+        blocks = np.unique(np.searchsorted(self.block_edges, wanted, side="right") - 1)
+        return np.concatenate(self.reduce(Take(wanted), blocks))[order]
+
+    def map(self, row_map: RowMap, outputs: Outputs) -> tuple[Array, ...]:
+        """One array for each ``(dtype, trailing shape)``: computed now for rows in memory, otherwise lazy."""
+        if not self._table.columns[0].in_memory:
+            return map_lazily(self._table, self._guard, self._options.make_backend, row_map, outputs)
+        empty: Callable[..., Array] = device_empty if self._table.on_device else np.empty
+        arrays = tuple(empty((self.shape[0], *shape), dtype) for dtype, shape in outputs)
+        if self.shape[0]:
+            self._fill(row_map, arrays)
+        return arrays
+
+    def fingerprint(self) -> str:
+        """A digest of the values and weights as they were opened. Rows in memory are hashed now."""
+        stored = iter(self._guard.expected)
+        columns = [column for column in self._table.columns if column is not None]
+        parts = [next(stored) if is_stored(column) else column.fingerprint() for column in columns]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Raise ``StoreError`` if a store has changed or vanished. Leaving the ``with`` block does this too."""
+        self._guard.check()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._release()
+        finally:
+            for column in filter(is_stored, self._table.columns):
+                column.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None and self._has_run and not self._closed:
+                self.check_unchanged()
+        finally:
+            self.close()

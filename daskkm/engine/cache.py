@@ -1,0 +1,103 @@
+"""Disposable state on a worker. It is admitted until full and never evicted, since every pass is a scan."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakSet
+
+_lock = threading.RLock()
+_caches: WeakSet[Cache] = WeakSet()
+
+Key = tuple[int, Hashable]  # a block's index, and what is kept for it
+
+
+def cached_bytes(place: str | None = None) -> int:
+    """What all jobs in this process hold in "host" or "device" memory, or in both."""
+    with _lock:
+        return sum(cache.n_bytes for cache in _caches if place in (None, cache.place))
+
+
+class Cache:
+    """Caches with the same place and use share their room, so that two jobs take no more than one."""
+
+    def __init__(self, place: str, use: str) -> None:
+        self.place, self.use = place, use
+        self.capacity = self.n_bytes = 0
+        self.values: dict[Key, Any] = {}
+        self._sizes: dict[Key, int] = {}
+        with _lock:
+            _caches.add(self)
+
+    def fits(self, key: Key, n_bytes: int) -> bool:
+        with _lock:
+            held = sum(each.n_bytes for each in _caches if (each.place, each.use) == (self.place, self.use))
+            return held - self._sizes.get(key, 0) + n_bytes <= self.capacity
+
+    def reserve(self, key: Key, n_bytes: int) -> bool:
+        """Make room for an entry of ``values``, in place of any that the key has."""
+        with _lock:
+            self.drop(key)
+            if not self.fits(key, n_bytes):
+                return False
+            self._sizes[key] = n_bytes
+            self.n_bytes += n_bytes
+            return True
+
+    def drop(self, key: Key) -> None:
+        with _lock:
+            self.values.pop(key, None)
+            self.n_bytes -= self._sizes.pop(key, 0)
+
+    def retain(self, blocks: range) -> None:
+        """Give up other blocks, and room that was reserved but never filled."""
+        with _lock:
+            for key in [key for key in self._sizes if key[0] not in blocks or key not in self.values]:
+                self.drop(key)
+
+    def resize(self, capacity: int) -> None:
+        with _lock:
+            self.capacity = capacity
+            while self.n_bytes > capacity:
+                self.drop(next(reversed(self._sizes)))
+
+
+class BlockMemo:
+    """One block's part of a cache, as a ``protocols.Memo``."""
+
+    __slots__ = ("_block", "_cache")
+
+    def __init__(self, cache: Cache, block: int) -> None:
+        self._cache, self._block = cache, block
+
+    def get(self, key: str) -> Any | None:
+        return self._cache.values.get((self._block, key))
+
+    def fits(self, key: str, nbytes: int) -> bool:
+        return self._cache.fits((self._block, key), nbytes)
+
+    def keep(self, key: str, value: Any, nbytes: int) -> bool:
+        admitted = self._cache.reserve((self._block, key), nbytes)
+        if admitted:
+            self._cache.values[self._block, key] = value
+        return admitted
+
+    def drop(self, key: str) -> None:
+        self._cache.drop((self._block, key))
+
+
+class NoMemo:
+    """For a block that is visited once."""
+
+    def get(self, key: str) -> None:
+        return None
+
+    def fits(self, key: str, nbytes: int) -> bool:
+        return False
+
+    def keep(self, key: str, value: Any, nbytes: int) -> bool:
+        return False
+
+    def drop(self, key: str) -> None:
+        pass

@@ -1,0 +1,106 @@
+"""Dask arrays as columns of a table, and their evaluated chunks as something to read blocks from."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from daskkm.engine.tree import Span
+from daskkm.errors import StoreError
+from daskkm.kernels.cuda import is_device_array
+from daskkm.protocols import Array
+
+
+def is_dask_array(values: Any) -> bool:
+    return hasattr(values, "__dask_graph__")
+
+
+class Chunked:
+    """A Dask array with known lengths, in pieces of whole rows. A piece is named by its first row."""
+
+    in_memory = False
+
+    def __init__(self, array: Any) -> None:
+        if np.isnan(array.shape).any():
+            array = array.copy().compute_chunk_sizes()  # it works in place
+        self.array = array.rechunk({1: -1}) if array.ndim == 2 and array.numblocks[1] > 1 else array
+        self.shape = (int(array.shape[0]), int(array.shape[1]) if array.ndim == 2 else 1)
+        self.dtype = array.dtype.newbyteorder("=")
+        lengths = np.array(self.array.chunks[0], np.int64)
+        self._chunk_numbers = np.flatnonzero(lengths)
+        self.piece_edges = np.concatenate([[0], np.cumsum(lengths[self._chunk_numbers])])
+
+    def block_edges(self, target_rows: int) -> np.ndarray:
+        """Long pieces are split. Short ones are not joined: that would move them between workers."""
+        edges = [0]
+        for start, stop in pairwise(self.piece_edges.tolist()):
+            n_parts = max(1, round((stop - start) / target_rows))
+            edges += [start + (stop - start) * part // n_parts for part in range(1, n_parts + 1)]
+        return np.array(edges, np.int64)
+
+    def keys(self, starts: Sequence[int]) -> list[tuple]:
+        numbers = self._chunk_numbers[np.searchsorted(self.piece_edges, starts)]
+        return [(self.array.name, number, 0)[: 1 + self.array.ndim] for number in numbers.tolist()]
+
+    def graph(self, keys: list[tuple]) -> Any:
+        """One graph for all these pieces, so that they share what they have in common."""
+        return self.array.__dask_optimize__(self.array.__dask_graph__(), keys)
+
+    def fingerprint(self) -> str:
+        return f"{self.array.name}:{self.shape}"
+
+
+class Pieces:
+    """Evaluated pieces of a column, by first row."""
+
+    in_memory = True
+
+    def __init__(self, arrays: Mapping[int, Array], n_columns: int, dtype: np.dtype) -> None:
+        self._arrays, self._starts = arrays, sorted(arrays)
+        self._n_columns, self._dtype = n_columns, dtype
+        self.on_device = all(map(is_device_array, arrays.values()))
+
+    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array:
+        first = self._starts[bisect_right(self._starts, start) - 1]
+        rows = self._arrays[first][start - first : stop - first]
+        if isinstance(rows, np.ma.MaskedArray):
+            if np.ma.is_masked(rows) and self._dtype.kind != "f":
+                raise StoreError(f"the Dask chunk at row {first} has masked integers: convert them to float")
+            rows = rows.filled(np.nan if self._dtype.kind == "f" else 0)
+        if not is_device_array(rows):
+            rows = np.asarray(rows)
+        if len(rows) != stop - start or rows.size != len(rows) * self._n_columns:
+            raise StoreError(f"the Dask chunk at row {first} does not have the shape that its array declares")
+        return rows.astype(self._dtype, order="C", copy=False).reshape(-1, self._n_columns)
+
+
+def waves(
+    span: Span, piece_of_block: np.ndarray, cost_of_piece: Mapping[int, int], budget: int
+) -> Iterator[tuple[Span, list[int]]]:
+    """Cut a pass between pieces, into runs that cost at most the budget or are one piece, with their pieces."""
+    pieces: list[int] = []
+    start = spent = 0
+    for offset, piece in enumerate(piece_of_block[span.blocks].tolist()):
+        if pieces and piece == pieces[-1]:
+            continue
+        if spent and spent + cost_of_piece[piece] > budget:
+            yield span.part(start, offset), pieces
+            pieces, start, spent = [], offset, 0
+        pieces.append(piece)
+        spent += cost_of_piece[piece]
+    yield span.part(start, len(span.blocks)), pieces
+
+
+def leading(pieces: Iterable[int], size_of_piece: Mapping[int, int], budget: int) -> list[int]:
+    """The first pieces, as far as they fit."""
+    chosen = []
+    for piece in pieces:
+        budget -= size_of_piece[piece]
+        if budget < 0:
+            break
+        chosen.append(piece)
+    return chosen

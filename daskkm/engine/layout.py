@@ -1,0 +1,110 @@
+"""The block plan: a function of the source's shape and chunking and of the back end's name, nothing else."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from daskkm.engine.chunked import Chunked, is_dask_array
+from daskkm.engine.tree import Tree
+from daskkm.errors import InputError
+from daskkm.kernels.cuda import is_device_array
+
+Column = Any
+"""The values or the weights of a table: a ``Source``, ``Chunked``, or on a worker ``Pieces``."""
+
+VALUES, WEIGHTS = 0, 1
+
+
+@dataclass(frozen=True)
+class _BlockRule:
+    n_blocks: int
+    min_rows: int
+    max_rows: int
+    max_bytes: float
+
+    def target_rows(self, n_rows: int, row_bytes: int) -> int:
+        rows = max(-(-n_rows // self.n_blocks), self.min_rows)
+        return max(1, int(min(rows, self.max_rows, self.max_bytes / row_bytes)))
+
+
+# Threads want many blocks. A device pays for each launch, and so wants few.
+_RULES = {
+    "cpu": _BlockRule(64, 8192, 2**20, 2**25),
+    "cuda": _BlockRule(16, 2**16, 2**21, 2**28),
+}
+_ON_DEVICE = _BlockRule(1, 1, 2**22, float("inf"))
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What every worker knows of the table."""
+
+    edges: np.ndarray
+    n_features: int
+    dtype: np.dtype
+    weighted: bool
+    tree: Tree
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.edges[-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.n_features * self.dtype.itemsize + 8 * self.weighted
+
+    @cached_property
+    def block_rows(self) -> int:
+        """Of the longest block."""
+        return int(np.diff(self.edges).max(initial=0))
+
+
+def is_stored(column: Column) -> bool:
+    """Whether each worker opens the column for itself."""
+    return column is not None and not column.in_memory and not isinstance(column, Chunked)
+
+
+def lies_on_device(column: Column) -> bool:
+    if not column.in_memory:
+        return False
+    if hasattr(column, "on_device"):
+        return column.on_device
+    return is_device_array(column.read(0, min(1, column.shape[0])))
+
+
+class Table:
+    """The columns of a job, cut into blocks. Columns that are handed over come in pieces of whole blocks."""
+
+    def __init__(self, values: Any, weights: Any, backend_name: str, views: bool) -> None:
+        """``views``: rows that lie on the device can be used in place, with no copy of a block."""
+        values, weights = (Chunked(each) if is_dask_array(each) else each for each in (values, weights))
+        n_rows, n_features = values.shape
+        if weights is not None and weights.shape[0] != n_rows:
+            raise InputError(f"there are {weights.shape[0]} weights for {n_rows} rows")
+        self.on_device = lies_on_device(values)
+        rule = _ON_DEVICE if views and self.on_device and backend_name == "cuda" else _RULES[backend_name]
+        target = rule.target_rows(n_rows, max(1, n_features * values.dtype.itemsize))
+        edges = np.unique(np.asarray(values.block_edges(target) if n_rows else [0], np.int64))
+        # Dask's chunks lie anywhere, so no two of them may share a leaf.
+        self.placed = isinstance(values, Chunked)
+        tree = Tree.over(len(edges) - 1, one_block_leaves=self.placed)
+        self.layout = Layout(edges, n_features, values.dtype, weights is not None, tree)
+        self.piece_edges = values.piece_edges if self.placed else edges
+        if isinstance(weights, Chunked) and n_rows:
+            chunks = values.array.chunks[0] if self.placed else tuple(np.diff(edges).tolist())
+            weights = Chunked(weights.array.rechunk({0: chunks}))
+        self.columns: tuple[Column, Column] = (values, weights)
+
+    @cached_property
+    def piece_of_block(self) -> np.ndarray:
+        """The first row of each block's piece."""
+        return self.piece_edges[np.searchsorted(self.piece_edges, self.layout.edges[:-1], side="right") - 1]
+
+    def piece_bytes(self, columns: list[Column]) -> dict[int, int]:
+        row_bytes = sum(column.shape[1] * column.dtype.itemsize for column in columns)
+        sizes = np.diff(self.piece_edges) * row_bytes
+        return dict(zip(self.piece_edges[:-1].tolist(), sizes.tolist(), strict=True))

@@ -1,0 +1,123 @@
+"""The engine with no client: the same passes on this process's threads, or on one GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from time import perf_counter
+from typing import Any
+
+from daskkm.engine.base import BaseEngine, Options
+from daskkm.engine.chunked import Chunked, Pieces, leading, waves
+from daskkm.engine.layout import Column, Table
+from daskkm.engine.memory import Plan
+from daskkm.engine.reading import with_retries
+from daskkm.engine.rows import Fill
+from daskkm.engine.runner import Runner, usable_cores
+from daskkm.engine.tree import Node, Span
+from daskkm.protocols import Array, Backend, Outcome, Pass, RowMap
+
+
+@cache
+def _openmp() -> Any:
+    import sklearn  # noqa: F401 (it loads the OpenMP runtime that threadpoolctl's limits are kept in)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def default_threads() -> int:
+    """The usable cores, or fewer under a CPU quota, OMP_NUM_THREADS or a threadpoolctl limit."""
+    from dask.system import CPU_COUNT
+
+    limits = [usable_cores(), CPU_COUNT, *(library["num_threads"] for library in _openmp().info())]
+    setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if setting.isdecimal():
+        limits.append(int(setting))
+    return min(limit for limit in limits if limit)
+
+
+class LocalEngine(BaseEngine):
+    def __init__(self, values: Any, weights: Any, options: Options) -> None:
+        backend = options.make_backend()
+        try:
+            table = Table(values, weights, backend.name, views=not options.transient)
+            super().__init__(table, options, backend.name)
+            self._needs = options.needs(table, local=True)
+            threads = 1 if backend.on_device else options.threads or default_threads()
+            self._runner = Runner(self._needs, backend, "this process", options.memory_limit, threads)
+            self._runner.own(range(table.layout.tree.n_blocks), table.layout.n_rows)
+        except BaseException:
+            backend.close()
+            raise
+        self.stats = self._runner.stats
+        self._rows_done = 0
+        self._lazy = [column for column in table.columns if isinstance(column, Chunked)]
+        self._kept: dict[Column, dict[int, Array]] = {column: {} for column in self._lazy}
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.of(self.backend_name, self._needs, (self._runner.plan,))
+
+    def describe(self) -> dict[str, Any]:
+        plan = self._runner.plan
+        worker = {"name": plan.name, "threads": plan.threads, "memory_limit": plan.limit}
+        return self._describe([{**worker, **self._runner.backend.describe()}], distributed=False)
+
+    def call(self, function: Callable[[Backend], Outcome]) -> Outcome:
+        return self._runner.retrying(partial(function, self._runner.backend))
+
+    def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
+        return self._runner.retrying(partial(self._attempt, job, span))
+
+    def _attempt(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
+        runner = self._runner
+        context = job.begin(runner.backend, runner.layout.dtype)
+        forest: list[Node] = []
+        self._rows_done = 0
+        on_block = self._report if self.on_progress else None
+        if not self._lazy:
+            runner.fold(job, context, [span], self._table.columns, forest, on_block)
+            return runner.finish(job, context, forest)
+        sizes = self._table.piece_bytes(self._lazy)
+        resident = set(leading(sizes, sizes, runner.plan.host.resident))
+        costs = {piece: 0 if piece in resident else size for piece, size in sizes.items()}
+        budget = runner.plan.host.read_ahead // 2  # the other half is for what the pieces are made from
+        for wave, pieces in waves(span, self._table.piece_of_block, costs, budget):
+            columns = [self._evaluate(column, pieces, resident) for column in self._table.columns]
+            runner.fold(job, context, [wave], columns, forest, on_block)
+            del columns
+        return runner.finish(job, context, forest)
+
+    def _evaluate(self, column: Column, pieces: list[int], resident: set[int]) -> Column:
+        if not isinstance(column, Chunked):
+            return column
+        from dask.base import get_scheduler
+
+        arrays = dict(self._kept[column])
+        if missing := [piece for piece in pieces if piece not in arrays]:
+            began = perf_counter()
+            keys = column.keys(missing)
+            get = get_scheduler(collections=[column.array])
+            for piece, array in zip(
+                missing, with_retries(lambda: get(column.graph(keys), keys)), strict=True
+            ):
+                arrays[piece] = array
+                self.stats.bytes_read += array.nbytes
+                if piece in resident:
+                    self._kept[column][piece] = array
+            self.stats.read_seconds += perf_counter() - began
+        return Pieces(arrays, column.shape[1], column.dtype)
+
+    def _report(self, n_rows: int) -> None:
+        self._rows_done += n_rows
+        if self.on_progress:
+            self.on_progress(self._rows_done)
+
+    def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
+        self.reduce(Fill(row_map, outputs))
+
+    def _release(self) -> None:
+        self._runner.close()
+        self._kept.clear()

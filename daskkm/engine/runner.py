@@ -1,0 +1,204 @@
+"""Runs passes over blocks in one process. The in-process engine has one runner, and a cluster one a worker."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from time import perf_counter
+from typing import Any, TypeVar
+
+from daskkm.engine.cache import BlockMemo, Cache, cached_bytes
+from daskkm.engine.layout import VALUES, Column, lies_on_device
+from daskkm.engine.loader import Loaded, Loader
+from daskkm.engine.memory import Capacity, Needs, host_allowance, plan_worker, results_in_flight
+from daskkm.engine.stats import Stats
+from daskkm.engine.tree import Node, Span, push
+from daskkm.errors import DeviceMemoryError
+from daskkm.protocols import Backend, Block, Pass
+
+Item = TypeVar("Item")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Runner:
+    """One job's back end, caches and threads. It serves one call at a time."""
+
+    def __init__(self, needs: Needs, backend: Backend, name: str, limit: int | None, threads: int) -> None:
+        self.backend, self.layout, self._needs = backend, needs.layout, needs
+        layout = needs.layout
+        self._capacity = Capacity(
+            name,
+            *host_allowance(limit, cached_bytes("host")),
+            threads=threads,
+            cores=usable_cores(),
+            on_device=backend.on_device,
+            device_free=backend.free_device_bytes() + cached_bytes("device"),
+            workspace=backend.workspace_bytes(
+                max(1, layout.block_rows), layout.n_features, needs.n_clusters, layout.dtype
+            ),
+        )
+        self._edges = layout.edges.tolist()
+        self.loader = Loader(layout, backend)
+        self._memos = Cache("device" if backend.on_device else "host", "row state")
+        self._device_room: int | None = None  # what is left for caches after the device ran out
+        self._pool: ThreadPoolExecutor | None = None
+        self._share: tuple[range, int] | None = None
+        self._lock = threading.Lock()
+        self.current_block = 0  # after an error, the block that raised it
+
+    @property
+    def stats(self) -> Stats:
+        return self.loader.stats
+
+    def own(self, blocks: range, rows: int) -> None:
+        """Plan for these blocks, which may have so many rows here, and give up all others."""
+        if self._share == (blocks, rows):
+            return
+        self.plan = plan = plan_worker(self._needs, self._capacity, rows)
+        self._share, self.loader.owned = (blocks, rows), blocks
+        self._stop_threads()
+        for cache in (self.loader.host, self.loader.device, self._memos):
+            cache.retain(blocks)
+        self.loader.host.resize(plan.host.resident)
+        self._memos.resize((plan.device or plan.host).row_state)
+        if plan.device:
+            room = plan.device.resident if self._device_room is None else self._device_room
+            self.loader.device.resize(min(plan.device.resident, room))
+
+    def retrying(self, work: Callable[[], Item]) -> Item:
+        """Begin again with smaller caches whenever the device runs out of memory."""
+        while True:
+            try:
+                return work()
+            except DeviceMemoryError:
+                blocks, memos = self.loader.device, self._memos
+                if not self.backend.on_device or blocks.capacity == memos.capacity == 0:
+                    raise
+                if blocks.capacity:
+                    self._device_room = blocks.n_bytes * 2 // 3
+                    blocks.resize(self._device_room)
+                    memos.resize(min(memos.capacity, max(memos.n_bytes, self._device_room // 4)))
+                else:
+                    memos.resize(memos.n_bytes // 2)
+
+    def fold(
+        self,
+        job: Pass,
+        context: Any,
+        spans: Sequence[Span],
+        columns: Sequence[Column],
+        forest: list[Node],
+        on_block: Callable[[int], None] | None = None,
+    ) -> None:
+        """Add the spans' blocks to the forest. ``on_block`` gets each one's row count, and may raise."""
+        indices = spans[0].blocks if len(spans) == 1 else [index for span in spans for index in span.blocks]
+        merge = partial(job.merge, self.backend)
+        edges, stats = self._edges, self.stats
+        try:
+            with closing(self._values(job, context, indices, columns)) as values:
+                for index, following, left_gap, right_gap in self.layout.tree.places(spans):
+                    self.current_block = index
+                    node = Node(index, following, left_gap, right_gap, next(values))
+                    began = perf_counter()
+                    push(forest, node, merge)
+                    stats.reduce_seconds += perf_counter() - began
+                    if on_block:
+                        on_block(edges[index + 1] - edges[index])
+        except BaseException:
+            self.loader.host.retain(self.loader.owned)
+            self.loader.device.retain(self.loader.owned)
+            raise
+
+    def finish(self, job: Pass, context: Any, forest: list[Node]) -> Any:
+        (root,) = forest
+        began = perf_counter()
+        result = job.finish(self.backend, context, root.value)
+        self.stats.reduce_seconds += perf_counter() - began
+        return result
+
+    def close(self) -> None:
+        self._stop_threads()
+        try:
+            self.backend.close()  # first, since queued work may still use the cached blocks
+        finally:
+            self.loader.close()
+            self._memos.resize(0)
+
+    def _stop_threads(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+    def _apply(self, job: Pass, context: Any, index: int, loaded: Loaded) -> Any:
+        began = perf_counter()
+        try:
+            memo = BlockMemo(self._memos, index)
+            block = Block(index, self._edges[index], loaded.values, loaded.weights, memo)
+            return job.apply(self.backend, context, block)
+        finally:
+            self.loader.release(loaded)
+            with self._lock:
+                self.stats.compute_seconds += perf_counter() - began
+
+    def _values(
+        self, job: Pass, context: Any, indices: Sequence[int], columns: Sequence[Column]
+    ) -> Generator[Any, None, None]:
+        """Each block's value, in order, so that the lowest block's error is the one that is raised."""
+        plan, loader, values = self.plan, self.loader, columns[VALUES]
+        if self.backend.on_device:
+            at_hand = self._needs.on_device or all(map(loader.is_ready, indices)) or lies_on_device(values)
+        else:
+            at_hand = plan.threads == 1 and (values.in_memory or all(map(loader.is_ready, indices)))
+        if at_hand or len(indices) == 1:
+            for index in indices:
+                yield self._apply(job, context, index, loader.load(index, columns))
+        elif self.backend.on_device:
+            load = partial(loader.load, columns=columns)
+            with closing(self._ahead(load, indices, max(1, plan.readers), loader.release)) as loads:
+                for index in indices:
+                    yield self._apply(job, context, index, next(loads))
+        else:
+            # Every thread reads its own block, but only so many compute, and the others read meanwhile.
+            computing = threading.Semaphore(plan.threads)
+
+            def load_and_apply(index: int) -> Any:
+                loaded = loader.load(index, columns)
+                with computing:
+                    return self._apply(job, context, index, loaded)
+
+            yield from self._ahead(load_and_apply, indices, results_in_flight(plan.threads, plan.readers))
+
+    def _ahead(
+        self,
+        function: Callable[[int], Item],
+        indices: Sequence[int],
+        window: int,
+        discard: Callable[[Item], None] | None = None,
+    ) -> Generator[Item, None, None]:
+        """An ordered map on the threads. Nothing of it runs on once it is closed."""
+        if self._pool is None:
+            n_threads = self.plan.readers + (0 if self.backend.on_device else self.plan.threads)
+            self._pool = ThreadPoolExecutor(max(1, n_threads), thread_name_prefix="daskkm")
+        submit = partial(self._pool.submit, function)
+        remaining = iter(indices)
+        pending: deque[Future[Item]] = deque()
+        try:
+            pending.extend(map(submit, islice(remaining, window)))
+            while pending:
+                pending[0].result()
+                pending.extend(map(submit, islice(remaining, 1)))
+                yield pending.popleft().result()
+        finally:
+            started = [future for future in pending if not future.cancel()]
+            for future in wait(started).done:
+                if discard and not future.exception():
+                    discard(future.result())

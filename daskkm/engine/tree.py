@@ -1,0 +1,92 @@
+"""The fixed reduction tree, and how its blocks are shared out.
+
+Blocks are spread evenly over ``2**depth`` leaves. A leaf folds its blocks in order, and an aligned binary
+tree joins the leaves. The gap between two neighbouring blocks has a height: that of the lowest node above
+both. Lower gaps close first, so the order of merges follows from block indices alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAX_DEPTH = 10
+_END = 64  # the height before the first block and after the last
+_IMBALANCE = 0.015  # a cut may move by this much of a share, to reach a higher gap
+
+
+class Node(NamedTuple):
+    """The value of a complete subtree."""
+
+    first: int
+    following: int | None  # the block after it in this pass
+    left_gap: int
+    right_gap: int
+    value: Any
+
+
+class Span(NamedTuple):
+    """Blocks that follow one another in a pass, with the pass's blocks on either side."""
+
+    blocks: Sequence[int]
+    before: int | None = None
+    after: int | None = None
+
+    def part(self, start: int, stop: int) -> Span:
+        before = self.blocks[start - 1] if start else self.before
+        after = self.blocks[stop] if stop < len(self.blocks) else self.after
+        return Span(self.blocks[start:stop], before, after)
+
+
+@dataclass(frozen=True)
+class Tree:
+    n_blocks: int
+    depth: int
+
+    @classmethod
+    def over(cls, n_blocks: int, one_block_leaves: bool = False) -> Tree:
+        depth = max(n_blocks - 1, 0).bit_length()
+        return cls(n_blocks, depth if one_block_leaves else min(depth, MAX_DEPTH))
+
+    def gap(self, left: int | None, right: int | None) -> int:
+        if left is None or right is None:
+            return _END
+        return ((left << self.depth) // self.n_blocks ^ (right << self.depth) // self.n_blocks).bit_length()
+
+    def places(self, spans: Sequence[Span]) -> Iterator[tuple[int, int | None, int, int]]:
+        """For each block in turn, the fields of its ``Node`` but the value."""
+        for blocks, before, after in spans:
+            left_gap = self.gap(before, blocks[0])
+            for block, following in zip(blocks, (*blocks[1:], after), strict=True):
+                right_gap = self.gap(block, following)
+                yield block, following, left_gap, right_gap
+                left_gap = right_gap
+
+    def cuts(self, blocks: Sequence[int], sizes: np.ndarray, shares: Sequence[float]) -> list[int]:
+        """Offsets into ``blocks`` that divide their sizes in the given proportions, at high gaps."""
+        leaves = (np.asarray(blocks, np.int64) << self.depth) // self.n_blocks
+        heights = np.concatenate([[_END], np.frexp(leaves[:-1] ^ leaves[1:])[1], [_END]])
+        allowed = np.flatnonzero(heights)  # never within a leaf
+        heights = heights[allowed]
+        reached = np.concatenate([[0], np.cumsum(sizes)])[allowed] / np.sum(sizes)
+        slack = _IMBALANCE * min(shares) / sum(shares)
+        cuts = [0]
+        for goal in np.cumsum(shares)[:-1] / sum(shares):
+            miss = np.abs(reached - goal)
+            near = np.flatnonzero(miss <= max(slack, miss.min()))
+            cuts.append(max(cuts[-1], int(allowed[near[heights[near].argmax()]])))
+        return [*cuts, len(blocks)]
+
+
+def push(forest: list[Node], node: Node, merge: Callable[[Any, Any], Any]) -> None:
+    """Append a subtree that lies after all in the forest, and merge whatever that completes."""
+    while forest:
+        top = forest[-1]
+        if top.following != node.first or not top.left_gap > top.right_gap <= node.right_gap:
+            break
+        forest.pop()
+        node = Node(top.first, node.following, top.left_gap, node.right_gap, merge(top.value, node.value))
+    forest.append(node)
