@@ -42,6 +42,6 @@ def unpack(
         raise InputError(f"{name} is not a daskkm {kind}: its format is {found_kind!r}")
     if found_version > version:
         raise InputError(
-            f"{name} has format version {found_version}, and this daskkm reads up to {version}; upgrade daskkm"
+            f"{name} has format version {found_version}; upgrade daskkm, which reads up to {version}"
         )
     return metadata, arrays

@@ -1,0 +1,17 @@
+"""A whole fit or prediction on an open engine: what the estimator and the command line share."""
+
+from daskkm.fitting.parameters import Parameters
+from daskkm.fitting.planning import check_features, check_fit, open_engine_for
+from daskkm.fitting.progress import Progress
+from daskkm.fitting.session import Fit, fit, label
+
+__all__ = [
+    "Fit",
+    "Parameters",
+    "Progress",
+    "check_features",
+    "check_fit",
+    "fit",
+    "label",
+    "open_engine_for",
+]

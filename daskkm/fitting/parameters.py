@@ -1,0 +1,122 @@
+"""The parameters that shape a fit's result, validated."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.seeding import METHODS
+from daskkm.storage.model import METRICS, NAN_POLICIES
+
+MAX_CLUSTERS = 2**31 - 2  # labels are int32
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if not _is_number(value, Integral) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def as_centers(values: Any) -> np.ndarray:
+    """Initial centres as a float64 host array of their own."""
+    if hasattr(values, "compute"):
+        values = values.compute()
+    if hasattr(values, "__cuda_array_interface__") and hasattr(values, "get"):
+        values = values.get()
+    try:
+        centers = np.asarray(values)
+        if centers.dtype.kind not in "biufO":
+            raise TypeError(f"their type is {centers.dtype}")
+        centers = centers.astype(np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"init must be a method's name or an array of real numbers: {error}") from None
+    if centers.ndim != 2:
+        raise InputError(f"init must have the shape (n_clusters, n_features), not {centers.shape}")
+    if not np.isfinite(centers).all():
+        raise InputError(f"init contains NaN or infinity in row {np.isfinite(centers).all(axis=1).argmin()}")
+    return centers
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    n_clusters: int
+    init: Any = "k-means++"  # a method's name, centres, or callable(rows, n_clusters, random_state=...)
+    n_init: int = 1
+    max_iter: int = 300
+    tol: float = 1e-4
+    seed: int | None = None
+    metric: str = "euclidean"
+    nan_policy: str = "raise"
+    standardize: bool = False
+    sample_size: int | float | None = None  # rows, or a share of them
+
+    def __post_init__(self) -> None:
+        plain: dict[str, Any] = {
+            name: _whole(name, getattr(self, name), 1) for name in ("n_clusters", "n_init", "max_iter")
+        }
+        if self.n_clusters > MAX_CLUSTERS:
+            raise InputError(
+                f"n_clusters={self.n_clusters} is more than the {MAX_CLUSTERS} that int32 labels allow"
+            )
+        if isinstance(self.init, str):
+            require_choice("init", self.init, METHODS)
+        elif not callable(self.init):
+            plain["init"] = as_centers(self.init)
+        if not _is_number(self.tol, Real) or not 0 <= self.tol < math.inf:
+            raise InputError(f"tol must be a finite number of at least 0, not {self.tol!r}")
+        plain["tol"] = float(self.tol)
+        if self.seed is not None:
+            plain["seed"] = _whole("the seed (random_state)", self.seed, 0)
+        require_choice("metric", self.metric, METRICS)
+        require_choice("nan_policy", self.nan_policy, NAN_POLICIES)
+        if not isinstance(self.standardize, bool | np.bool_):
+            raise InputError(f"standardize must be True or False, not {self.standardize!r}")
+        plain["standardize"] = bool(self.standardize)
+        if self.sample_size is not None:
+            plain["sample_size"] = _sample_size(self.sample_size)
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def n_restarts(self) -> int:
+        """Given centres lead to the same result every time."""
+        return 1 if isinstance(self.init, np.ndarray) else self.n_init
+
+    def sample_rows(self, n_rows: int) -> int | None:
+        """How many rows to draw; None if the fit takes them all."""
+        if self.sample_size is None:
+            return None
+        count = self.sample_size if isinstance(self.sample_size, int) else round(self.sample_size * n_rows)
+        return count if count < n_rows else None
+
+    def to_json(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        if isinstance(self.init, np.ndarray):
+            values["init"] = f"array {hashlib.sha256(self.init.tobytes()).hexdigest()[:16]}"
+        elif callable(self.init):
+            values["init"] = f"callable {getattr(self.init, '__qualname__', type(self.init).__qualname__)}"
+        return values
+
+
+def _sample_size(value: Any) -> int | float:
+    if _is_number(value, Integral):
+        return _whole("sample_size", value, 1)
+    if not _is_number(value, Real) or not 0 < value <= 1:
+        raise InputError(f"sample_size must be a whole number of rows or a share from 0 to 1, not {value!r}")
+    return float(value)

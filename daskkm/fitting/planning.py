@@ -1,0 +1,90 @@
+"""What can be settled before any row is read: the engine's budget, and the refusals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from daskkm.engine import BaseEngine, open_engine
+from daskkm.errors import InputError
+from daskkm.fitting.parameters import Parameters
+from daskkm.passes.sampling import sample_peak_bytes
+from daskkm.protocols import Engine, center_dtype
+from daskkm.seeding import seeding_bytes
+from daskkm.storage import Dataset
+from daskkm.storage.model import Model
+
+
+def open_engine_for(
+    dataset: Dataset, task: Parameters | Model, *, backend: str = "auto", **options: Any
+) -> BaseEngine:
+    """An engine whose memory plan suits a fit with these parameters, or predictions by this model."""
+
+    def open_with(**needs: Any) -> BaseEngine:
+        return open_engine(dataset.values, dataset.weights, backend=backend, **needs, **options)
+
+    n_rows, n_features = dataset.values.shape
+    transient = dataset.nodata is not None or task.metric == "cosine" or task.standardize
+    if isinstance(task, Model):
+        check_features(task, n_features, dataset.feature_names)
+        return open_with(n_clusters=len(task.centers), transient=transient)
+
+    if math.isnan(n_rows) and isinstance(task.sample_size, float):
+        with open_with() as counting:
+            n_rows = counting.shape[0]
+    n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
+    _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
+    reserve = reserve_bytes(task, n_rows, n_features, dataset.values.dtype)
+    return open_with(n_clusters=task.n_clusters, transient=transient, reserve_bytes=reserve)
+
+
+def reserve_bytes(parameters: Parameters, n_rows: int, n_features: int, dtype: np.dtype) -> int:
+    """The memory that seeding and sampling take on a worker, beside Lloyd's."""
+    total = 0
+    if isinstance(parameters.init, str):
+        row_bytes = n_features * center_dtype(dtype).itemsize
+        total += seeding_bytes(parameters.init, parameters.n_clusters, n_rows, row_bytes)
+    if (n_sampled := parameters.sample_rows(n_rows)) is not None:
+        total += sample_peak_bytes(n_sampled, n_features * dtype.itemsize)
+    return total
+
+
+def check_fit(engine: Engine, parameters: Parameters) -> None:
+    _check_shape(parameters, *engine.shape)
+
+
+def _check_shape(parameters: Parameters, n_rows: int, n_features: int) -> None:
+    n_clusters = parameters.n_clusters
+    if n_rows < n_clusters:
+        raise InputError(f"n_clusters={n_clusters} is more than the number of rows (n_samples={n_rows})")
+    n_sampled = parameters.sample_rows(n_rows)
+    if n_sampled is not None and n_sampled < n_clusters:
+        raise InputError(f"n_clusters={n_clusters} is more than the {n_sampled} rows that sample_size draws")
+    if isinstance(parameters.init, np.ndarray):
+        check_init_shape(parameters.init, n_clusters, n_features)
+
+
+def check_init_shape(centers: np.ndarray, n_clusters: int, n_features: int) -> None:
+    if centers.shape != (n_clusters, n_features):
+        raise InputError(
+            f"init has the shape {centers.shape}, but {n_clusters} clusters of {n_features} features "
+            f"need {(n_clusters, n_features)}"
+        )
+
+
+def check_features(model: Model, n_features: int, names: Sequence[str] | None) -> None:
+    """Refuse data whose features are not the model's. Names count only if both have them."""
+    expected = model.centers.shape[1]
+    if n_features != expected:
+        raise InputError(f"X has {n_features} features, but KMeans is expecting {expected} features as input")
+    if names is None or model.feature_names is None:
+        return
+    for index, (name, fitted) in enumerate(zip(names, model.feature_names, strict=True)):
+        if name != fitted:
+            raise InputError(
+                "The feature names should match those that were passed during fit, in the same order: "
+                f"feature {index} is {name!r}, not {fitted!r}"
+            )

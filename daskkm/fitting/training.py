@@ -1,0 +1,94 @@
+"""The restarts of a fit: seed, iterate, keep the best."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.fitting.parameters import Parameters, as_centers
+from daskkm.fitting.planning import check_init_shape
+from daskkm.fitting.progress import Listener, Progress
+from daskkm.fitting.state import Keeper, State
+from daskkm.lloyd import Run, iterate
+from daskkm.passes.checks import refuse_overflow
+from daskkm.passes.labelling import PreparedRows
+from daskkm.passes.steps import score
+from daskkm.passes.table import Table
+from daskkm.protocols import Array
+from daskkm.seeding import Streams, seed_centers
+
+# Restarts that find the same clusters in another order differ in inertia by rounding alone.
+_SAME_INERTIA = 1e-12
+
+
+def train(table: Table, parameters: Parameters, keeper: Keeper, tell: Listener, rows: Array | None) -> Run:
+    """Continue from the keeper's state to the best run. ``rows`` are the stored ones, if in memory."""
+    while (state := keeper.state).restart < parameters.n_restarts:
+        run = state.run
+        if run is None:
+            run = Run(_initial_centers(table, parameters, Streams(state.seed, state.restart), tell, rows))
+            # Unchecked data may yet be refused, and its checkpoint would then block the corrected data.
+            if table.census is not None:
+                keeper.advance(replace(state, run=run), milestone=True)
+
+        tell(Progress("iterating", state.restart, len(run.history), parameters.max_iter))
+        for run in iterate(table, run, parameters.max_iter, parameters.tol):  # noqa: B020
+            keeper.advance(replace(state, run=run))
+            tell(Progress("iterating", state.restart, total=parameters.max_iter, **run.history[-1]))
+
+        if parameters.n_restarts > 1 and run.score is None:
+            run = replace(run, score=score(table, run.centers))
+        keeper.advance(State(state.seed, state.restart + 1, best=_better(state.best, run)), milestone=True)
+    assert state.best is not None
+    return state.best
+
+
+def _better(best: Run | None, run: Run) -> Run:
+    if best is None:
+        return run
+    assert best.score is not None
+    assert run.score is not None
+    return run if run.score.inertia < best.score.inertia * (1 - _SAME_INERTIA) else best
+
+
+def _initial_centers(
+    table: Table, parameters: Parameters, streams: Streams, tell: Listener, rows: Array | None
+) -> np.ndarray:
+    init, n_clusters = parameters.init, parameters.n_clusters
+    if isinstance(init, np.ndarray):
+        return _adopt(init, table)
+
+    def on_pass(n_chosen: int) -> None:
+        tell(Progress("seeding", streams.restart, n_chosen, n_clusters))
+
+    on_pass(0)
+    if isinstance(init, str):
+        return seed_centers(table, init, streams, on_pass)
+
+    table.measure()  # the user's function must not be the one to trip over a bad row
+    if rows is None or not table.preparation.is_identity:
+        outputs = [(table.center_dtype, (table.n_features,))]
+        (rows,) = table.engine.map(PreparedRows(table.preparation), outputs)
+    random_state = np.random.RandomState(streams.draw_seed("callable") % 2**32)
+    centers = as_centers(init(rows, n_clusters, random_state=random_state))
+    check_init_shape(centers, n_clusters, table.n_features)
+    return _adopt(centers, table)
+
+
+def _adopt(centers: np.ndarray, table: Table) -> np.ndarray:
+    """The user's centres as the fit holds them."""
+    with np.errstate(over="ignore"):
+        norms = np.sqrt(np.square(centers).sum(axis=1, keepdims=True))
+        refuse_overflow(norms.max())
+        if table.preparation.unit_norm:
+            if not norms.all():
+                raise InputError(
+                    f'row {norms.argmin()} of init is zero, which has no direction for metric "cosine"'
+                )
+            centers = centers / norms
+        centers = centers.astype(table.center_dtype)
+    if not np.isfinite(centers).all():
+        raise InputError(f"init has values too large for centres of type {table.center_dtype}")
+    return centers

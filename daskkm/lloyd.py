@@ -1,0 +1,43 @@
+"""Lloyd's algorithm."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskkm.passes.steps import Score, lloyd_step, relocate_empty_clusters
+from daskkm.passes.table import Table
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One run from one start, between two iterations. It holds all that the next one depends on."""
+
+    centers: np.ndarray
+    history: tuple[dict[str, Any], ...] = ()
+    converged: bool = False
+    score: Score | None = None  # of these very centres, once a pass has measured it
+
+
+def iterate(table: Table, run: Run, max_iter: int, tol: float) -> Iterator[Run]:
+    """Continue ``run`` until the centres settle, and yield it after each iteration."""
+    while not run.converged and len(run.history) < max_iter:
+        began = time.perf_counter()
+        update = lloyd_step(table, run.centers)
+        update = relocate_empty_clusters(table, run.centers, update)
+        record = {
+            "iteration": len(run.history) + 1,
+            "inertia": float(update.inertia),
+            "shift": float(update.shift),
+            "seconds": time.perf_counter() - began,
+            "rechecked_share": float(update.n_rechecked / table.engine.shape[0]),
+        }
+        converged = bool(update.shift <= tol * table.variance)
+        # Centres that did not move were scored by the step itself.
+        score = Score(update.inertia, update.counts) if update.shift == 0 else None
+        run = Run(update.centers, (*run.history, record), converged, score)
+        yield run

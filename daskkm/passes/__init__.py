@@ -1,0 +1,1 @@
+"""What one pass does to one block, and how two results merge."""

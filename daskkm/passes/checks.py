@@ -1,0 +1,108 @@
+"""The checks on the data's values, and the statistics that come with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.passes.base import HostPass, rows_of
+from daskkm.protocols import Backend, Block, Moments, Preparation
+
+
+def refuse_overflow(*magnitudes: float) -> None:
+    if not np.isfinite(magnitudes).all():
+        raise InputError(
+            "the values or weights are too large: squared distances overflow float64; "
+            "scale the data to well below 1e150"
+        )
+
+
+def mean_error(n_rows: np.ndarray | int) -> np.ndarray:
+    """A bound on the relative rounding error of the mean of equal values.
+
+    Rows are added one by one within a block only; above that the sum is a tree.
+    """
+    return (np.minimum(n_rows, 2**20) + 2) * np.finfo(np.float64).eps
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """Weighted moments of the rows that are not omitted."""
+
+    n_finite: int  # also counts rows that are omitted only for want of a direction
+    n_valid: int
+    weight: float
+    mean: np.ndarray
+    squared_deviations: np.ndarray
+
+    def __add__(self, other: Statistics) -> Statistics:
+        # Chan, Golub and LeVeque's update, which does not cancel on data far from the origin.
+        weight = self.weight + other.weight
+        share = other.weight / weight if weight else 0.0
+        with np.errstate(over="ignore", invalid="ignore"):
+            gap = other.mean - self.mean
+            squares = self.squared_deviations + other.squared_deviations + gap**2 * (self.weight * share)
+            mean = self.mean + gap * share
+        return Statistics(self.n_finite + other.n_finite, self.n_valid + other.n_valid, weight, mean, squares)
+
+    @property
+    def variances(self) -> np.ndarray:
+        return self.squared_deviations / self.weight
+
+    @property
+    def scales(self) -> np.ndarray:
+        """Standard deviations, but 1 for a feature that varies by no more than rounding."""
+        deviations = np.sqrt(self.variances)
+        return np.where(deviations > mean_error(self.n_valid) * np.abs(self.mean), deviations, 1.0)
+
+
+def _refuse_large(moments: Moments | Statistics) -> None:
+    with np.errstate(over="ignore"):
+        # Two rows are at most twice as far from each other as the farther is from the mean.
+        refuse_overflow(moments.weight, 4 * moments.squared_deviations.sum(), np.square(moments.mean).sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Check(HostPass):
+    """Refuse bad values as soon as they are read, and take the statistics of the prepared rows.
+
+    The engine raises the error of the lowest block, so the row that is named is the first.
+    """
+
+    preparation: Preparation
+    omit: bool
+
+    def apply(self, backend: Backend, context: None, block: Block) -> Statistics:
+        prepared = stored = backend.moments(rows_of(block, self.preparation))
+        if self.hides_overflow(block) or (self.preparation.unit_norm and prepared.first_omitted is not None):
+            stored = backend.moments(rows_of(block, Preparation(self.preparation.nodata)))
+        if stored.first_omitted is not None and not self.omit:
+            raise self._bad_row(backend, block, stored.first_omitted)
+        _refuse_large(stored)
+        return Statistics(
+            stored.n_valid, prepared.n_valid, prepared.weight, prepared.mean, prepared.squared_deviations
+        )
+
+    def finish(self, backend: Backend, context: None, value: Statistics) -> Statistics:
+        _refuse_large(value)
+        return value
+
+    def hides_overflow(self, block: Block) -> bool:
+        """Whether a norm can overflow, which would turn its row into zeros without a trace."""
+        return self.preparation.unit_norm and block.values.dtype == np.float64
+
+    def _bad_row(self, backend: Backend, block: Block, offset: int) -> InputError:
+        row = backend.gather(rows_of(block, Preparation()), np.array([offset], np.int64))
+        if np.isnan(row).any():
+            cause = "NaN"
+        elif np.isinf(row).any():
+            cause = "infinity"
+        elif self.preparation.nodata is not None:
+            cause = f"the no-data value {self.preparation.nodata:g}"
+        else:
+            cause = "a value that overflows when standardised"
+        return InputError(
+            f'row {block.start + offset} contains {cause}; nan_policy "omit" gives such rows the label -1'
+        )

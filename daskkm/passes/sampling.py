@@ -1,0 +1,199 @@
+"""Passes that pick rows. Each keeps the rows with the smallest keys, which merges in any grouping."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.protocols import Array, Backend, Block, Preparation, Rows, center_dtype
+
+NEAREST = "nearest"
+"""The memo entry that holds each row's squared distance to the nearest centre seeded so far."""
+
+
+def sample_peak_bytes(n_rows: int, row_bytes: int) -> int:
+    """A sample while it is merged: two pieces and their result, each with four numbers a row."""
+    return 3 * n_rows * (row_bytes + 32)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Picked rows on the host. Every field has one entry for each."""
+
+    keys: np.ndarray
+    positions: np.ndarray
+    rows: np.ndarray  # prepared
+    weights: np.ndarray
+    distances: np.ndarray  # squared
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: np.ndarray | slice) -> Sample:
+        return Sample(*(getattr(self, column.name)[index] for column in fields(self)))
+
+
+def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sample:
+    """The rows with the smallest (key, position), in that order. Each is copied once."""
+    keys = np.concatenate([piece.keys for piece in pieces])
+    positions = np.concatenate([piece.positions for piece in pieces])
+    order = np.lexsort((positions, keys))[:count]
+    if by_position:
+        order = order[np.argsort(positions[order])]
+    place = np.full(len(keys), -1)
+    place[order] = np.arange(len(order))
+    rows = np.empty((len(order), pieces[0].rows.shape[1]), pieces[0].rows.dtype)
+    for piece, places in zip(pieces, np.split(place, np.cumsum([len(p) for p in pieces])), strict=False):
+        kept = places >= 0
+        rows[places[kept]] = piece.rows if kept.all() else piece.rows[kept]
+    weights = np.concatenate([piece.weights for piece in pieces])
+    distances = np.concatenate([piece.distances for piece in pieces])
+    return Sample(keys[order], positions[order], rows, weights[order], distances[order])
+
+
+def gather(backend: Backend, rows: Rows, offsets: np.ndarray) -> np.ndarray:
+    if len(offsets) == 0:
+        return np.empty((0, rows.values.shape[1]), center_dtype(rows.values.dtype))
+    return backend.gather(rows, offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(HostPass):
+    """The merging of a pass whose value is a list of samples, and whose result their ``count`` best rows."""
+
+    preparation: Preparation
+    count: int
+
+    def merge(self, backend: Backend, left: list[Sample], right: list[Sample]) -> list[Sample]:
+        pieces = left + right
+        # Trimming copies rows, so it waits until there are many to drop.
+        return self.export(backend, pieces) if sum(map(len, pieces)) > 1.5 * self.count else pieces
+
+    def export(self, backend: Backend, value: list[Sample]) -> list[Sample]:
+        return value if len(value) == 1 else [smallest(value, self.count)]
+
+    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> Any:
+        return smallest(value, self.count)
+
+
+class _Ceiling:
+    """The largest key that can still be picked, given the keys that this task has seen.
+
+    It only saves gathering rows that a merge would drop, so the order of the blocks does not matter.
+    """
+
+    def __init__(self, count: int, value: float) -> None:
+        self.value = value
+        self._count = count
+        self._keys: list[np.ndarray] = []
+        self._blocks: set[int] = set()
+        self._lock = threading.Lock()
+
+    def lower(self, block_index: int, keys: np.ndarray) -> None:
+        with self._lock:
+            if block_index in self._blocks:  # a retry: its keys must not count twice
+                return
+            self._blocks.add(block_index)
+            self._keys.append(keys)
+            if sum(map(len, self._keys)) >= self._count:
+                best = np.partition(np.concatenate(self._keys), self._count - 1)[: self._count]
+                self._keys, self.value = [best], float(best[-1])
+
+
+class _NearestDistances:
+    """Brings a block's distances to the nearest centre up to date, from its memo if that is sound."""
+
+    def __init__(self, backend: Backend, centers: np.ndarray, dtype: np.dtype) -> None:
+        self._backend = backend
+        self._n_centers = len(centers)
+        self._stamp = cache(lambda count: hashlib.sha256(centers[:count].tobytes()).digest())
+        self._centers_from = cache(lambda count: backend.load_centers(centers[count:], dtype))
+
+    def of(self, block: Block, rows: Rows) -> Array:
+        covered, stamp, distances = block.memo.get(NEAREST) or (0, None, None)
+        if covered > self._n_centers or stamp != self._stamp(covered):
+            covered, distances = 0, None
+        if covered < self._n_centers:
+            # A minimum of exact distances: the same bits whether it is built at once or in steps.
+            distances = self._backend.nearest(rows, self._centers_from(covered), distances)
+            entry = (self._n_centers, self._stamp(self._n_centers), distances)
+            block.memo.keep(NEAREST, entry, 8 * rows.values.shape[0])
+        return distances
+
+
+@dataclass(frozen=True, eq=False)
+class DrawRows(Pick):
+    """Draw rows without replacement, by weight × squared distance to ``centers``, or by weight alone."""
+
+    seed: int
+    centers: np.ndarray | None = None
+    ceiling: float = np.inf  # rows with larger keys are known not to be wanted
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> tuple[_Ceiling, _NearestDistances | None]:
+        nearest = None if self.centers is None else _NearestDistances(backend, self.centers, dtype)
+        return _Ceiling(self.count, self.ceiling), nearest
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
+        ceiling, nearest = context
+        rows = rows_of(block, self.preparation)
+        distances = None if nearest is None else nearest.of(block, rows)
+        draw = backend.draw(rows, distances, self.seed, block.start, self.count, ceiling.value)
+        ceiling.lower(block.index, draw.keys)
+        picked = gather(backend, rows, draw.offsets)
+        return [Sample(draw.keys, block.start + draw.offsets, picked, draw.weights, draw.distances)]
+
+
+@dataclass(frozen=True, eq=False)
+class DrawUniformly(DrawRows):
+    """Draw rows with equal chances. They keep their weights and stored type, and come in the data's order.
+
+    The preparation may only omit rows, not change them.
+    """
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
+        (sample,) = super().apply(backend, context, replace(block, weights=None))
+        if block.values.dtype.itemsize < sample.rows.dtype.itemsize:
+            sample = replace(sample, rows=sample.rows.astype(block.values.dtype))
+        if (weights := host_weights(backend, block)) is not None:
+            sample = replace(sample, weights=weights[sample.positions - block.start])
+        return [sample]
+
+    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> Sample:
+        return smallest(value, self.count, by_position=True)
+
+
+@dataclass(frozen=True, eq=False)
+class FarthestRows(Pick):
+    """The rows with weight that lie farthest from their centres, and their labels."""
+
+    centers: np.ndarray
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+        return backend.load_centers(self.centers, dtype)
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
+        rows = rows_of(block, self.preparation)
+        distances = backend.download(backend.assign(rows, context).distances)
+        weights = host_weights(backend, block)
+        offsets = np.flatnonzero(distances > 0 if weights is None else (distances > 0) & (weights > 0))
+        if len(offsets) > self.count:
+            offsets = offsets[
+                distances[offsets] >= np.partition(distances[offsets], -self.count)[-self.count]
+            ]
+        offsets = offsets[np.argsort(-distances[offsets], kind="stable")[: self.count]]
+        weights = np.ones(len(offsets)) if weights is None else weights[offsets]
+        picked = gather(backend, rows, offsets)
+        return [Sample(-distances[offsets], block.start + offsets, picked, weights, distances[offsets])]
+
+    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> tuple[Sample, np.ndarray]:
+        sample = smallest(value, self.count)
+        if len(sample) == 0:
+            return sample, np.empty(0, np.int32)
+        centers = backend.load_centers(self.centers, sample.rows.dtype)
+        return sample, backend.download(backend.assign(Rows(backend.upload(sample.rows)), centers).labels)

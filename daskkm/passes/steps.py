@@ -1,0 +1,96 @@
+"""One Lloyd step, with the relocation of empty clusters, and the score of given centres."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from daskkm.passes.base import rows_of
+from daskkm.passes.checks import mean_error, refuse_overflow
+from daskkm.passes.sampling import NEAREST, FarthestRows
+from daskkm.passes.table import Table
+from daskkm.protocols import Backend, Block, Preparation, Totals, Update
+
+
+@dataclass(frozen=True, eq=False)
+class LloydStep:
+    """Label every row and total the clusters. Partials stay where the back end computes."""
+
+    preparation: Preparation
+    centers: np.ndarray
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+        return backend.load_centers(self.centers, dtype)
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> Any:
+        block.memo.drop(NEAREST)  # seeding is over, and pruning can use the room
+        return backend.step(rows_of(block, self.preparation), context, block.memo)
+
+    def merge(self, backend: Backend, left: Any, right: Any) -> Any:
+        return backend.merge(left, right)
+
+    def export(self, backend: Backend, value: Any) -> Totals:
+        return value if isinstance(value, Totals) else backend.totals(value)
+
+    def finish(self, backend: Backend, context: Any, value: Any) -> Update:
+        return backend.update(value, context, self.preparation.unit_norm)
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """How well given centres fit."""
+
+    inertia: float
+    sizes: np.ndarray  # (n_clusters,) int64: rows, not weight
+
+
+def lloyd_step(table: Table, centers: np.ndarray) -> Update:
+    job = LloydStep(table.preparation, centers)
+    if table.counts_suffice:
+        update = table.engine.reduce(job)
+        table.accept_counts(
+            int(update.counts.sum()), update.totals is None or bool(update.totals.weights.any())
+        )
+    else:
+        update = table.reduce(job)
+    refuse_overflow(update.inertia, update.shift)
+    return update
+
+
+def score(table: Table, centers: np.ndarray) -> Score:
+    update = lloyd_step(table, centers)
+    return Score(update.inertia, update.counts)
+
+
+def relocate_empty_clusters(table: Table, centers: np.ndarray, update: Update) -> Update:
+    """Give each cluster without weight one of the rows that lie farthest from ``centers``."""
+    totals = update.totals
+    if totals is None:
+        return update
+    empty = np.flatnonzero(totals.weights == 0)
+    # The m farthest rows lie in the m blocks with the highest peaks, so no other block is read.
+    blocks = np.argsort(-totals.peaks, kind="stable")[: len(empty)]
+    blocks = np.sort(blocks[totals.peaks[blocks] > 0])
+    if len(blocks) == 0:
+        return update
+    farthest, labels = table.engine.reduce(FarthestRows(table.preparation, len(empty), centers), blocks)
+
+    # A row that only rounding parts from its centre would go from one empty cluster to the next for ever.
+    rows = farthest.rows.astype(np.float64)
+    rounding = mean_error(totals.counts[labels]) + table.preparation.unit_norm * np.finfo(centers.dtype).eps
+    apart = farthest.distances > np.square(rounding[:, None] * rows).sum(axis=1)
+    if not apart.any():
+        return update
+    donors, moved = labels[apart], farthest.weights[apart]
+    takers, moved_sums = empty[: len(donors)], rows[apart] * moved[:, None]
+
+    sums, weights = totals.sums.copy(), totals.weights.copy()
+    np.subtract.at(sums, donors, moved_sums)
+    np.subtract.at(weights, donors, moved)
+    drained = weights <= mean_error(totals.counts) * totals.weights
+    sums[drained], weights[drained] = 0, 0
+    sums[takers], weights[takers] = moved_sums, moved
+    means = replace(totals, sums=sums, weights=weights).means(centers, table.preparation.unit_norm)
+    return replace(update, centers=means, shift=float(np.square(means.astype(np.float64) - centers).sum()))

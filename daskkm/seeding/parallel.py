@@ -1,0 +1,79 @@
+"""k-means|| (Bahmani et al., 2012): draw candidates in a few rounds, weigh them, and cluster those."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.passes.sampling import NEAREST, DrawRows
+from daskkm.passes.table import Table
+from daskkm.protocols import OMITTED, Backend, Block, Preparation, Rows
+from daskkm.seeding.plusplus import greedy_uniforms
+from daskkm.seeding.random_rows import draw_by_weight
+from daskkm.seeding.streams import Streams
+
+ROUNDS = 5
+DRAWS_PER_CLUSTER = 2
+CANDIDATE_ITERATIONS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class _ClusterCandidates(HostPass):
+    """Weigh each candidate by the rows nearest to it, then reduce them to centres on the worker."""
+
+    preparation: Preparation
+    candidates: np.ndarray
+    first_uniform: float
+    uniforms: np.ndarray
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+        return backend.load_centers(self.candidates, dtype)
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> np.ndarray:
+        block.memo.drop(NEAREST)
+        # Not a Lloyd step, whose sums for so many candidates would be ten times the planned partial.
+        labels = backend.download(backend.assign(rows_of(block, self.preparation), context).labels)
+        totals = np.bincount(labels - OMITTED, host_weights(backend, block), len(self.candidates) + 1)
+        return totals[1:].astype(np.float64)
+
+    def finish(self, backend: Backend, context: Any, value: np.ndarray) -> np.ndarray:
+        candidates, dtype = self.candidates, self.candidates.dtype
+        rows = Rows(backend.upload(candidates), backend.upload(value))
+        running = np.cumsum(value)
+        first = np.searchsorted(running[:-1], self.first_uniform * running[-1], side="right")
+        nearest = backend.nearest(rows, backend.load_centers(candidates[[first]], dtype), None)
+        others = backend.greedy(candidates, value, backend.download(nearest), self.uniforms, 0.0)
+        centers = candidates[np.append(first, others)]
+        for _ in range(CANDIDATE_ITERATIONS):
+            loaded = backend.load_centers(centers, dtype)
+            update = backend.update(backend.step(rows, loaded), loaded, self.preparation.unit_norm)
+            centers = update.centers
+            if update.shift == 0:
+                break
+        return centers
+
+
+def kmeans_parallel(table: Table, streams: Streams) -> Iterator[np.ndarray]:
+    n_clusters = table.n_clusters
+    candidates = draw_by_weight(table, streams, 1)
+    for round_ in itertools.count():
+        # Repeated rows can leave too few distinct candidates; then the rounds go on.
+        if n_clusters == 1 or (round_ >= ROUNDS and len(candidates) >= n_clusters):
+            break
+        yield candidates[:1]
+        seed = streams.draw_seed("candidates", round_)
+        drawn = table.reduce(DrawRows(table.preparation, DRAWS_PER_CLUSTER * n_clusters, seed, candidates))
+        if len(drawn) == 0:
+            break
+        candidates = np.concatenate([candidates, np.unique(drawn.rows, axis=0)])
+    if len(candidates) <= n_clusters:
+        yield candidates
+        return
+    generator = streams.generator("steps")
+    first_uniform, uniforms = generator.random(), greedy_uniforms(generator, n_clusters - 1, n_clusters)
+    yield table.reduce(_ClusterCandidates(table.preparation, candidates, first_uniform, uniforms))

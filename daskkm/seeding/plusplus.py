@@ -1,0 +1,73 @@
+"""Greedy k-means++ in a few passes: many steps on each pool of rows drawn by weight × D²."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskkm.passes.checks import refuse_overflow
+from daskkm.passes.sampling import DrawRows, Sample, smallest
+from daskkm.passes.table import Table
+from daskkm.protocols import Backend
+from daskkm.seeding.random_rows import draw_by_weight
+from daskkm.seeding.streams import Streams
+
+# A pool whose potential has fallen to this share of what it was drawn with no longer stands for the data.
+STALE_SHARE = 0.2
+
+
+def pool_rows(n_clusters: int, row_bytes: int) -> int:
+    """16 rows a centre and at least 16,384, but fewer where rows are wide.
+
+    The size shapes the result, so it must not depend on the memory that happens to be free.
+    """
+    for_few_centers = min(16_384, 2**23 // row_bytes)
+    for_many_centers = min(16 * n_clusters, 2**26 // row_bytes)
+    return max(for_few_centers, for_many_centers, 4 * n_clusters, 256)
+
+
+def greedy_uniforms(generator: np.random.Generator, n_steps: int, n_clusters: int) -> np.ndarray:
+    """One number for each candidate of each step: 2 + ln k a step, as in scikit-learn."""
+    return generator.random((n_steps, 2 + int(math.log(n_clusters))))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _StepsOnPool(DrawRows):
+    """Draw a pool and choose centres from it where it ends up, so that it never travels to the client."""
+
+    uniforms: np.ndarray
+
+    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> np.ndarray:
+        pool = smallest(value, self.count)
+        if len(pool) == 0:
+            return pool.rows
+        refuse_overflow(pool.distances.max())
+        weights, stale_share = pool.weights, 0.0  # a pool of all rows with mass never goes stale
+        if len(pool) == self.count:
+            # A row is in the pool if its exponential key fell below the first key left out.
+            threshold, pool = pool.keys[-1], pool[:-1]
+            weights = pool.weights / -np.expm1(-pool.weights * pool.distances * threshold)
+            stale_share = STALE_SHARE
+        floor = stale_share * float((weights * pool.distances).sum())
+        return pool.rows[backend.greedy(pool.rows, weights, pool.distances, self.uniforms, floor)]
+
+
+def kmeans_plusplus(table: Table, streams: Streams) -> Iterator[np.ndarray]:
+    n_clusters = table.n_clusters
+    count = pool_rows(n_clusters, table.n_features * table.center_dtype.itemsize) + 1
+    centers = draw_by_weight(table, streams, 1)
+    for refresh in itertools.count():
+        yield centers
+        if len(centers) == n_clusters:
+            return
+        uniforms = greedy_uniforms(streams.generator("steps", refresh), n_clusters - len(centers), n_clusters)
+        seed = streams.draw_seed("pool", refresh)
+        chosen = table.reduce(_StepsOnPool(table.preparation, count, seed, centers, uniforms=uniforms))
+        if len(chosen) == 0:  # every row with weight is a centre already
+            return
+        centers = np.concatenate([centers, chosen])
