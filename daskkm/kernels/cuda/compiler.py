@@ -70,7 +70,9 @@ def _headers_digest() -> bytes:
     from cuda.bindings import nvrtc
 
     headers = b"".join(header.read_bytes() for header in sorted(SOURCE_FOLDER.glob("*.cuh")))
-    return hashlib.sha256(headers + Path(__file__).read_bytes() + repr(nvrtc.nvrtcVersion()).encode()).digest()
+    return hashlib.sha256(
+        headers + Path(__file__).read_bytes() + repr(nvrtc.nvrtcVersion()).encode()
+    ).digest()
 
 
 def compiled_file(variant: Variant, target: str) -> Path:

@@ -1,0 +1,167 @@
+"""The Backend protocol on one GPU."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from daskkm.errors import KernelFallbackWarning
+from daskkm.kernels.cuda import partials, products, seeding, sums
+from daskkm.kernels.cuda import rows as row_kernels
+from daskkm.kernels.cuda.compiler import CompileError
+from daskkm.kernels.cuda.labelling import label_rows
+from daskkm.kernels.cuda.launcher import Centers, Launcher
+from daskkm.kernels.cuda.partials import Partial
+from daskkm.kernels.cuda.selfcheck import why_not_fused
+from daskkm.kernels.cuda.uploads import Uploads
+from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
+
+if TYPE_CHECKING:
+    from daskkm.kernels.cuda.device import Device
+
+Outcome = TypeVar("Outcome")
+
+BYTES_PER_ROW = 48  # labels, two lists, two sorted orders, distances and keys
+
+_fallbacks: dict[Any, str | None] = {}  # for each device checked in this process, why it is not fused
+_checking = threading.Lock()
+
+
+class CudaBackend:
+    name = "cuda"
+    on_device = True
+
+    def __init__(self, device: Device, *, fused: bool | None = None) -> None:
+        """The self-check chooses the kernels, unless ``fused`` does."""
+        self._device = device
+        self._launcher = Launcher(device)
+        self._uploads = Uploads(device)
+        self._forced = fused
+        self._latest: Centers | None = None
+        with _checking:
+            if fused is None and device.identity not in _fallbacks:
+                self._record_verdict(why_not_fused(self._launcher))
+
+    @property
+    def _fused(self) -> bool:
+        return _fallbacks[self._device.identity] is None if self._forced is None else self._forced
+
+    def _record_verdict(self, reason: str | None) -> None:
+        if reason is not None:
+            reason = " ".join(reason.split())
+            message = f"{self._device.name} runs the slower portable kernels, not the fused ones: {reason}"
+            warnings.warn(message, KernelFallbackWarning, stacklevel=2)
+        _fallbacks[self._device.identity] = reason
+
+    def _on_best_path(self, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        """Kernels are compiled for each type and shape, so one may fail that the self-check never saw."""
+        try:
+            return function(self._launcher, *arguments, self._fused)
+        except CompileError as error:
+            if self._forced is not None or not self._fused:
+                raise
+            self._record_verdict(str(error))
+            return function(self._launcher, *arguments, False)
+
+    def _prepared(self, rows: Rows) -> Array:
+        return row_kernels.prepare(self._launcher, rows.values, rows.preparation)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self._device.name,
+            "device_memory": self._device.total_bytes,
+            "kernels": "fused" if self._fused else "portable",
+            "fallback": _fallbacks[self._device.identity] if self._forced is None else None,
+        }
+
+    def free_device_bytes(self) -> int:
+        return self._device.free_bytes()
+
+    def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
+        slots = (min(block_rows // 32 + 1, sums.most_runs(n_features)) + n_clusters) * (n_features + 2) * 8
+        centers = (n_clusters + products.TILE_CENTERS) * (n_features + products.SLAB_FEATURES) * 20
+        return products.WORKSPACE_BYTES + block_rows * BYTES_PER_ROW + slots + centers
+
+    def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return self._device.pinned_empty(shape, dtype)
+
+    def upload(self, values: Array, keep: bool = True) -> Array:
+        return self._uploads.upload(values, keep)
+
+    def release(self, values: Array) -> None:
+        self._uploads.release(values)
+
+    def download(self, values: Array) -> np.ndarray:
+        return values if isinstance(values, np.ndarray) else self._device.to_host(values)
+
+    def close(self) -> None:
+        self._device.synchronize()
+        self._uploads.clear()
+        self._latest = None
+
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Centers:
+        real = np.promote_types(centers.dtype, center_dtype(dtype))
+        if self._latest is not None and self._latest.host is centers and self._latest.values.dtype == real:
+            return self._latest
+        return Centers(centers, self._device.to_device(centers.astype(real, copy=False)))
+
+    def moments(self, rows: Rows) -> Moments:
+        return row_kernels.moments(self._launcher, self._prepared(rows), rows.weights)
+
+    def assign(self, rows: Rows, centers: Centers) -> Assignment:
+        return self._assign(rows, centers, None)
+
+    def nearest(self, rows: Rows, centers: Centers, previous: Array | None) -> Array:
+        return self._assign(rows, centers, previous).distances
+
+    def _assign(self, rows: Rows, centers: Centers, previous: Array | None) -> Assignment:
+        values = self._prepared(rows)
+        labels, _ = self._on_best_path(label_rows, values, centers)
+        return Assignment(
+            labels, row_kernels.measure(self._launcher, values, centers.values, labels, previous)
+        )
+
+    def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Partial:
+        return self._on_best_path(sums.step, self._prepared(rows), rows.weights, centers)
+
+    def merge(self, left: Partial | Totals, right: Partial | Totals) -> Partial:
+        launcher = self._launcher
+        return partials.merge(
+            launcher, partials.on_device(launcher, left), partials.on_device(launcher, right)
+        )
+
+    def totals(self, partial: Partial | Totals) -> Totals:
+        return partials.on_host(self._launcher, partial)
+
+    def update(self, partial: Partial | Totals, centers: Centers, unit_norm: bool) -> Update:
+        launcher = self._launcher
+        update, values = partials.update(launcher, partials.on_device(launcher, partial), centers, unit_norm)
+        # The next step then needs no upload, unless the host is about to move empty clusters.
+        self._latest = Centers(update.centers, values) if update.totals is None else None
+        return update
+
+    def pairwise(self, rows: Rows, centers: Centers) -> Array:
+        return row_kernels.pairwise(self._launcher, self._prepared(rows), centers.values)
+
+    def draw(
+        self, rows: Rows, distances: Array | None, seed: int, first_row: int, count: int, ceiling: float
+    ) -> Draw:
+        if distances is None:
+            distances, _ = row_kernels.mark_finite(self._launcher, self._prepared(rows))
+        return seeding.draw(self._launcher, distances, rows.weights, seed, first_row, count, ceiling)
+
+    def gather(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
+        dtype = center_dtype(rows.values.dtype)
+        if not len(offsets):
+            return np.empty((0, rows.values.shape[1]), dtype)
+        gathered = Rows(row_kernels.gather(self._launcher, rows.values, offsets), None, rows.preparation)
+        return self._device.to_host(self._prepared(gathered)).astype(dtype, copy=False)
+
+    def greedy(
+        self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
+    ) -> np.ndarray:
+        return seeding.greedy(self._launcher, pool, weights, nearest, uniforms, floor)

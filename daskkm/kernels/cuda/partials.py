@@ -1,0 +1,93 @@
+"""The partial result of a Lloyd step, on the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskkm.kernels.cuda.launcher import THREADS, Centers, Launcher, ceil_div
+from daskkm.protocols import Array, Totals, Update
+
+
+@dataclass(frozen=True, eq=False)
+class Partial:
+    words: Array  # laid out as partials.cu says
+    peaks: Array
+    n_centers: int
+
+    @property
+    def n_header_words(self) -> int:
+        return 2 + 3 * self.n_centers
+
+
+def combine_slots(
+    launcher: Launcher,
+    shape: tuple[int, int],
+    slots: Array,
+    spans: Array,
+    tallies: Array,
+    n_tallies: int,
+    counters: Array,
+) -> Partial:
+    n_centers, n_features = shape
+    empty = launcher.device.empty
+    partial = Partial(empty(2 + n_centers * (3 + n_features), np.float64), empty(1, np.float64), n_centers)
+    launcher.kernel("partials.cu", "combine_slots")(
+        n_centers * ceil_div(n_features + 2, 32) + 1, THREADS, slots, spans, n_centers, n_features, tallies,
+        n_tallies, counters, partial.words, partial.peaks,
+    )  # fmt: skip
+    return partial
+
+
+def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
+    if isinstance(partial, Partial):
+        return partial
+    integers = np.concatenate([[partial.n_rechecked], partial.counts]).astype(np.int64).view(np.float64)
+    shifts = np.zeros_like(partial.weights)
+    words = np.concatenate([[partial.inertia], integers, partial.weights, shifts, partial.sums.ravel()])
+    return Partial(launcher.device.to_device(words), launcher.device.to_device(partial.peaks), len(shifts))
+
+
+def on_host(launcher: Launcher, partial: Partial | Totals) -> Totals:
+    if isinstance(partial, Totals):
+        return partial
+    words = launcher.device.to_host(partial.words)
+    inertia, n_rechecked, counts, weights, _ = _read_header(words, partial.n_centers)
+    sums = words[partial.n_header_words :].reshape(partial.n_centers, -1)
+    return Totals(sums, weights, counts, inertia, n_rechecked, launcher.device.to_host(partial.peaks))
+
+
+def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
+    n_left, n_right = len(left.peaks), len(right.peaks)
+    peaks = launcher.device.empty(n_left + n_right, np.float64)
+    launcher.kernel("partials.cu", "merge_partials")(
+        ceil_div(max(len(left.words), len(peaks)), THREADS), THREADS, left.words, right.words, len(left.words),
+        left.n_centers, left.peaks, n_left, right.peaks, n_right, peaks,
+    )  # fmt: skip
+    return Partial(left.words, peaks, left.n_centers)
+
+
+def update(launcher: Launcher, partial: Partial, previous: Centers, unit_norm: bool) -> tuple[Update, Array]:
+    """The step's outcome, and its centres on the device."""
+    device, host = launcher.device, previous.host
+    values = device.empty(host.shape, previous.values.dtype)
+    outputs = (
+        (previous.values, values, None, None)
+        if values.dtype == np.float32
+        else (None, None, previous.values, values)
+    )
+    launcher.kernel("partials.cu", "update_centers")(
+        ceil_div(32 * len(host), THREADS), THREADS, partial.words, *host.shape, int(unit_norm),
+        int(host.dtype == np.float32), *outputs,
+    )  # fmt: skip
+    centers = device.to_host(values).astype(host.dtype, copy=False)
+    header = device.to_host(partial.words[: partial.n_header_words])
+    inertia, n_rechecked, counts, weights, shifts = _read_header(header, len(host))
+    totals = None if weights.all() else on_host(launcher, partial)
+    return Update(centers, float(shifts.sum()), counts, inertia, n_rechecked, totals), values
+
+
+def _read_header(words: np.ndarray, n_centers: int) -> tuple[float, int, np.ndarray, np.ndarray, np.ndarray]:
+    counts, weights, shifts = words[2 : 2 + 3 * n_centers].reshape(3, n_centers)
+    return float(words[0]), int(words[1:2].view(np.int64)[0]), counts.view(np.int64), weights, shifts

@@ -1,0 +1,162 @@
+"""Labels from a matrix product: fused on tensor cores, or portably through a stored tile of CuPy's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskkm.kernels.cuda import bounds
+from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, THREADS, Centers, Launcher, ceil_div, round_up
+from daskkm.protocols import Array
+
+# As in layout.cuh.
+SLAB_FEATURES = 64
+TILE_ROWS = 128
+TILE_CENTERS = 256
+MAX_CANDIDATES = 16
+FIRST_SHIFT = 8
+STAGE_BYTES = (TILE_ROWS + TILE_CENTERS) * SLAB_FEATURES * 2
+WARPGROUP_SHARED_BYTES = 4 * (STAGE_BYTES + 4 * TILE_CENTERS + 16)
+
+WORKSPACE_BYTES = 180_000_000
+MAX_SPLITS = 4
+LIST_BYTES_PER_ROW = 8 + 4 + 4 + 4 * (1 + MAX_CANDIDATES)  # terms, doubtful, threshold, candidates
+PART_BYTES_PER_ROW = 12
+
+
+@dataclass(frozen=True, eq=False)
+class CenterOperands:
+    halves: bool
+    frame: Array
+    extremes: Array
+    operands: Array
+    biases: Array
+
+
+class ProductLabeller:
+    """Labels one block a chunk at a time, leaving the rows it cannot decide in ``for_tiles``."""
+
+    def __init__(self, launcher: Launcher, rows: Array, centers: Centers, fused: bool) -> None:
+        self._launcher, self._device = launcher, launcher.device
+        self._rows, self._centers, self._fused = rows, centers.values, fused
+        self._n_rows, self._n_features = rows.shape
+        self._n_centers = len(centers.host)
+        self._n_slabs = ceil_div(self._n_features, SLAB_FEATURES)
+        self._center_tiles = ceil_div(self._n_centers, TILE_CENTERS)
+        self._by_warpgroup = self._device.architecture == 90
+        if centers.operands is None or centers.operands.halves != fused:
+            centers.operands = self._convert_centers()
+        self._prepared: CenterOperands = centers.operands
+
+        if fused:
+            self._split_tiles = ceil_div(self._center_tiles, self._choose_splits())
+            splits = ceil_div(self._center_tiles, self._split_tiles)
+            self._n_parts = splits if self._by_warpgroup else 2 * splits
+            row_bytes = 2 * SLAB_FEATURES * self._n_slabs + LIST_BYTES_PER_ROW
+        else:
+            self._n_parts = 1
+            row_bytes = 4 * (self._n_features + self._n_centers + 2)
+        row_bytes += PART_BYTES_PER_ROW * self._n_parts
+        n_chunks = ceil_div(self._n_rows * row_bytes, WORKSPACE_BYTES)
+        self._chunk_rows = round_up(ceil_div(self._n_rows, n_chunks), TILE_ROWS if fused else 4)
+        self.n_counters = N_BLOCK_COUNTERS + ceil_div(self._n_rows, self._chunk_rows)
+
+    def label(self, labels: Array, for_tiles: Array, counters: Array) -> None:
+        empty, size = self._device.empty, self._chunk_rows
+        operands = self._empty_operands(size)
+        terms = empty((size, 2), np.float32)
+        scores = empty((self._n_parts * size, 2), np.float32)
+        indices = empty(self._n_parts * size, np.int32)
+        products = doubtful = thresholds = candidates = None
+        if self._fused:
+            doubtful, thresholds = empty(size, np.int32), empty(size, np.float32)
+            candidates = empty((size, 1 + MAX_CANDIDATES), np.int32)
+        else:
+            products = empty((size, self._n_centers), np.float32)
+        errors = bounds.product_errors(self._n_features, not self._fused and self._device.matmul_may_use_tf32)
+        judge = self._launcher.kernel("judge.cu", "judge")
+
+        for chunk, first in enumerate(range(0, self._n_rows, size)):
+            count = min(size, self._n_rows - first)
+            n_doubtful = counters[N_BLOCK_COUNTERS + chunk :]
+            self._convert_rows(self._rows[first:], count, None, None, operands, terms)
+            if products is None:
+                self._score(operands, count, None, self._split_tiles, scores, indices)
+            else:
+                self._score_stored(operands[:count], products[:count], scores, indices)
+            judge(
+                ceil_div(count, THREADS), THREADS, scores, indices, self._n_parts, terms, count, first,
+                self._prepared.extremes, *errors, labels, doubtful, n_doubtful, thresholds, candidates,
+                for_tiles, counters,
+            )  # fmt: skip
+            if self._fused:
+                # Few rows are in doubt, so the centres are split finely to keep the GPU full.
+                self._convert_rows(self._rows, count, doubtful, n_doubtful, operands, None)
+                split_tiles = min(ceil_div(self._center_tiles, 4), ceil_div(16, self._n_slabs))
+                self._score(operands, count, n_doubtful, split_tiles, thresholds, candidates)
+                self._launcher.kernel("recheck.cu", "settle_candidates", self._rows.dtype, self._centers.dtype)(
+                    self._launcher.strided_grid(ceil_div(4 * count, THREADS)), THREADS, self._rows,
+                    self._n_features, self._centers, doubtful, n_doubtful, candidates, labels, for_tiles, counters,
+                )  # fmt: skip
+
+    def _choose_splits(self) -> int:
+        """Splitting the centres fills the GPU with few rows, and keeps long rows in the cache."""
+        to_fill = ceil_div(2 * self._device.n_multiprocessors, ceil_div(self._n_rows, TILE_ROWS))
+        return min(MAX_SPLITS, self._center_tiles, max(to_fill, self._n_slabs // 3))
+
+    def _empty_operands(self, n_rows: int) -> Array:
+        if self._fused:
+            return self._device.empty((n_rows, self._n_slabs * SLAB_FEATURES), np.float16)
+        return self._device.empty((n_rows, self._n_features), np.float32)
+
+    def _convert_centers(self) -> CenterOperands:
+        empty, real = self._device.empty, self._centers.dtype
+        height = TILE_CENTERS if self._fused else 4
+        padded = round_up(self._n_centers, height)
+        frame, extremes = empty(FIRST_SHIFT + round_up(self._n_features, 8), real), empty(2, np.int32)
+        operands, biases = self._empty_operands(padded), empty(padded, np.float32)
+        self._launcher.kernel("frame.cu", "find_frame", real=real)(
+            1, THREADS, self._centers, self._n_centers, self._n_features, frame, extremes
+        )
+        self._launcher.kernel("operands.cu", "make_operands", real, real, HALVES=int(self._fused))(
+            ceil_div(8 * padded, THREADS), THREADS, self._centers, self._n_centers, self._n_features, None, None,
+            frame, height, operands, None, biases, extremes,
+        )  # fmt: skip
+        return CenterOperands(self._fused, frame, extremes, operands, biases)
+
+    def _convert_rows(
+        self, rows: Array, count: int, listed: Array, n_listed: Array, operands: Array, terms: Array
+    ) -> None:
+        height = TILE_ROWS if self._fused else 4
+        grid = ceil_div(8 * round_up(count, height), THREADS)
+        real = self._centers.dtype
+        self._launcher.kernel("operands.cu", "make_operands", rows.dtype, real, HALVES=int(self._fused))(
+            grid if listed is None else self._launcher.strided_grid(grid), THREADS, rows, count, self._n_features,
+            listed, n_listed, self._prepared.frame, height, operands, terms, None, None,
+        )  # fmt: skip
+
+    def _score(
+        self, operands: Array, count: int, n_listed: Array, split_tiles: int, scores: Array, indices: Array
+    ) -> None:
+        collect = int(n_listed is not None)
+        if self._by_warpgroup:
+            kernel = self._launcher.kernel("score_warpgroup.cu", "score", COLLECT=collect)
+            threads, shared_bytes = 384, WARPGROUP_SHARED_BYTES
+        else:
+            stages = min(4, self._device.max_shared_bytes // STAGE_BYTES)
+            kernel = self._launcher.kernel("score_warp.cu", "score", COLLECT=collect, STAGES=stages)
+            threads, shared_bytes = THREADS, stages * STAGE_BYTES
+        n_items = ceil_div(count, TILE_ROWS) * ceil_div(self._center_tiles, split_tiles)
+        kernel(
+            min(n_items, self._device.n_multiprocessors), threads, operands.view(np.uint8), count, n_listed,
+            self._prepared.operands.view(np.uint8), self._prepared.biases, self._n_slabs, self._center_tiles,
+            split_tiles, scores, indices, shared_bytes=shared_bytes,
+        )  # fmt: skip
+
+    def _score_stored(self, operands: Array, products: Array, scores: Array, indices: Array) -> None:
+        self._device.matmul_transposed(operands, self._prepared.operands[: self._n_centers], products)
+        self._launcher.kernel("judge.cu", "rank_products")(
+            ceil_div(32 * len(products), THREADS), THREADS, products, len(products), self._prepared.biases,
+            self._n_centers, scores, indices,
+        )  # fmt: skip

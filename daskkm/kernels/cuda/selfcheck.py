@@ -1,0 +1,47 @@
+"""Checks the fused kernels of a device against the portable ones."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from daskkm.kernels.cuda import partials, sums
+from daskkm.kernels.cuda.labelling import label_rows
+from daskkm.kernels.cuda.launcher import Centers, Launcher
+
+OLDEST_ARCHITECTURE = 75
+SHAPES = {"low-dimension": (3, 41), "one-read": (45, 7), "tensor-core": (72, 261)}  # features, centres
+
+
+def hard_block(n_rows: int, n_features: int, n_centers: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 rows far from the origin, from clearly nearer to one of two centres to exactly between them."""
+    rng = np.random.default_rng(seed)
+    centers = 100 + rng.standard_normal((n_centers, n_features))
+    centers[-1] = centers[0]
+    first, second = centers[rng.integers(0, n_centers, (2, n_rows))]
+    share = 0.5 + rng.choice([-1, 1], (n_rows, 1)) * 10 ** rng.uniform(-8, -0.5, (n_rows, 1))
+    return (first + share * (second - first)).astype(np.float32), centers.astype(np.float32)
+
+
+def why_not_fused(launcher: Launcher) -> str | None:
+    device = launcher.device
+    if device.architecture < OLDEST_ARCHITECTURE:
+        return (
+            f"its compute capability is {device.architecture / 10}, and they need {OLDEST_ARCHITECTURE / 10}"
+        )
+    for regime, shape in SHAPES.items():
+        host_rows, host_centers = hard_block(203, *shape)
+        rows, centers = device.to_device(host_rows), Centers(host_centers, device.to_device(host_centers))
+        labels, counters = label_rows(launcher, rows, centers, fused=False)
+        expected = partials.on_host(
+            launcher, sums.sum_by_label(launcher, rows, None, centers.values, labels, counters)
+        )
+        try:
+            fused_labels = device.to_host(label_rows(launcher, rows, centers, fused=True)[0])
+            found = partials.on_host(launcher, sums.step(launcher, rows, None, centers, fused=True))
+        except RuntimeError as error:  # NVRTC's refusal, or the driver's
+            return f"the {regime} kernel failed: {error}"
+        if n_wrong := np.count_nonzero(fused_labels != device.to_host(labels)):
+            return f"the {regime} kernel got {n_wrong} of {len(host_rows)} labels wrong in the self-check"
+        if not np.allclose(found.sums, expected.sums, rtol=1e-12, atol=0):
+            return f"the {regime} kernel got the sums wrong in the self-check"
+    return None

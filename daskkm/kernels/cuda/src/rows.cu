@@ -1,0 +1,103 @@
+// Work on single rows. Where a kernel takes `lanes`, so many share a row.
+#include "common.cuh"
+
+constexpr int THREADS = 256;
+constexpr int PREPARED_ROWS = 128;
+
+// Applies a Preparation. `nodata` is NaN if there is none. A thread sums its row's squares in feature order.
+KERNEL(PREPARED_ROWS) prepare_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, double nodata,
+                                   const double* __restrict__ offset, const double* __restrict__ scale,
+                                   i64 unit_norm, Real* __restrict__ prepared) {
+  __shared__ double staged[PREPARED_ROWS][33], divisors[PREPARED_ROWS];
+  const i64 first = (i64)blockIdx.x * PREPARED_ROWS;
+  const int count = (int)min(n_rows - first, (i64)PREPARED_ROWS), warp = threadIdx.x / 32;
+  const auto standardized = [&](int row, i64 feature) {
+    const double value = (double)rows[(first + row) * n_features + feature];
+    return value == nodata ? not_a_number() : offset ? (value - offset[feature]) / scale[feature] : value;
+  };
+
+  double squares = 0;
+  bool missing = false;
+  for (i64 panel = 0; panel < n_features; panel += 32) {
+    const int width = (int)min(n_features - panel, 32ll);
+    __syncthreads();
+#pragma unroll 8
+    for (int row = warp; row < count; row += PREPARED_ROWS / 32)
+      if (lane_index() < width) staged[row][lane_index()] = standardized(row, panel + lane_index());
+    __syncthreads();
+    for (int i = 0; i < width && threadIdx.x < count; ++i) {
+      const double value = staged[threadIdx.x][i];
+      missing |= value != value;
+      squares = __dadd_rn(squares, __dmul_rn(value, value));
+    }
+  }
+  divisors[threadIdx.x] = missing ? not_a_number() : unit_norm ? sqrt(squares) : 1.0;
+  __syncthreads();
+  for (int row = warp; row < count; row += PREPARED_ROWS / 32)
+#pragma unroll 4
+    for (i64 feature = lane_index(); feature < n_features; feature += 32)
+      prepared[(first + row) * n_features + feature] = (Real)(standardized(row, feature) / divisors[row]);
+}
+
+KERNEL(THREADS) gather_rows(const Stored* __restrict__ rows, i64 n_features, const i64* __restrict__ offsets,
+                            i64 count, Stored* gathered) {
+  const i64 i = thread_index();
+  if (i < count * n_features) gathered[i] = rows[offsets[i / n_features] * n_features + i % n_features];
+}
+
+// Each row's squared distance to its label's centre, lowered to `previous` if that is given.
+KERNEL(THREADS) measure_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, i64 lanes,
+                             const Real* __restrict__ centers, const int* __restrict__ labels,
+                             const double* __restrict__ previous, double* distances) {
+  const i64 row = thread_index() / lanes;
+  const int label = row < n_rows ? labels[row] : OMITTED;
+  double sum = 0;
+  if (label != OMITTED)
+#pragma unroll 8
+    for (i64 feature = threadIdx.x % lanes; feature < n_features; feature += lanes) {
+      const double difference = (double)rows[row * n_features + feature] - centers[label * n_features + feature];
+      sum = fma(difference, difference, sum);
+    }
+  sum = team_sum(sum, (int)lanes);
+  if (row < n_rows && threadIdx.x % lanes == 0)
+    distances[row] = label == OMITTED ? not_a_number() : previous ? fmin(sum, previous[row]) : sum;
+}
+
+// One for a finite row and NaN for another. `last` gets the largest n_rows - offset of those others.
+KERNEL(THREADS) mark_finite_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, i64 lanes,
+                                 double* marks, int* last) {
+  const i64 row = thread_index() / lanes;
+  int n_bad = 0;
+  if (row < n_rows)
+#pragma unroll 8
+    for (i64 feature = threadIdx.x % lanes; feature < n_features; feature += lanes)
+      n_bad += !isfinite((Real)rows[row * n_features + feature]);
+  n_bad = team_sum(n_bad, (int)lanes);
+  if (row >= n_rows || threadIdx.x % lanes) return;
+  marks[row] = n_bad ? not_a_number() : 1.0;
+  if (n_bad) atomicMax(last, (int)(n_rows - row));
+}
+
+// Part p gets a slot (see partials.cu) for rows p, p + n_parts, ...: the weighted sums of the values or, given
+// their mean, of the squared deviations.
+KERNEL(THREADS) sum_columns(const Stored* __restrict__ rows, const double* __restrict__ weights,
+                            const double* __restrict__ marks, i64 n_rows, i64 n_features,
+                            const double* __restrict__ mean, i64 n_parts, double* slots) {
+  const i64 part = thread_index() / n_features, feature = thread_index() % n_features;
+  if (part >= n_parts) return;
+  const double origin = mean ? mean[feature] : 0;
+  double sum = 0, total_weight = 0, count = 0;
+#pragma unroll 8
+  for (i64 row = part; row < n_rows; row += n_parts) {
+    const double value = (double)rows[row * n_features + feature] - origin, weight = weights ? weights[row] : 1.0;
+    if (marks[row] != 1) continue;
+    if (weight > 0) sum += weight * (mean ? value * value : value);
+    total_weight += weight;
+    ++count;
+  }
+  double* slot = slots + part * (n_features + 2);
+  slot[feature] = sum;
+  if (feature) return;
+  slot[n_features] = total_weight;
+  slot[n_features + 1] = count;
+}

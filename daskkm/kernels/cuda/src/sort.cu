@@ -1,0 +1,95 @@
+// One digit of a stable counting sort of rows by label; omitted rows count as label n_centers.
+// A thread block is one warp and owns a fixed chunk of rows, so the order never depends on timing.
+#include "common.cuh"
+
+constexpr int AHEAD = 4;  // loads in flight for each lane
+
+__device__ inline int key_of(int label, i64 n_centers) { return label == OMITTED ? (int)n_centers : label; }
+
+// Fills `table` (chunk, bin) with counts.
+KERNEL(32) count_digits(const int* __restrict__ labels, i64 n_rows, i64 chunk_rows, i64 n_centers, i64 shift,
+                        i64 mask, i64 n_bins, int* table) {
+  int* counts = (int*)dynamic_shared();
+  for (int bin = threadIdx.x; bin < n_bins; bin += 32) counts[bin] = 0;
+  __syncwarp();
+  const i64 end = min(n_rows, (blockIdx.x + 1) * chunk_rows);
+#pragma unroll 8
+  for (i64 row = blockIdx.x * chunk_rows + threadIdx.x; row < end; row += 32)
+    atomicAdd(counts + (key_of(labels[row], n_centers) >> shift & mask), 1);
+  __syncwarp();
+  for (int bin = threadIdx.x; bin < n_bins; bin += 32) table[blockIdx.x * n_bins + bin] = counts[bin];
+}
+
+// Each count becomes the sum of its bin's earlier chunks. A thread block takes 32 bins.
+KERNEL(1024) accumulate_chunks(int* table, i64 n_chunks, i64 n_bins, int* totals) {
+  __shared__ int shares[32][32];
+  const int warp = threadIdx.x / 32, bin = blockIdx.x * 32 + lane_index();
+  const i64 first = n_chunks * warp / 32, end = bin < n_bins ? n_chunks * (warp + 1) / 32 : 0;
+  int sum = 0;
+#pragma unroll 8
+  for (i64 chunk = first; chunk < end; ++chunk) sum += table[chunk * n_bins + bin];
+  shares[warp][lane_index()] = sum;
+  __syncthreads();
+  sum = 0;
+  for (int earlier = 0; earlier < warp; ++earlier) sum += shares[earlier][lane_index()];
+  for (i64 chunk = first; chunk < end; chunk += 8) {
+    int counts[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) counts[i] = chunk + i < end ? table[(chunk + i) * n_bins + bin] : 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (chunk + i < end) table[(chunk + i) * n_bins + bin] = sum;
+      sum += counts[i];
+    }
+  }
+  if (warp == 31 && bin < n_bins) totals[bin] = sum;
+}
+
+// Without `order`, the rows are still in their stored order.
+KERNEL(32) place_rows(const int* __restrict__ labels, const int* __restrict__ order, i64 n_rows, i64 chunk_rows,
+                      i64 n_centers, i64 shift, i64 mask, i64 n_bins, const int* __restrict__ table,
+                      const int* __restrict__ totals, int* __restrict__ sorted_labels,
+                      int* __restrict__ sorted_order) {
+  int* places = (int*)dynamic_shared();
+  int earlier_bins = 0;
+  for (int first = 0; first < n_bins; first += 32 * AHEAD) {
+    int total[AHEAD], earlier_chunks[AHEAD];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const int bin = first + 32 * i + threadIdx.x;
+      total[i] = bin < n_bins ? totals[bin] : 0;
+      earlier_chunks[i] = bin < n_bins ? table[blockIdx.x * n_bins + bin] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const int bin = first + 32 * i + threadIdx.x, running = earlier_bins + warp_running_sum(total[i]);
+      if (bin < n_bins) places[bin] = running - total[i] + earlier_chunks[i];
+      earlier_bins = __shfl_sync(ALL_LANES, running, 31);
+    }
+  }
+  __syncwarp();
+
+  const i64 end = min(n_rows, (blockIdx.x + 1) * chunk_rows);
+  for (i64 first = blockIdx.x * chunk_rows; first < end; first += 32 * AHEAD) {
+    int keys[AHEAD], rows[AHEAD];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const i64 position = first + 32 * i + threadIdx.x;
+      keys[i] = position < end ? key_of(labels[position], n_centers) : -1;
+      rows[i] = order && position < end ? order[position] : (int)position;
+    }
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) {
+      const int bin = keys[i] < 0 ? -1 : keys[i] >> shift & (int)mask;
+      const u32 peers = __match_any_sync(ALL_LANES, bin);
+      const int rank = __popc(peers & ((1u << threadIdx.x) - 1)), place = bin < 0 ? 0 : places[bin] + rank;
+      __syncwarp();
+      if (bin >= 0) {
+        if (rank == 0) places[bin] = place + __popc(peers);
+        sorted_labels[place] = keys[i];
+        sorted_order[place] = rows[i];
+      }
+      __syncwarp();
+    }
+  }
+}

@@ -1,0 +1,90 @@
+"""One Lloyd step on one block: labels, then float64 sums in an order that timing cannot change."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from daskkm.kernels.cuda.labelling import label_rows, plan_one_read
+from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.partials import Partial, combine_slots
+from daskkm.protocols import Array
+
+MAX_DIGIT_BITS = 12
+MAX_TABLE_ENTRIES = 1 << 21
+SLOT_BYTES = 32 << 20
+MIN_RUNS, MAX_RUNS = 4096, 16_384
+
+
+def step(launcher: Launcher, rows: Array, weights: Array, centers: Centers, fused: bool) -> Partial:
+    one_read = plan_one_read(launcher, rows, centers, fused)
+    if one_read is None:
+        return sum_by_label(
+            launcher, rows, weights, centers.values, *label_rows(launcher, rows, centers, fused)
+        )
+    device, shape, count = launcher.device, centers.values.shape, one_read.n_thread_blocks
+    counters = device.zeros(N_BLOCK_COUNTERS, np.int32)
+    slots = device.empty((count, shape[0], shape[1] + 2), np.float64)
+    tallies = device.empty((count, 2), np.float64)
+    one_read.launch(launcher, rows, centers.values, counters, weights=weights, slots=slots, tallies=tallies)
+    return combine_slots(launcher, shape, slots, None, tallies, count, counters)
+
+
+def sum_by_label(
+    launcher: Launcher, rows: Array, weights: Array, centers: Array, labels: Array, counters: Array
+) -> Partial:
+    device = launcher.device
+    n_rows, n_features = rows.shape
+    n_centers = len(centers)
+    sorted_labels, order = sort_by_label(launcher, labels, n_centers)
+
+    run_rows = round_up(ceil_div(n_rows, most_runs(n_features)), 32)
+    n_runs = ceil_div(n_rows, run_rows)
+    packet = 4 if n_features % 4 == 0 and n_features > 32 else 1
+    aligned = device.address(rows) % min(16, packet * rows.dtype.itemsize) == 0
+    carried = device.empty(n_rows, np.float64) if n_features > 32 * packet else None
+    slots = device.empty((n_runs + n_centers, n_features + 2), np.float64)
+    spans, tallies = device.zeros((n_centers, 2), np.int32), device.empty((n_runs, 2), np.float64)
+    launcher.kernel("sums.cu", "sum_runs", rows.dtype, centers.dtype, PACKET=packet, ALIGNED=int(aligned))(
+        ceil_div(n_runs, 4), 128, rows, weights, n_rows, n_features, centers, n_centers, sorted_labels, order,
+        run_rows, carried, slots, spans, tallies,
+    )  # fmt: skip
+    return combine_slots(launcher, centers.shape, slots, spans, tallies, n_runs, counters)
+
+
+def most_runs(n_features: int) -> int:
+    return min(MAX_RUNS, max(MIN_RUNS, SLOT_BYTES // (8 * (n_features + 2))))
+
+
+def sort_by_label(launcher: Launcher, labels: Array, n_centers: int) -> tuple[Array, Array]:
+    """The labels in order, omitted rows last as label ``n_centers``, and the rows they came from."""
+    empty, n_rows = launcher.device.empty, len(labels)
+    key_bits = n_centers.bit_length()
+    digit_bits = ceil_div(key_bits, ceil_div(key_bits, MAX_DIGIT_BITS))
+    order = None
+    for shift in range(0, key_bits, digit_bits):
+        n_bins = min(1 << digit_bits, (n_centers >> shift) + 1)
+        chunk_rows = round_up(ceil_div(n_rows, min(2048, MAX_TABLE_ENTRIES // n_bins)), 512)
+        n_chunks = ceil_div(n_rows, chunk_rows)
+        digit = (n_rows, chunk_rows, n_centers, shift, (1 << digit_bits) - 1, n_bins)
+        table, totals = empty((n_chunks, n_bins), np.int32), empty(n_bins, np.int32)
+        sorted_labels, sorted_order = empty(n_rows, np.int32), empty(n_rows, np.int32)
+        launcher.kernel("sort.cu", "count_digits")(
+            n_chunks, 32, labels, *digit, table, shared_bytes=4 * n_bins
+        )
+        launcher.kernel("sort.cu", "accumulate_chunks")(
+            ceil_div(n_bins, 32), 1024, table, n_chunks, n_bins, totals
+        )
+        launcher.kernel("sort.cu", "place_rows")(
+            n_chunks,
+            32,
+            labels,
+            order,
+            *digit,
+            table,
+            totals,
+            sorted_labels,
+            sorted_order,
+            shared_bytes=4 * n_bins,
+        )
+        labels, order = sorted_labels, sorted_order
+    return labels, order
