@@ -13,7 +13,9 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.storage.arrays import is_dask, is_on_device, open_array, open_frame, per_row_array
 from daskkm.storage.cube import flatten_like, open_xarray, shape_like
+from daskkm.storage.files import ShardSource
 from daskkm.storage.grid import GridSource, total_absent
+from daskkm.storage.hdf5 import open_h5py
 from daskkm.storage.location import Location
 from daskkm.storage.paths import open_path, path_exists
 from daskkm.storage.table import Absent, Selection, Table, is_instance, listed
@@ -54,6 +56,13 @@ class Dataset(Table):
     def survey(self) -> Absent:
         """The chunks of the values, weights and ids that were absent when the store was opened."""
         return total_absent([part.survey() for part in self._sources() if isinstance(part, GridSource)])
+
+    def locate(self, row: int) -> str | None:
+        """Where a row lies, if its number alone does not say: in which shard, or where in the cube."""
+        if self.cube is not None and len(self.cube.dims) > 1:
+            places = zip(self.cube.dims, np.unravel_index(row, self.cube.shape), strict=True)
+            return ", ".join(f"{dim} {index}" for dim, index in places)
+        return self.values.locate(row) if isinstance(self.values, ShardSource) else None
 
     def close(self) -> None:
         """Give up open files and buffers. The dataset stays usable."""
@@ -167,6 +176,8 @@ def _open_stored(data: Any, selection: Selection, storage_options: Mapping[str, 
         return open_path(Location(data, storage_options), selection)
     if is_instance(data, "zarr", "Array", "Group"):
         return open_zarr(data, selection)
+    if is_instance(data, "h5py", "Dataset", "Group"):
+        return open_h5py(data, selection)
     return None
 
 

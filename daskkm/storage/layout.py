@@ -64,3 +64,8 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 def shape_of(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
+
+
+def cover(shape: Shape, chunks: Shape) -> Shape:
+    """How many chunks each axis takes."""
+    return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))

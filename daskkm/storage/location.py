@@ -19,7 +19,8 @@ Allocate: TypeAlias = Callable[[int], np.ndarray]
 """Gives a byte buffer of the length asked for."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
-_USER_INFO = re.compile(r"(?<=://)[^\s?]*@")
+# A secret key may hold slashes, so after "name:" the user info runs to the last @.
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/|//)\S*|[^\s/]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?([^\s'\"]*=[^\s'\"]*)")
 _SHORTEST_SECRET = 4
 
@@ -101,7 +102,7 @@ class Location:
             # The web file system reports every failure as a missing file, caused by the real one.
             unreachable = self.is_http and getattr(error.__cause__, "status", 404) >= 500
             kept = isinstance(error, FileNotFoundError | PermissionError) and not unreachable
-            kind = type(error) if kept else OSError
+            kind = type(error) if kept else ConnectionError
             raise kind(f"{self}: {self.scrub(error)}") from None
 
     def scrub(self, error: BaseException) -> str:
@@ -110,7 +111,9 @@ class Location:
         if self.is_local:
             return text
         text = redact(text)
-        for secret in sorted(_texts_in(self.options), key=len, reverse=True):
+        in_url = _USER_INFO.findall(self.path) + [query for _, query in _QUERY.findall(self.path)]
+        secrets = [*_texts_in(self.options), *re.split("[:/@&]", "&".join(in_url))]
+        for secret in sorted(secrets, key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET and "://" not in secret:
                 text = text.replace(secret, "***")
         return text
@@ -196,6 +199,8 @@ class Location:
 
     def open(self, size: int) -> IO[bytes]:
         """A seekable reader of a file of known size, for libraries that want one."""
+        if self.is_local:
+            return open(self.path, "rb")
         return io.BufferedReader(_RangeReader(self, size))
 
     def make_folder(self) -> None:
@@ -236,15 +241,13 @@ class Location:
 
         for_each(move_file, keys, REMOTE_REQUESTS)
 
-    def zarr_store(self) -> Any:
-        """This folder as a read-only store for zarr-python."""
+    def zarr_store(self, read_only: bool = True) -> Any:
+        """This folder, or local zip file, as a store for zarr-python."""
         from zarr.storage import FsspecStore, LocalStore, ZipStore
 
         if not self.is_local:
-            return FsspecStore.from_url(
-                self.path, {**self.options, "use_listings_cache": False}, read_only=True
-            )
-        return ZipStore(self.path, mode="r") if self.stat() else LocalStore(self.path, read_only=True)
+            return FsspecStore.from_url(self.path, {**self.options, "use_listings_cache": False}, read_only)
+        return ZipStore(self.path, mode="r") if self.stat() else LocalStore(self.path, read_only=read_only)
 
 
 PathLike: TypeAlias = str | os.PathLike[str] | Location

@@ -1,18 +1,105 @@
-"""Telling from a path what it holds."""
+"""Telling from a path what it holds, and handing it to that format's reader."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
+
 from daskkm.errors import InputError
+from daskkm.storage.damage import one_line
+from daskkm.storage.files import FileSet, format_by_name
+from daskkm.storage.hdf5 import open_hdf5
 from daskkm.storage.location import Location
-from daskkm.storage.table import Selection, Table
+from daskkm.storage.npy import open_npy
+from daskkm.storage.parquet import open_parquet
+from daskkm.storage.table import Selection, Table, listed
 from daskkm.storage.zarr_input import is_zarr, open_zarr_path
+
+_READERS: dict[str, Callable[[FileSet, Selection], Table]] = {
+    "npy": open_npy,
+    "parquet": open_parquet,
+    "hdf5": open_hdf5,
+}
+_SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"\x89HDF": "hdf5"}
+_HDF5_SUFFIXES = (".h5", ".hdf5")  # their signature may come after a block of the user's
+_WILDCARD = re.compile(r"[*?\[]")
+_FORMATS = "Zarr, .npy, Parquet or HDF5"
 
 
 def path_exists(location: Location) -> bool:
-    return location.exists()
+    """Whether this is a path at all, to tell it from a mistyped name."""
+    return not location.is_local or location.exists() or _split_glob(location) is not None
 
 
 def open_path(location: Location, selection: Selection) -> Table:
-    if is_zarr(location):
+    try:
+        return _open_path(location, selection)
+    except OSError as error:
+        reason = one_line(error).removeprefix(f"{location}: ")
+        raise InputError(f"cannot read {location}: {reason}") from None
+
+
+def _open_path(location: Location, selection: Selection) -> Table:
+    # A web server may answer for a folder with a page, so there Zarr is looked for first.
+    is_file = location.stat() is not None
+    if (not is_file or location.is_http) and is_zarr(location):
         return open_zarr_path(location, selection)
-    raise InputError(f"{location} does not exist")
+    if is_file:
+        if location.is_local and location.name.lower().endswith(".zip"):
+            return open_zarr_path(location, selection)
+        return _open_files(FileSet(location), selection)
+    if location.exists():
+        return _open_folder(location, selection)
+    glob = _split_glob(location)
+    if glob is None:
+        raise InputError(f"{location} does not exist")
+    files = FileSet(*glob)
+    if not files:
+        raise InputError(f"no .npy or Parquet file matches {location}")
+    return _open_files(files, selection)
+
+
+def _open_folder(folder: Location, selection: Selection) -> Table:
+    names = folder.names()
+    if "_delta_log" in names:
+        raise InputError(
+            f"{folder} is a Delta table, whose files may hold deleted rows; export it to Parquet"
+        )
+    files = FileSet(folder, "**")
+    if not files or _format_of(files) is None:
+        raise InputError(
+            f"{folder} has no Zarr metadata, .npy files or Parquet files; it holds {listed(names)}"
+        )
+    return _open_files(files, selection)
+
+
+def _open_files(files: FileSet, selection: Selection) -> Table:
+    kind = _format_of(files)
+    if kind is None or (kind == "hdf5" and len(files) > 1):
+        raise InputError(
+            f"{files[0]} is not {_FORMATS}" if kind is None else f"{files} is several HDF5 files"
+        )
+    return _READERS[kind](files, selection)
+
+
+def _format_of(files: FileSet) -> str | None:
+    kinds = {format_by_name(key or files.root.name) for key in files.keys}
+    if len(kinds) > 1:
+        raise InputError(f"{files} holds both .npy and Parquet files; choose with a glob, such as *.npy")
+    if kinds != {None}:
+        return kinds.pop()
+    if files[0].name.lower().endswith(_HDF5_SUFFIXES):
+        return "hdf5"
+    head = files[0].fetch("", 0, 8).tobytes() if files.sizes[0] else b""
+    return next((kind for signature, kind in _SIGNATURES.items() if head.startswith(signature)), None)
+
+
+def _split_glob(location: Location) -> tuple[Location, str] | None:
+    """The folder and the pattern below it. A folder that exists is no pattern, whatever its name holds."""
+    if location.is_http:
+        return None
+    parts = location.path.split("/")
+    for at in range(1 if location.is_local else 3, len(parts)):
+        if _WILDCARD.search(parts[at]) and not Location("/".join(parts[: at + 1]), location.options).exists():
+            return Location("/".join(parts[:at]) or "/", location.options), "/".join(parts[at:])
+    return None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from daskkm.errors import InputError, StoreError
+from daskkm.errors import InputError
 from daskkm.storage.location import Location
 
 if TYPE_CHECKING:
@@ -135,7 +135,3 @@ def digest(*parts: object) -> str:
 def digest_unordered(items: Iterable[object]) -> str:
     """A digest of items that come in any order, without holding them."""
     return digest(sum(int(digest(item), 16) for item in items))
-
-
-def changed(subject: object, how: str = "has changed") -> StoreError:
-    return StoreError(f"{subject} {how} since it was opened")

@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskkm.errors import InputError, StoreError
-from daskkm.storage.layout import Box, Shape, shape_of
+from daskkm.errors import InputError
+from daskkm.storage.damage import blaming, changed, decoding
+from daskkm.storage.layout import Box, Shape, cover, shape_of
 from daskkm.storage.location import REMOTE_REQUESTS, Allocate, Entry, Location, for_each
 from daskkm.storage.reuse import ChunkCache, ScratchPool
-from daskkm.storage.table import Absent, changed, digest, digest_unordered
+from daskkm.storage.table import Absent, digest, digest_unordered
 from daskkm.storage.zarr_codecs import ChunkCodec
 from daskkm.storage.zarr_folder import StoreFolder, location_of
 
@@ -56,8 +57,8 @@ class ZarrGrid:
         self.chunks = self._codec.shape
         self._fill = np.zeros((), self.dtype)[()] if array.fill_value is None else array.fill_value
         self._per_file = self._codec.sharding.counts if self._codec.sharding else (1,) * len(self.shape)
-        self._chunk_counts = _cover(self.shape, self.chunks)
-        self._file_counts = _cover(self._chunk_counts, self._per_file)
+        self._chunk_counts = cover(self.shape, self.chunks)
+        self._file_counts = cover(self._chunk_counts, self._per_file)
         self._prefix, self._separator = _key_style(metadata)
         self._largest_file = 0
         present = np.zeros(self._file_counts, bool)
@@ -155,7 +156,7 @@ class ZarrGrid:
                 self._largest_file if codec.sharding is None else min(self._largest_file, 2 * codec.nbytes)
             )
             each = encoded + codec.workspace_bytes
-            touched = prod(_cover(box, self.chunks))
+            touched = prod(cover(box, self.chunks))
             kept = 0 if all(whole) else min(touched, self._kept_chunks)
             if kept != touched:
                 each += codec.nbytes
@@ -166,7 +167,7 @@ class ZarrGrid:
     def read(self, box: Box, out: np.ndarray) -> None:
         pieces = list(self._pieces(box, out))
         indexes: dict[Shape, np.ndarray] = {}
-        capacity = min(prod(_cover(shape_of(box), self.chunks)), self._kept_chunks)
+        capacity = min(prod(cover(shape_of(box), self.chunks)), self._kept_chunks)
         with self._cache.reading({piece.chunk for piece in pieces}, capacity):
             for_each(lambda piece: self._read_piece(piece, indexes), pieces, self._requests())
 
@@ -218,10 +219,8 @@ class ZarrGrid:
         def decode(target: np.ndarray | None = None) -> np.ndarray:
             with self._pools[0].borrow() as scratch:
                 encoded = self._fetch(key, offset, length, scratch)
-                try:
+                with decoding():
                     return codec.decode(encoded, target)
-                except OSError as error:  # gzip and bz2 report damage in the way of a failed read
-                    raise ValueError(error) from None
 
         size = prod(
             min(chunk, total - index * chunk)
@@ -256,26 +255,12 @@ class ZarrGrid:
             raise ValueError(f"it ends before byte {start + length}")
         return data
 
-    @contextmanager
-    def _checking(self, key: str) -> Iterator[None]:
-        """Name the file in whatever goes wrong with it. Only a failed read may be tried again."""
-        try:
-            yield
-        except (FileNotFoundError, NotADirectoryError):
-            raise changed(f"chunk {key} of {self.name}", "has vanished") from None
-        except (OSError, MemoryError, ImportError, InputError):
-            raise
-        except Exception as error:
-            reason = " ".join(str(error).split())
-            raise StoreError(f"chunk {key} of {self.name} is damaged: {reason}") from None
+    def _checking(self, key: str) -> AbstractContextManager[None]:
+        return blaming(f"chunk {key} of {self.name}")
 
     def close(self) -> None:
         self._cache = ChunkCache()
         self._pools = ScratchPool(), ScratchPool()
-
-
-def _cover(shape: Shape, chunks: Shape) -> Shape:
-    return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
