@@ -2,57 +2,58 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from daskkm.kernels.cpu import bounds
+from daskkm.kernels.cpu.cells import search_cells
+from daskkm.kernels.cpu.centers import Centers
+from daskkm.kernels.cpu.compiler import CPU_NAME, VECTOR_UNIT
+from daskkm.kernels.cpu.exact import STRIP, fill_pairwise
+from daskkm.kernels.cpu.greedy import greedy_steps
+from daskkm.kernels.cpu.moments import block_moments
+from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, PIECE_BYTES, gather, pieces
+from daskkm.kernels.cpu.sampling import draw_rows
+from daskkm.kernels.cpu.scan import empty_proposals
+from daskkm.kernels.cpu.sweep import Labelling, Tally, empty_tally, sweep
 from daskkm.protocols import Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
 
 
-@njit(nogil=True, cache=True)
-def _label(rows: np.ndarray, columns: np.ndarray, labels: np.ndarray, distances: np.ndarray) -> None:
-    total = np.empty(columns.shape[1])
-    for row in range(len(rows)):
-        total[:] = 0
-        for feature in range(rows.shape[1]):
-            value = rows[row, feature]
-            for center in range(len(total)):
-                total[center] += (value - columns[feature, center]) ** 2
-        labels[row] = total.argmin()
-        distances[row] = total[labels[row]]
-
-
-def _prepare(rows: Rows, offsets: Any = slice(None)) -> np.ndarray:
-    values, how = rows.values[offsets].astype(np.float64), rows.preparation
-    with np.errstate(all="ignore"):
-        if how.nodata is not None:
-            values[(values == how.nodata).any(axis=1)] = np.nan
-        if how.offset is not None:
-            values = (values - how.offset) / how.scale
-        if how.unit_norm:
-            values /= np.sqrt(np.cumsum(values * values, axis=1)[:, -1:])
-        return values.astype(center_dtype(rows.values.dtype)).astype(np.float64)
-
-
-def _weights(rows: Rows) -> np.ndarray:
-    return np.ones(len(rows.values)) if rows.weights is None else rows.weights
+def _check_width(rows: Rows, centers: Centers) -> None:
+    """Kernels do not check their indices."""
+    if rows.values.shape[1] != centers.values.shape[1] or rows.values.dtype != centers.stored:
+        raise ValueError(
+            f"centres loaded for {centers.values.shape[1]} features of {centers.stored} "
+            f"met {rows.values.shape[1]} features of {rows.values.dtype}"
+        )
 
 
 class CpuBackend:
-    """One thread a call, without the GIL."""
+    """One thread a call, without the GIL and without BLAS. ``prune`` changes the work, never the result."""
 
     name = "cpu"
     on_device = False
 
+    def __init__(self, prune: bool = True) -> None:
+        self.prune = prune
+        self.pairs_scanned = 0  # of a row and a centre, in scans: the work that pruning left
+        self._latest: Centers | None = None
+        self._lock = threading.Lock()
+
     def describe(self) -> dict[str, Any]:
-        return {"device": "cpu", "kernels": "plain", "fallback": None}
+        return {"device": f"CPU ({CPU_NAME})", "kernels": VECTOR_UNIT, "fallback": None}
 
     def free_device_bytes(self) -> int:
         return 0
 
     def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
-        return 2**21 + 24 * block_rows + 24 * n_clusters * n_features
+        itemsize = center_dtype(dtype).itemsize
+        converted = 3 * min(block_rows * n_features * itemsize, max(PIECE_BYTES, n_features * itemsize))
+        per_row = 48 * block_rows + 104 * min(block_rows, MOST_PIECE_ROWS)
+        centers = (n_clusters + STRIP) * (n_features + STRIP) * (6 * itemsize + 24)
+        return 2**17 + converted + per_row + centers
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
@@ -67,42 +68,58 @@ class CpuBackend:
         return values
 
     def close(self) -> None:
-        pass
+        self._latest = None
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Any:
-        return np.array(centers)
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Centers:
+        """The tasks of one pass share one layout, and the next pass learns from it how far centres moved."""
+        with self._lock:
+            latest = self._latest
+            if latest is None or not latest.equals(centers, np.dtype(dtype)):
+                latest = self._latest = Centers(centers, np.dtype(dtype), self.prune, latest)
+            return latest
 
     def moments(self, rows: Rows) -> Moments:
-        values = _prepare(rows)
-        valid = np.isfinite(values).all(axis=1)
-        values, weights = values[valid], _weights(rows)[valid]
-        weight = float(weights.sum())
-        mean = np.einsum("n,nd->d", weights, values) / (weight or 1)
-        deviations = np.einsum("n,nd->d", weights, (values - mean) ** 2)
-        return Moments(len(values), None if valid.all() else int(valid.argmin()), weight, mean, deviations)
+        return block_moments(rows)
 
-    def assign(self, rows: Rows, centers: Any) -> Assignment:
-        values = _prepare(rows)
-        labels, distances = np.empty(len(values), np.int32), np.empty(len(values))
-        _label(values, np.array(centers.T, np.float64, order="C"), labels, distances)
-        omitted = ~np.isfinite(values).all(axis=1)
-        labels[omitted], distances[omitted] = -1, np.nan
-        return Assignment(labels, distances)
+    def _label(
+        self, rows: Rows, centers: Centers, tally: Tally, plan: bounds.Plan | None = None
+    ) -> tuple[Labelling, int]:
+        """Returns the labelling, and the number of rows that needed the definition."""
+        _check_width(rows, centers)
+        (n_rows, n_features), layout = rows.values.shape, centers.layout
+        labelling = Labelling(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
+        room = min(n_rows, layout.tile_rows if plan is None else MOST_PIECE_ROWS)
+        found = empty_proposals(room, 0 if layout.by_rows else n_features, centers.dtype)
+        pending = np.empty(min(n_rows, layout.tile_rows), np.int64)
+        n_scanned = n_rechecked = 0
+        for span, values, weights in pieces(rows, centers.dtype):
+            out = Labelling(*(array[span] for array in labelling))
+            if plan is not None:
+                bounds.write_hints(plan, values, span, found, out)
+            elif centers.cells is not None:
+                search_cells(values, centers.cells, layout, out)
+            hinted = plan is not None or centers.cells is not None
+            scanned, rechecked = sweep(values, weights, layout, hinted, pending, found, out, tally)
+            n_scanned, n_rechecked = n_scanned + scanned, n_rechecked + rechecked
+        with self._lock:
+            self.pairs_scanned += n_scanned * len(centers.values) + (n_rows * len(plan.movers) if plan else 0)
+        return labelling, n_rechecked
 
-    def step(self, rows: Rows, centers: Any, memo: Memo | None = None) -> Totals:
-        found = self.assign(rows, centers)
-        valid = found.labels >= 0
-        labels, distances, weights = found.labels[valid], found.distances[valid], _weights(rows)[valid]
-        sums = np.zeros(centers.shape)
-        np.add.at(sums, labels, _prepare(rows)[valid] * weights[:, None])
-        return Totals(
-            sums,
-            np.bincount(labels, weights, len(centers)).astype(np.float64),
-            np.bincount(labels, minlength=len(centers)),
-            float((weights * distances).sum()),
-            0,
-            np.array([distances[weights > 0].max(initial=0.0)]),
-        )
+    def assign(self, rows: Rows, centers: Centers) -> Assignment:
+        labelling, _ = self._label(rows, centers, empty_tally(0, 0))
+        return Assignment(labelling.labels, labelling.distances)
+
+    def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Totals:
+        n_clusters, n_features = centers.values.shape
+        if memo is not None and not (self.prune and bounds.can_carry(memo, len(rows.values), centers)):
+            memo = None
+        plan = None if memo is None else bounds.plan_hints(memo, rows, centers)
+        tally = empty_tally(n_clusters, n_features)
+        labelling, n_rechecked = self._label(rows, centers, tally, plan)
+        if memo is not None:
+            bounds.carry(memo, rows, centers, labelling)
+        sums, (inertia, peak) = np.ascontiguousarray(tally.sums[:, :n_features]), tally.inertia_and_peak
+        return Totals(sums, tally.weights, tally.counts, float(inertia), n_rechecked, np.array([peak]))
 
     def merge(self, left: Totals, right: Totals) -> Totals:
         return left + right
@@ -110,54 +127,33 @@ class CpuBackend:
     def totals(self, partial: Totals) -> Totals:
         return partial
 
-    def update(self, partial: Totals, centers: Any, unit_norm: bool) -> Update:
-        means = partial.means(centers, unit_norm)
-        shift = float(np.square(means.astype(np.float64) - centers).sum())
+    def update(self, partial: Totals, centers: Centers, unit_norm: bool) -> Update:
+        means = partial.means(centers.values, unit_norm)
+        shift = float(np.square(means.astype(np.float64) - centers.values).sum())
         kept = None if partial.weights.all() else partial
         return Update(means, shift, partial.counts, partial.inertia, partial.n_rechecked, kept)
 
-    def pairwise(self, rows: Rows, centers: Any) -> np.ndarray:
-        values = _prepare(rows)
-        out = np.stack([np.sqrt(((values - center) ** 2).sum(axis=1)) for center in centers], axis=1)
-        out[~np.isfinite(values).all(axis=1)] = np.nan
-        return out.astype(center_dtype(rows.values.dtype))
+    def pairwise(self, rows: Rows, centers: Centers) -> np.ndarray:
+        _check_width(rows, centers)
+        out = np.empty((len(rows.values), len(centers.values)), center_dtype(rows.values.dtype))
+        strips = centers.layout.strips
+        for span, values, _ in pieces(rows, centers.dtype):
+            fill_pairwise(values, strips, np.empty(len(strips) * STRIP), out[span])
+        return out
 
-    def nearest(self, rows: Rows, centers: Any, previous: np.ndarray | None) -> np.ndarray:
+    def nearest(self, rows: Rows, centers: Centers, previous: np.ndarray | None) -> np.ndarray:
         distances = self.assign(rows, centers).distances
-        return distances if previous is None else np.minimum(distances, previous)
+        return distances if previous is None else np.minimum(distances, previous, out=distances)
 
     def draw(
         self, rows: Rows, distances: np.ndarray | None, seed: int, first_row: int, count: int, ceiling: float
     ) -> Draw:
-        weights = _weights(rows)
-        distances = np.ones(len(weights)) if distances is None else distances
-        z = np.arange(first_row + 1, first_row + 1 + len(weights), dtype=np.uint64)
-        z = z * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-        z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        z ^= z >> np.uint64(31)
-        with np.errstate(all="ignore"):
-            mass = weights * distances
-            keys = -np.log(((z >> np.uint64(11)) + 0.5) / 2.0**53) / mass
-        offsets = np.flatnonzero(np.isfinite(_prepare(rows)).all(axis=1) & (mass > 0) & (keys <= ceiling))
-        offsets = offsets[np.argsort(keys[offsets], kind="stable")[:count]]
-        return Draw(offsets, keys[offsets], weights[offsets], distances[offsets])
+        return draw_rows(rows, distances, seed, first_row, count, ceiling)
 
     def gather(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
-        return _prepare(rows, offsets).astype(center_dtype(rows.values.dtype))
+        return gather(rows, offsets)
 
     def greedy(
         self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
     ) -> np.ndarray:
-        pool, chosen = pool.astype(np.float64), []
-        for draws in uniforms:
-            running = np.cumsum(weights * nearest)
-            if running[-1] <= floor:
-                break
-            last = np.searchsorted(running, running[-1])
-            candidates = np.minimum(np.searchsorted(running, draws * running[-1], side="right"), last)
-            lowered = [np.minimum(nearest, ((pool - pool[row]) ** 2).sum(axis=1)) for row in candidates]
-            best = int(np.argmin([(weights * each).sum() for each in lowered]))
-            chosen.append(candidates[best])
-            nearest = lowered[best]
-        return np.array(chosen, np.int64)
+        return greedy_steps(pool, weights, nearest, uniforms, floor)

@@ -1,0 +1,163 @@
+"""Exact labels, distances and sums for some rows, a cache-sized tile at a time.
+
+Each tier proposes a label and a floor for the rows that are still open. A row is settled once its distance
+to the proposed centre is safely under the floor, and the last few are decided by the definition.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskkm.kernels.cpu.compiler import aligned_zeros, kernel, round_up, routine
+from daskkm.kernels.cpu.exact import OCTET, STRIP, exact_label, is_finite, octet_zeros, squared_distance
+from daskkm.kernels.cpu.scan import Proposals, Targets, scan_panels, scan_rows
+from daskkm.kernels.cpu.vectors import element, load, load_first, multiply_add, prefetch, store
+from daskkm.protocols import OMITTED
+
+HINTS, EXPANSION, DIFFERENCES = range(3)
+TRIAL_ROWS = 128  # the first tile is short, to learn cheaply whether the expansion suits the data
+FLOAT64_TINY = float(np.finfo(np.float64).tiny)
+
+
+class Layout(NamedTuple):
+    """The centres in the forms that a sweep reads."""
+
+    wide: np.ndarray
+    strips: np.ndarray
+    lane_numbers: np.ndarray  # 0 to STRIP − 1
+    expansion: Targets  # the same as differences where the expansion is of no use
+    differences: Targets
+    by_rows: bool
+    tile_rows: int
+
+
+class Labelling(NamedTuple):
+    """For each row. Labels and floors may come in as hints, and are replaced."""
+
+    labels: np.ndarray
+    floors: np.ndarray
+    distances: np.ndarray
+
+
+class Tally(NamedTuple):
+    """Running totals, added to in row order whichever tier settled a row."""
+
+    sums: np.ndarray
+    weights: np.ndarray
+    counts: np.ndarray
+    inertia_and_peak: np.ndarray
+
+
+def empty_tally(n_clusters: int, n_features: int) -> Tally:
+    """With no clusters, a sweep adds nothing up."""
+    sums = aligned_zeros((n_clusters, round_up(n_features, OCTET)), np.float64)
+    return Tally(sums, np.zeros(n_clusters), np.zeros(n_clusters, np.int64), np.zeros(2))
+
+
+@routine
+def _settle(
+    rows: Any, pending: Any, count: int, found: Proposals, wide: Any, out: Labelling, ahead: int
+) -> int:
+    """Record the proposals, and keep in ``pending`` the rows for which they are not certain."""
+    n_features, n_open = rows.shape[1], 0
+    stretch, underflow = 1 + (n_features + 16) * 2.0**-51, 8 * (n_features + 2) * FLOAT64_TINY
+    for place in range(count):
+        row, floor = np.uintp(element(pending, place)), element(found.floors, place)
+        label = min(max(element(found.labels, place), 0), len(wide) - 1)
+        distance = squared_distance(rows, np.intp(row), wide, label, ahead + (place * n_features >> 1))
+        out.labels[row], out.floors[row], out.distances[row] = label, floor, distance
+        if not distance < np.inf and not is_finite(rows, np.intp(row)):
+            out.labels[row], out.floors[row], out.distances[row] = OMITTED, 0.0, np.nan
+        else:
+            pending[n_open] = row
+            n_open += not distance * stretch + underflow < floor
+    return n_open
+
+
+@routine
+def _add_up(rows: Any, start: int, stop: int, weights: Any, out: Labelling, tally: Tally) -> None:
+    n_features, sums, zeros = rows.shape[1], tally.sums, octet_zeros()
+    whole = n_features & -STRIP
+    inertia, peak = tally.inertia_and_peak[0], tally.inertia_and_peak[1]
+    for row in range(start, stop):
+        label, weight, distance = element(out.labels, row), element(weights, row), element(out.distances, row)
+        if label < 0:
+            continue
+        tally.counts[label] += 1
+        if weight == 0:
+            continue
+        tally.weights[label] += weight
+        inertia += weight * distance
+        peak = distance if distance > peak else peak
+        source, target = row * n_features, label * sums.shape[1]
+        ahead = stop * n_features + (
+            (stop + row - 2 * start) * n_features >> 1
+        )  # the next tile's second half
+        for feature in range(0, whole, STRIP):
+            prefetch(rows, ahead + (feature >> 1))
+            for at in (feature, feature + OCTET):
+                total = multiply_add(load(zeros, rows, source + at), weight, load(zeros, sums, target + at))
+                store(sums, target + at, total)
+        for at in range(whole, n_features, OCTET):
+            part = load_first(zeros, rows, source + at, n_features - at)
+            store(sums, target + at, multiply_add(part, weight, load(zeros, sums, target + at)))
+    tally.inertia_and_peak[0], tally.inertia_and_peak[1] = inertia, peak
+
+
+@kernel
+def sweep(
+    rows: Any,
+    weights: Any,
+    layout: Layout,
+    hinted: bool,
+    pending: Any,
+    found: Proposals,
+    out: Labelling,
+    tally: Tally,
+) -> tuple[int, int]:
+    """Returns how many rows were scanned against all centres, and how many needed the definition."""
+    n_scanned = n_rechecked = n_expanded = n_unsettled = 0
+    start, stop = 0, min(TRIAL_ROWS, layout.tile_rows, len(rows))
+    while start < stop:
+        count, ahead = stop - start, stop * rows.shape[1]
+        for place in range(count):
+            pending[place] = start + place
+        # The expansion cancels badly far from its shift, as in distant groups. It is then given up.
+        expand = layout.expansion.expanded and 4 * n_unsettled <= n_expanded + 16
+        for tier in range(HINTS if hinted else EXPANSION, DIFFERENCES + 1):
+            if tier == HINTS:
+                for place in range(count):
+                    found.labels[place], found.floors[place] = (
+                        out.labels[start + place],
+                        out.floors[start + place],
+                    )
+            elif tier == EXPANSION and not expand:
+                continue
+            elif tier == DIFFERENCES and expand and 4 * count < found.panel.shape[1]:
+                break  # a nearly empty panel costs more than the definition
+            elif layout.by_rows:
+                scan_rows(rows, pending, count, len(layout.wide), layout.differences, found)
+            else:
+                scan_panels(
+                    rows, pending, count, layout.expansion if tier == EXPANSION else layout.differences, found
+                )
+            n_open = _settle(rows, pending, count, found, layout.wide, out, ahead)
+            if tier != HINTS:
+                n_scanned += count
+            if tier == EXPANSION:
+                n_expanded, n_unsettled = n_expanded + count, n_unsettled + n_open
+            count = n_open
+
+        n_rechecked += count
+        for place in range(count):
+            row = element(pending, place)
+            label = exact_label(rows, row, layout.strips, layout.lane_numbers)
+            if label != out.labels[row]:
+                out.labels[row], out.floors[row] = label, 0.0
+                out.distances[row] = squared_distance(rows, row, layout.wide, label, ahead)
+        if len(tally.counts):
+            _add_up(rows, start, stop, weights, out, tally)
+        start, stop = stop, min(stop + layout.tile_rows, len(rows))
+    return n_scanned, n_rechecked
