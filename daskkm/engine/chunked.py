@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -34,6 +36,17 @@ class Chunked:
         self._chunk_numbers = np.flatnonzero(lengths)
         self.piece_edges = np.concatenate([[0], np.cumsum(lengths[self._chunk_numbers])])
 
+    @cached_property
+    def persisted(self) -> bool:
+        """Whether every piece is a future already."""
+        if "distributed" not in sys.modules or len(self.array.__dask_layers__()) != len(
+            self.array.dask.layers
+        ):
+            return False
+        from distributed import futures_of
+
+        return {future.key for future in futures_of(self.array)} >= set(self.keys(self.piece_edges[:-1]))
+
     def block_edges(self, target_rows: int) -> np.ndarray:
         """Long pieces are split. Short ones are not joined: that would move them between workers."""
         edges = [0]
@@ -42,7 +55,7 @@ class Chunked:
             edges += [start + (stop - start) * part // n_parts for part in range(1, n_parts + 1)]
         return np.array(edges, np.int64)
 
-    def keys(self, starts: Sequence[int]) -> list[tuple]:
+    def keys(self, starts: Sequence[int] | np.ndarray) -> list[tuple]:
         numbers = self._chunk_numbers[np.searchsorted(self.piece_edges, starts)]
         return [(self.array.name, number, 0)[: 1 + self.array.ndim] for number in numbers.tolist()]
 
@@ -72,18 +85,18 @@ class Pieces:
                 raise StoreError(f"the Dask chunk at row {first} has masked integers: convert them to float")
             rows = rows.filled(np.nan if self._dtype.kind == "f" else 0)
         if not is_device_array(rows):
-            rows = np.asarray(rows)
+            rows = np.require(np.asarray(rows), requirements="A")  # one off the network may be misaligned
         if len(rows) != stop - start or rows.size != len(rows) * self._n_columns:
             raise StoreError(f"the Dask chunk at row {first} does not have the shape that its array declares")
         return rows.astype(self._dtype, order="C", copy=False).reshape(-1, self._n_columns)
 
 
 def waves(
-    span: Span, piece_of_block: np.ndarray, cost_of_piece: Mapping[int, int], budget: int
+    span: Span, piece_of_block: np.ndarray, cost_of_piece: Mapping[int, float], budget: int
 ) -> Iterator[tuple[Span, list[int]]]:
     """Cut a pass between pieces, into runs that cost at most the budget or are one piece, with their pieces."""
     pieces: list[int] = []
-    start = spent = 0
+    start, spent = 0, 0.0
     for offset, piece in enumerate(piece_of_block[span.blocks].tolist()):
         if pieces and piece == pieces[-1]:
             continue

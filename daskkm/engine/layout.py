@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from daskkm.engine.chunked import Chunked, is_dask_array
+from daskkm.engine.chunked import Chunked, Pieces, is_dask_array
 from daskkm.engine.tree import Tree
 from daskkm.errors import InputError
 from daskkm.kernels.cuda import is_device_array
@@ -61,6 +62,12 @@ class Layout:
     def block_rows(self) -> int:
         """Of the longest block."""
         return int(np.diff(self.edges).max(initial=0))
+
+    def pieces(self, column: int, arrays: Mapping[int, Any]) -> Pieces:
+        """The values or the weights, from arrays by their first rows."""
+        if column == VALUES:
+            return Pieces(arrays, self.n_features, self.dtype)
+        return Pieces(arrays, 1, np.dtype(np.float64))
 
 
 def is_stored(column: Column) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskkm.engine.cache import NoMemo
-from daskkm.engine.chunked import Chunked, Pieces
-from daskkm.engine.layout import Column, Layout, Table, is_stored
+from daskkm.engine.chunked import Chunked
+from daskkm.engine.layout import VALUES, WEIGHTS, Column, Layout, Table, is_stored
 from daskkm.engine.reading import Guard, checked_weights, read_rows
 from daskkm.engine.rows import store
 from daskkm.protocols import Array, Backend, Block, RowMap
@@ -46,9 +46,9 @@ class _Mapper:
         results = tuple(np.empty((stop - start, *shape), dtype) for dtype, shape in self.outputs)
         value_column, weight_column = self.stored
         if values is not None:
-            value_column = Pieces({start: values}, layout.n_features, layout.dtype)
+            value_column = layout.pieces(VALUES, {start: values})
         if weights is not None:
-            weight_column = Pieces({start: weights}, 1, np.dtype(np.float64))
+            weight_column = layout.pieces(WEIGHTS, {start: weights})
         for index in range(*np.searchsorted(layout.edges, [start, stop])):
             first, last = layout.edges[index : index + 2].tolist()
             try:

@@ -32,8 +32,9 @@ def default_threads() -> int:
     from dask.system import CPU_COUNT
 
     limits = [usable_cores(), CPU_COUNT, *(library["num_threads"] for library in _openmp().info())]
+    # The runtime has read the variable, if there is one. A Dask cluster started since may have set it to 1.
     setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if setting.isdecimal():
+    if setting.isdecimal() and not len(_openmp()):
         limits.append(int(setting))
     return min(limit for limit in limits if limit)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ _PLANNED, _SPILL, _PAUSE = 0.5, 0.7, 0.8
 _PROGRAM_BYTES = 280_000_000  # an idle worker, once its libraries and compiled kernels are loaded
 _DEVICE_SHARE = 0.85  # of what is free; the rest is for fragmentation and for libraries
 _DISTANCE_BYTES, _BOUND_BYTES = 8, 16  # for each row: seeding's distance, pruning's label and bounds
+_MAX_ROW_STATE_BYTES = 256  # where there is room, pruning may keep bounds for groups of centres
 _MAX_READERS = 8
 
 
@@ -46,7 +47,7 @@ class Needs:
         layout, values = table.layout, table.columns[0]
         stored = filter(is_stored, table.columns)
         overhead = sum(column.read_overhead_bytes(layout.block_rows) for column in stored)
-        held = local and values.in_memory
+        held = values.in_memory if local else table.placed and values.persisted
         handed_over = not held and not is_stored(values)
         piece = int(np.diff(table.piece_edges).max(initial=0)) * layout.row_bytes if handed_over else 0
         return cls(layout, n_clusters, reserve, overhead, piece, held, local and table.on_device, **caches)
@@ -132,7 +133,7 @@ def _divide(spare: int, rows: int, data: int) -> tuple[int, int]:
     """Share spare memory between resident blocks and per-row state."""
     spare = max(0, spare)
     if data + rows * _DISTANCE_BYTES <= spare:
-        return data, spare - data
+        return data, min(spare - data, rows * _MAX_ROW_STATE_BYTES + 2**20)
     row_state = min(rows * (_DISTANCE_BYTES + _BOUND_BYTES), spare // 2)
     return min(data, spare - row_state), row_state
 
@@ -158,8 +159,13 @@ def _reading(needs: Needs, n_reads: int) -> int:
     if needs.held:
         return 0
     if needs.piece:
-        return 3 * needs.piece  # one in use, the next, and what the next is made from
+        return 2 * needs.piece  # and what it is made from
     return n_reads * (needs.block + needs.read_overhead)
+
+
+def _wave_room(least: int, data: int, spare: int) -> int:
+    """Pieces that cannot stay come in waves, and each wave has a fixed cost, so they get half the room."""
+    return least if data + least <= spare else max(least, spare // 2)
 
 
 def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
@@ -186,7 +192,9 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     )
     read_ahead = least.read_ahead
     decoding = (threads + readers) * needs.read_overhead
-    if not needs.piece and data + rows * _DISTANCE_BYTES + decoding <= spare:
+    if needs.piece:
+        read_ahead = _wave_room(read_ahead, data + rows * _DISTANCE_BYTES, spare)
+    elif data + rows * _DISTANCE_BYTES + decoding <= spare:
         read_ahead = decoding  # every block is read straight into its place
     resident, row_state = _divide(spare - read_ahead, rows, data)
     resident = resident if needs.host_cache is None else needs.host_cache
@@ -219,6 +227,10 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     least = Budget(read_ahead=_reading(needs, readers), partials=max(4 * needs.partial, needs.reserve))
     if least.total > capacity.ceiling:
         raise _refusal(needs, capacity, least, capacity.ceiling, "host")
+    if needs.piece:
+        least = replace(
+            least, read_ahead=_wave_room(least.read_ahead, data, capacity.budget - least.partials)
+        )
     # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
     resident = 0 if needs.held else max(0, min(data, capacity.budget - least.total))
     resident = resident if needs.host_cache is None else needs.host_cache

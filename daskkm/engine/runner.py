@@ -32,16 +32,19 @@ def usable_cores() -> int:
 class Runner:
     """One job's back end, caches and threads. It serves one call at a time."""
 
-    def __init__(self, needs: Needs, backend: Backend, name: str, limit: int | None, threads: int) -> None:
+    def __init__(
+        self, needs: Needs, backend: Backend, name: str, limit: int | None, threads: int, pooled: int = 0
+    ) -> None:
+        """``pooled``: device bytes that an allocator holds for us, and that the back end cannot see."""
         self.backend, self.layout, self._needs = backend, needs.layout, needs
         layout = needs.layout
-        self._capacity = Capacity(
+        self.capacity = Capacity(
             name,
             *host_allowance(limit, cached_bytes("host")),
             threads=threads,
             cores=usable_cores(),
             on_device=backend.on_device,
-            device_free=backend.free_device_bytes() + cached_bytes("device"),
+            device_free=backend.free_device_bytes() + max(pooled, cached_bytes("device")),
             workspace=backend.workspace_bytes(
                 max(1, layout.block_rows), layout.n_features, needs.n_clusters, layout.dtype
             ),
@@ -63,7 +66,7 @@ class Runner:
         """Plan for these blocks, which may have so many rows here, and give up all others."""
         if self._share == (blocks, rows):
             return
-        self.plan = plan = plan_worker(self._needs, self._capacity, rows)
+        self.plan = plan = plan_worker(self._needs, self.capacity, rows)
         self._share, self.loader.owned = (blocks, rows), blocks
         self._stop_threads()
         for cache in (self.loader.host, self.loader.device, self._memos):

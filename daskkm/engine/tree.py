@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 MAX_DEPTH = 10
 _END = 64  # the height before the first block and after the last
@@ -39,6 +41,13 @@ class Span(NamedTuple):
         before = self.blocks[start - 1] if start else self.before
         after = self.blocks[stop] if stop < len(self.blocks) else self.after
         return Span(self.blocks[start:stop], before, after)
+
+    def runs(self, labels: ArrayLike) -> Iterator[tuple[Any, Span]]:
+        """Cut wherever the label, of which each block has one, changes."""
+        labels = np.asarray(labels)
+        changes = np.flatnonzero(labels[1:] != labels[:-1]) + 1
+        for start, stop in pairwise([0, *changes.tolist(), len(labels)]):
+            yield labels[start].item(), self.part(start, stop)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,435 @@
+"""From cluster.yaml to a running Client."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import shlex
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from daskkm.config import Duration, Size, Strict, load_yaml, validate
+from daskkm.errors import ClusterError, InputError
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+__all__ = [
+    "ClusterConfig",
+    "Size",
+    "Strict",
+    "describe_cluster",
+    "load_cluster_config",
+    "load_yaml",
+    "start_cluster",
+    "validate",
+]
+
+LOOPBACK = "127.0.0.1"
+_MIN_MEMORY_LIMIT = 300_000_000  # a worker needs about this much before it holds any data
+_CONNECT_SECONDS = 15
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"must be one line of text, not {text!r}")
+    return text
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Name = Annotated[str, Field(pattern=r"^[\w.,:@+-]+$")]  # safe as it is in a shell or an #SBATCH line
+
+
+class SlurmConfig(Strict):
+    """One job of the queue. Each of its GPUs gets a worker."""
+
+    gpus_per_job: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] = 1  # 0: one CPU worker a job
+    gpu_type: Name | None = None
+    cores_per_worker: Count = 8
+    partition: Name | None = None
+    account: Name | None = None
+    walltime: Name = "04:00:00"
+    directives: tuple[Line, ...] = ()
+    prologue: tuple[str, ...] = ()  # shell commands, run as they are
+    python: Line | None = None
+    log_directory: Line | None = None
+    queue_wait: Duration = 24 * 3600.0
+
+
+_STARTED = {"workers", "memory_limit", "host", "interface", "dashboard", "local_directory", "worker_ttl"}
+_KEYS_OF_KIND = {
+    "auto": _STARTED | {"threads", "devices", "rmm_pool_size", "log_level"},
+    "local": _STARTED | {"threads", "log_level"},
+    "local-cuda": _STARTED | {"devices", "rmm_pool_size", "log_level"},
+    "slurm": _STARTED | {"rmm_pool_size", "slurm", "log_level"},
+    "scheduler": {"address", "scheduler_file"},
+}
+
+
+class ClusterConfig(Strict):
+    """The content of a cluster file. cluster.yaml explains each key."""
+
+    kind: Literal["auto", "local", "local-cuda", "scheduler", "slurm"] = "auto"
+    workers: Count | None = None
+    threads: Count | None = None
+    memory_limit: Size | None = None
+    devices: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    rmm_pool_size: Size | None = None
+    address: Line | None = None
+    scheduler_file: Line | None = None
+    host: Name | None = None
+    interface: Name | None = None
+    dashboard: Name | None = None
+    local_directory: Line | None = None
+    worker_ttl: Duration | None = None
+    log_level: Literal["debug", "info", "warning", "error", "critical"] | None = None
+    slurm: SlurmConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_kind(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and data.get("kind") is None:
+            given = {key for key, value in data.items() if value is not None}
+            kind = (
+                "scheduler" if given & _KEYS_OF_KIND["scheduler"] else "slurm" if "slurm" in given else "auto"
+            )
+            return {**data, "kind": kind}
+        return data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, value in self:
+            if value is not None and key != "kind" and key not in _KEYS_OF_KIND[self.kind]:
+                raise ValueError(f"{key} has no meaning for a cluster of kind {self.kind}")
+        if self.kind == "scheduler" and (self.address is None) == (self.scheduler_file is None):
+            raise ValueError("a cluster of kind scheduler needs either address or scheduler_file")
+        if self.host and self.interface:
+            raise ValueError("give host or interface, not both")
+        if self.memory_limit and self.memory_limit < _MIN_MEMORY_LIMIT:
+            raise ValueError(
+                f"memory_limit is {self.memory_limit:,} bytes, and a worker needs at least 300MB"
+            )
+        if self.kind == "slurm" and not (self.host or self.interface):
+            raise ValueError(
+                "a SLURM cluster needs host or interface, since its nodes cannot reach 127.0.0.1"
+            )
+        if self.kind == "slurm" and not self.memory_limit:
+            raise ValueError("a SLURM cluster needs memory_limit, the memory to request for each worker")
+        return self
+
+    def relative_to(self, folder: Path) -> ClusterConfig:
+        """With its paths taken from the folder of the file that it came from."""
+
+        def resolve(section: Any, key: str) -> dict[str, str]:
+            path = getattr(section, key)
+            return {key: str(folder.absolute() / Path(path).expanduser())} if path else {}
+
+        slurm = self.slurm and self.slurm.model_copy(update=resolve(self.slurm, "log_directory"))
+        paths = resolve(self, "scheduler_file") | resolve(self, "local_directory")
+        return self.model_copy(update={**paths, "slurm": slurm})
+
+
+ClusterSource = str | os.PathLike[str] | Mapping[str, Any] | ClusterConfig | None
+
+
+def load_cluster_config(source: ClusterSource) -> ClusterConfig:
+    if isinstance(source, str | os.PathLike):
+        config = validate(ClusterConfig, load_yaml(source), str(source))
+        return config.relative_to(Path(source).expanduser().parent)
+    return validate(ClusterConfig, {} if source is None else source, "cluster")
+
+
+def _count_gpus() -> int:
+    """The GPUs that dask-cuda would use. NVML answers without a CUDA context in this process."""
+    if find_spec("dask_cuda") is None:
+        return 0
+    from distributed.diagnostics import nvml
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not (n_gpus := nvml.device_get_count()) or visible is None:
+        return n_gpus
+    return 0 if visible.strip() in ("", "-1", "NoDevFiles") else len(visible.split(","))
+
+
+class _Spawning:
+    """The state of this process while workers are being started, which may be several at once.
+
+    Dask would leave its workers' environment in this process, and Python would run the user's script again in
+    each worker unless that has a ``__main__`` guard. Workers need nothing from it: Dask sends it by value.
+    """
+
+    _lock = threading.Lock()
+    _depth = 0
+    _undo = ExitStack()
+
+    @classmethod
+    def enter(cls, variables: list[str]) -> None:
+        with cls._lock:
+            cls._depth += 1
+            if cls._depth > 1:
+                return
+            main = sys.modules["__main__"]
+            cls._undo.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
+            main.__spec__ = ModuleSpec("__main__", None)
+            for name in variables:
+                if (value := os.environ.pop(name, None)) is not None:
+                    cls._undo.callback(os.environ.__setitem__, name, value)
+                cls._undo.callback(os.environ.pop, name, None)
+
+    @classmethod
+    def leave(cls) -> None:
+        with cls._lock:
+            cls._depth -= 1
+            if not cls._depth:
+                cls._undo.close()
+
+
+@cache
+def _nanny_class() -> type:
+    from distributed import Nanny
+
+    class TidyNanny(Nanny):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self._variables = list(self.pre_spawn_env)
+            # Dask's default makes malloc return every freed buffer to the system, which slows reading.
+            for environment in (self.pre_spawn_env, self.env):
+                if environment.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+                    del environment["MALLOC_TRIM_THRESHOLD_"]
+
+        async def instantiate(self) -> Any:
+            _Spawning.enter(self._variables)
+            try:
+                return await super().instantiate()
+            finally:
+                _Spawning.leave()
+
+    return TidyNanny
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Threads and processes started meanwhile never see SIGINT, so Ctrl-C leaves closing them to this one."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # starting it later would unblock the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _scheduler_options(config: ClusterConfig) -> dict[str, Any]:
+    # With no address Dask still serves HTTP, on port 8787 of every interface.
+    address = config.dashboard or "0"
+    return {
+        "dashboard": config.dashboard is not None,
+        "dashboard_address": address if address.rpartition(":")[0] else f"{LOOPBACK}:{address.lstrip(':')}",
+        "worker_ttl": config.worker_ttl or 60.0,
+    }
+
+
+def _log_level(config: ClusterConfig) -> int:
+    """By default, nothing: errors reach the caller as exceptions."""
+    return (
+        logging.getLevelNamesMapping()[config.log_level.upper()] if config.log_level else logging.CRITICAL + 1
+    )
+
+
+def _local_options(config: ClusterConfig) -> dict[str, Any]:
+    return {
+        "host": None if config.interface else config.host or LOOPBACK,
+        "interface": config.interface,
+        "scheduler_kwargs": _scheduler_options(config),
+        "silence_logs": _log_level(config),
+        "worker_class": _nanny_class(),
+        "local_directory": config.local_directory,
+        **({"memory_limit": config.memory_limit} if config.memory_limit else {}),
+    }
+
+
+def _start_local(config: ClusterConfig) -> Any:
+    from distributed import LocalCluster
+
+    return LocalCluster(
+        n_workers=config.workers,
+        threads_per_worker=config.threads,
+        env={"CUDA_VISIBLE_DEVICES": ""},  # or each would take the first GPU for its own
+        **_local_options(config),
+    )
+
+
+def _start_local_cuda(config: ClusterConfig) -> Any:
+    if find_spec("dask_cuda") is None:
+        raise InputError("GPU workers need dask-cuda: install daskkm's cuda12 or cuda13 extra")
+    if not (n_gpus := _count_gpus()):
+        raise InputError("GPU workers need a GPU, and none is found")
+    n_gpus = len(config.devices) if config.devices else n_gpus
+    if config.workers and config.workers > n_gpus:
+        raise InputError(f"{config.workers} GPU workers need a GPU each, and there are {n_gpus}")
+    if config.rmm_pool_size and find_spec("rmm") is None:
+        raise InputError("rmm_pool_size needs the package rmm-cu12 or rmm-cu13")
+    from dask_cuda import LocalCUDACluster
+
+    return LocalCUDACluster(
+        CUDA_VISIBLE_DEVICES=list(config.devices) if config.devices else None,
+        n_workers=config.workers,
+        rmm_pool_size=config.rmm_pool_size,
+        rmm_allocator_external_lib_list=["cupy"] if config.rmm_pool_size else None,
+        **_local_options(config),
+    )
+
+
+def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
+    """For dask-jobqueue, which joins them into a script with no quoting of its own."""
+    slurm = config.slurm or SlurmConfig()
+    n_workers = max(1, slurm.gpus_per_job)
+    directives, arguments = [], ["--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"]
+    if slurm.gpus_per_job:
+        directives.append(":".join(filter(None, ["--gres=gpu", slurm.gpu_type, str(slurm.gpus_per_job)])))
+    if slurm.gpus_per_job and config.rmm_pool_size:
+        arguments += ["--rmm-pool-size", str(config.rmm_pool_size), "--set-rmm-allocator-for-libs", "cupy"]
+    if slurm.log_directory:
+        pattern = f"{slurm.log_directory.replace('%', '%%')}/daskkm-%j.log"
+        directives.append(f"--output={shlex.quote(pattern)}")
+    untrimmed = "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_=None"
+    return {
+        "job_name": "daskkm",
+        "queue": slurm.partition,
+        "account": slurm.account,
+        "walltime": slurm.walltime,
+        "processes": n_workers,
+        "cores": slurm.gpus_per_job or slurm.cores_per_worker,  # task threads; the other cores read
+        "job_cpu": n_workers * slurm.cores_per_worker,
+        "memory": n_workers * (config.memory_limit or 0),
+        "interface": config.interface,
+        "python": shlex.quote(slurm.python or sys.executable),
+        "worker_command": "dask_cuda.cli" if slurm.gpus_per_job else "distributed.cli.dask_worker",
+        "worker_extra_args": arguments,
+        "local_directory": config.local_directory and shlex.quote(config.local_directory),
+        "job_extra_directives": [*directives, *slurm.directives],
+        "job_script_prologue": [*slurm.prologue, untrimmed],
+    }
+
+
+def _start_slurm(config: ClusterConfig) -> Any:
+    if find_spec("dask_jobqueue") is None:
+        raise InputError("a SLURM cluster needs dask-jobqueue: install daskkm's slurm extra")
+    if shutil.which("sbatch") is None:
+        raise InputError("a SLURM cluster needs the command sbatch, which is not on this machine's PATH")
+    from dask_jobqueue import SLURMCluster
+
+    if config.slurm and config.slurm.log_directory:
+        Path(config.slurm.log_directory).mkdir(parents=True, exist_ok=True)
+    scheduler = _scheduler_options(config) | ({"host": config.host} if config.host else {})
+    return SLURMCluster(
+        scheduler_options=scheduler, silence_logs=_log_level(config), **slurm_job_options(config)
+    )
+
+
+def _queue_jobs(config: ClusterConfig, cluster: Any, client: Client) -> None:
+    """Wait for the first worker only. The others join the fit as their jobs begin."""
+    slurm = config.slurm or SlurmConfig()
+    cluster.scale(jobs=math.ceil((config.workers or 1) / max(1, slurm.gpus_per_job)))
+    try:
+        cluster.sync(cluster._correct_state)  # a refusal by sbatch would otherwise only be logged
+        client.wait_for_workers(1, timeout=slurm.queue_wait)
+    except RuntimeError as error:
+        raise InputError(f"sbatch refused the job: {str(error).strip().splitlines()[-1]}") from None
+    except TimeoutError:
+        raise ClusterError(f"no SLURM job brought a worker within {slurm.queue_wait:g} s") from None
+
+
+def _connect(config: ClusterConfig) -> Client:
+    from distributed import Client
+
+    if config.scheduler_file and not Path(config.scheduler_file).is_file():
+        raise InputError(f"the scheduler file {config.scheduler_file} does not exist")
+    try:
+        return Client(config.address, scheduler_file=config.scheduler_file, timeout=_CONNECT_SECONDS)
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"no Dask scheduler answers at {config.address or config.scheduler_file}: {cause}"
+        ) from None
+
+
+_STARTERS: dict[str, Callable[[ClusterConfig], Any]] = {
+    "local": _start_local,
+    "local-cuda": _start_local_cuda,
+    "slurm": _start_slurm,
+}
+
+
+def _close(closable: Any) -> None:
+    with suppress(TimeoutError):  # a frozen worker is killed with this process; the result matters more
+        closable.close()
+
+
+@contextmanager
+def start_cluster(config: ClusterSource = None) -> Iterator[Client]:
+    """Start a Dask cluster or connect to one, and make its client the current one for a ``with`` block.
+
+    ``config`` is the path of a cluster file, or a mapping with the same keys. With None it is one worker for
+    each GPU of this machine, or CPU workers if there is none. Only what was started here is stopped at the end.
+    """
+    settings = load_cluster_config(config)
+    from distributed import Client
+
+    with ExitStack() as stack:
+        if settings.kind == "scheduler":
+            client = _connect(settings)
+        else:
+            kind = settings.kind if settings.kind != "auto" else "local-cuda" if _count_gpus() else "local"
+            with _interrupts_held():
+                try:
+                    cluster = _STARTERS[kind](settings)
+                except RuntimeError as error:
+                    if not isinstance(error.__cause__, OSError | ValueError):
+                        raise
+                    raise InputError(f"the cluster cannot start: {error.__cause__}") from None
+                stack.callback(_close, cluster)
+            client = Client(cluster)
+        stack.callback(_close, client)
+        if settings.kind == "slurm":
+            _queue_jobs(settings, cluster, client)
+        yield client
+
+
+def describe_cluster(client: Client) -> str:
+    """One line on what a client is connected to."""
+    from distributed import LocalCluster
+
+    info = client.scheduler_info(n_workers=-1)
+    workers = list(info["workers"].values())
+    kind = type(client.cluster).__name__ if client.cluster else "existing scheduler"
+    sort = {"LocalCUDACluster": "GPU ", LocalCluster.__name__: "CPU "}.get(kind, "")
+    line = f"{len(workers)} {sort}worker{'s' * (len(workers) != 1)} ({kind} at {info['address']})"
+    if workers and all(worker["memory_limit"] for worker in workers):
+        threads = sum(worker["nthreads"] for worker in workers)
+        memory = sum(worker["memory_limit"] for worker in workers)
+        line += f", {threads} thread{'s' * (threads != 1)} and {memory / 1e9:.1f} GB in all"
+    return line

@@ -1,0 +1,284 @@
+"""The engine on a Dask cluster. The client shares blocks out and holds nothing per row."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cloudpickle import dumps
+from distributed import Client, Future
+
+from daskkm.engine import remote
+from daskkm.engine.base import BaseEngine, Options
+from daskkm.engine.chunked import leading, waves
+from daskkm.engine.crew import MAX_ATTEMPTS, Crew, Member, WorkLost, too_many_attempts
+from daskkm.engine.layout import Table, is_stored
+from daskkm.engine.memory import Plan, plan_worker
+from daskkm.engine.remote import Order, Reply
+from daskkm.engine.rows import Collect, store
+from daskkm.engine.stats import Stats
+from daskkm.engine.supply import Supply
+from daskkm.engine.tree import Span
+from daskkm.engine.wave import Broadcast, Wave
+from daskkm.errors import InputError, KernelFallbackWarning
+from daskkm.protocols import Array, Backend, Outcome, Pass, RowMap
+
+_COLLECTED_BYTES = 2**26  # of per-row results, on their way to the client at one time
+_MAX_FAN_IN = 16
+
+
+def _agree_on_backend(crew: Crew, options: Options) -> str:
+    """The workers decide, since the client may have no GPU."""
+    if options.backend == "cpu" and not options.backend_factory:
+        return "cpu"
+    for _ in range(MAX_ATTEMPTS):
+        crew.await_workers()
+        pickled = dumps(options)
+        replies = crew.ask_each(
+            {each: crew.submit(remote.name_backend, pickled, on=each) for each in crew.alive}
+        )
+        if failed := remote.first_failure(list(replies.values())):
+            raise failed.error  # type: ignore[misc]
+        names = {reply.result: address for address, reply in replies.items()}
+        if len(names) > 1:
+            raise InputError(
+                f"worker {names['cuda']} has a GPU and worker {names['cpu']} has none; "
+                'use backend "cpu", or only workers with GPUs'
+            )
+        if names:
+            return next(iter(names))
+    raise too_many_attempts()
+
+
+class DistributedEngine(BaseEngine):
+    def __init__(self, values: Any, weights: Any, options: Options, client: Client) -> None:
+        self.stats = Stats()
+        self._crew = crew = Crew(client)
+        crew.await_workers()
+        backend_name = _agree_on_backend(crew, options)
+        with client.as_current():
+            table = Table(values, weights, backend_name, views=False)
+        super().__init__(table, options, backend_name)
+        self._needs = options.needs(table, local=False)
+        stored = tuple(column if is_stored(column) else None for column in table.columns)
+        self._setup = dumps(
+            remote.Setup(replace(options, backend=backend_name), self._needs, stored, os.getpid())
+        )
+        self._supply = Supply(table, crew, self.stats)
+        self._members: list[Member] = []
+        self._pass_number = self._rows_reported = 0
+        self._warned = False
+        try:
+            self._muster()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.of(self.backend_name, self._needs, self._plans)
+
+    def describe(self) -> dict[str, Any]:
+        workers = [
+            {"name": plan.name, "threads": plan.threads, "memory_limit": plan.limit, **member.description}
+            for member, plan in zip(self._members, self._plans, strict=True)
+        ]
+        return self._describe(workers, distributed=True)
+
+    def _muster(self) -> None:
+        """Take new workers on, and share the blocks out again if the crew has changed."""
+        crew = self._crew
+        for _ in range(MAX_ATTEMPTS):
+            crew.await_workers()
+            if crew.alive.keys() != crew.members.keys():
+                self._enrol()
+            if crew.members:
+                break
+        else:
+            raise too_many_attempts()
+        self.stats.workers_lost = crew.n_lost
+        if self._members != list(crew.members.values()):
+            self._members = list(crew.members.values())
+            self._share_out()
+            self._warn_of_fallback()
+
+    def _enrol(self) -> None:
+        crew = self._crew
+        errors = crew.enrol(self._setup)
+        for address, member in crew.members.items():
+            try:
+                plan_worker(self._needs, member.capacity, -(-self.shape[0] // len(crew.members)))
+            except InputError as error:
+                errors[address] = error
+        for address, reason in errors.items():
+            if not self._members:
+                raise reason
+            warnings.warn(f"the new worker {address} is not used: {reason}", RuntimeWarning, stacklevel=2)
+            crew.dismiss(address, for_good=True)
+
+    def _speeds(self) -> list[int]:
+        return [1 if member.capacity.on_device else member.capacity.threads for member in self._members]
+
+    def _divide(self, blocks: Any) -> np.ndarray:
+        """For each block a member's number: contiguous ranges, in proportion to the members' threads."""
+        if not len(blocks):
+            return np.empty(0, np.intp)
+        cuts = self._table.layout.tree.cuts(blocks, np.diff(self.block_edges)[blocks], self._speeds())
+        return np.repeat(np.arange(len(self._members)), np.diff(cuts))
+
+    def _share_out(self) -> None:
+        table, everything = self._table, range(self._table.layout.tree.n_blocks)
+        self._owners = self._divide(everything)
+        cuts = np.searchsorted(self._owners, np.arange(len(self._members) + 1)).tolist()
+        rows = np.diff(self.block_edges[cuts]).tolist()
+        if is_stored(table.columns[0]):
+            self._owned = list(map(range, cuts, cuts[1:]))
+        else:
+            self._owned = [everything] * len(rows)
+            if table.placed:
+                rows = [-(-self.shape[0] * speed // sum(self._speeds())) for speed in self._speeds()]
+        self._plans = tuple(
+            plan_worker(self._needs, member.capacity, n_rows)
+            for member, n_rows in zip(self._members, rows, strict=True)
+        )
+        room = min(member.capacity.budget for member in self._members) // 4  # for partials on their way
+        self._fan_in = int(
+            np.clip(room // max(4 * self._needs.partial, self._needs.reserve // 4), 2, _MAX_FAN_IN)
+        )
+        if not is_stored(table.columns[0]):
+            self._plan_waves(room)
+
+    def _plan_waves(self, room_for_partials: int) -> None:
+        """Decide which pieces stay on the cluster, and how many of the others are there at one time."""
+        table = self._table
+        sizes = table.piece_bytes(
+            [each for each in table.columns if each is not None and not is_stored(each)]
+        )
+        room = sum(plan.host.resident for plan in self._plans)
+        self._resident = set(sizes if self._needs.held else leading(sizes, sizes, room))
+        # One wave is in use and the next is on its way, with whatever that is made from.
+        self._wave_bytes = max(1, sum(plan.host.read_ahead for plan in self._plans) // 3)
+        least = 0.0
+        if table.placed:  # each piece may lie apart from its neighbours, and so ship a partial of its own
+            least = self._wave_bytes / max(room_for_partials // self._needs.partial, 2 * sum(self._speeds()))
+        self._costs = {piece: max(least, 0 if piece in self._resident else n) for piece, n in sizes.items()}
+        if table.placed:
+            self._supply.drop()  # so that Dask spreads the pieces over the workers there are now
+            self._crew.refresh()  # a round trip, after which the releases are on their way
+        elif sizes:
+            self._supply.drop([piece for piece in sizes if piece not in self._resident])
+            self._owners = np.concatenate(
+                [self._divide(span.blocks) for span, _ in self._waves(self._everything)]
+            )
+
+    def _waves(self, span: Span) -> list[tuple[Span, list[int]]]:
+        if is_stored(self._table.columns[0]):
+            return [(span, [])]
+        return list(waves(span, self._table.piece_of_block, self._costs, self._wave_bytes))
+
+    def _dispatch(
+        self, upcoming: list[int], spans: list[Span], again: bool
+    ) -> Iterator[tuple[Member, Order, list[list[Future]]]]:
+        self._muster()
+        if not spans:
+            return
+        table, supply = self._table, self._supply
+        blocks = np.concatenate([np.asarray(span.blocks, np.int64) for span in spans])
+        piece_of_block = table.piece_of_block[blocks]
+        if supply.is_needed:
+            supply.request(np.unique(piece_of_block).tolist())
+            supply.request(upcoming)
+        if table.placed:
+            places = supply.locate(np.unique(piece_of_block).tolist())
+            numbers = {member.address: number for number, member in enumerate(self._members)}
+            owners = np.array([numbers[places[piece]] for piece in piece_of_block.tolist()])
+        else:
+            # What a lost worker leaves undone is divided among all, not left to its neighbours.
+            owners = self._divide(blocks) if again else self._owners[blocks]
+        shares: dict[int, list[Span]] = defaultdict(list)
+        offsets = np.cumsum([len(span.blocks) for span in spans])[:-1]
+        for span, owners_in_span in zip(spans, np.split(owners, offsets), strict=True):
+            for number, run in span.runs(owners_in_span):
+                shares[number].append(run)
+        for number, runs in shares.items():
+            member = self._members[number]
+            pieces = np.unique(piece_of_block[owners == number]).tolist() if supply.is_needed else []
+            order = Order(self._pass_number, runs, pieces, self._owned[number], self._plans[number].rows)
+            yield member, order, supply.obtain(pieces, member.address)
+
+    def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
+        self._muster()
+        planned = self._waves(span)
+        broadcast = Broadcast(self._crew, job, self.stats)
+        carried = None
+        rows_done = self._rows_reported = 0
+        try:
+            for number, (part, pieces) in enumerate(planned):
+                self._pass_number += 1
+                final = number == len(planned) - 1
+                dispatch = partial(self._dispatch, [] if final else planned[number + 1][1])
+                wave = Wave(self._crew, broadcast, dispatch, self._fan_in, partial(self._report, rows_done))
+                reply = self._accept(wave.run(part, carried, final))
+                carried = Reply("client", reply.nodes)
+                self._supply.drop([piece for piece in pieces if piece not in self._resident])
+                rows_done += int(np.diff(self.block_edges)[np.asarray(part.blocks)].sum())
+                self._report(rows_done, 0)
+        finally:
+            broadcast.release()
+        return reply.result
+
+    def _report(self, earlier_rows: int, rows: int) -> None:
+        if self.on_progress and earlier_rows + rows > self._rows_reported:
+            self._rows_reported = earlier_rows + rows
+            self.on_progress(self._rows_reported)
+
+    def _accept(self, reply: Reply) -> Reply:
+        self.stats.add(reply.stats)
+        for member in self._members:
+            member.description = reply.fallbacks.get(member.address, member.description)
+        self._warn_of_fallback()
+        if reply.error:
+            raise reply.error
+        return reply
+
+    def _warn_of_fallback(self) -> None:
+        if not self._warned and (cause := self.describe()["fallback"]):
+            self._warned = True
+            message = f"the portable GPU kernels are used, because the fused ones cannot be: {cause}"
+            warnings.warn(message, KernelFallbackWarning, stacklevel=2)
+
+    def call(self, function: Callable[[Backend], Outcome]) -> Outcome:
+        broadcast = Broadcast(self._crew, function, self.stats)
+        try:
+            for _ in range(MAX_ATTEMPTS):
+                self._muster()
+                member = self._members[0]
+                with suppress(WorkLost):
+                    task = self._crew.submit(
+                        remote.call, member.lease, broadcast.argument(member), on=member.address
+                    )
+                    for reply in self._crew.ask_each({member.address: task}).values():
+                        return self._accept(reply).result
+                self._crew.refresh()
+        finally:
+            broadcast.release()
+        raise too_many_attempts()
+
+    def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
+        n_blocks = self._table.layout.tree.n_blocks
+        n_rounds = min(n_blocks, 1 + sum(output.nbytes for output in outputs) // _COLLECTED_BYTES)
+        for first in range(n_rounds):
+            for start, results in self.reduce(Collect(row_map), np.arange(first, n_blocks, n_rounds)):
+                store(outputs, start, results)
+        self.stats.passes += 1
+
+    def _release(self) -> None:
+        self._supply.drop()
+        self._crew.close()
