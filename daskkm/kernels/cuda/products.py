@@ -34,6 +34,20 @@ class CenterOperands:
     biases: Array
 
 
+@dataclass(eq=False)
+class Scratch:
+    """The arrays that one chunk of rows goes through; judge.cu and scores.cuh describe them."""
+
+    operands: Array
+    terms: Array
+    scores: Array
+    indices: Array
+    products: Array = None
+    doubtful: Array = None
+    thresholds: Array = None
+    candidates: Array = None
+
+
 class ProductLabeller:
     """Labels one block a chunk at a time, leaving the rows it cannot decide in ``for_tiles``."""
 
@@ -63,42 +77,60 @@ class ProductLabeller:
         self.n_counters = N_BLOCK_COUNTERS + ceil_div(self._n_rows, self._chunk_rows)
 
     def label(self, labels: Array, for_tiles: Array, counters: Array) -> None:
-        empty, size = self._device.empty, self._chunk_rows
-        operands = self._empty_operands(size)
-        terms = empty((size, 2), np.float32)
-        scores = empty((self._n_parts * size, 2), np.float32)
-        indices = empty(self._n_parts * size, np.int32)
-        products = doubtful = thresholds = candidates = None
-        if self._fused:
-            doubtful, thresholds = empty(size, np.int32), empty(size, np.float32)
-            candidates = empty((size, 1 + MAX_CANDIDATES), np.int32)
-        else:
-            products = empty((size, self._n_centers), np.float32)
+        scratch = self.allocate()
         errors = bounds.product_errors(self._n_features, not self._fused and self._device.matmul_may_use_tf32)
-        judge = self._launcher.kernel("judge.cu", "judge")
-
-        for chunk, first in enumerate(range(0, self._n_rows, size)):
-            count = min(size, self._n_rows - first)
+        for chunk, first in enumerate(range(0, self._n_rows, self._chunk_rows)):
+            count = min(self._chunk_rows, self._n_rows - first)
             n_doubtful = counters[N_BLOCK_COUNTERS + chunk :]
-            self._convert_rows(self._rows[first:], count, None, None, operands, terms)
-            if products is None:
-                self._score(operands, count, None, self._split_tiles, scores, indices)
-            else:
-                self._score_stored(operands[:count], products[:count], scores, indices)
-            judge(
-                ceil_div(count, THREADS), THREADS, scores, indices, self._n_parts, terms, count, first,
-                self._prepared.extremes, *errors, labels, doubtful, n_doubtful, thresholds, candidates,
-                for_tiles, counters,
+            self.rank(scratch, first, count)
+            self._launcher.kernel("judge.cu", "judge")(
+                ceil_div(count, THREADS), THREADS, scratch.scores, scratch.indices, self._n_parts,
+                scratch.terms, count, first, self._prepared.extremes, *errors, labels, scratch.doubtful,
+                n_doubtful, scratch.thresholds, scratch.candidates, for_tiles, counters,
             )  # fmt: skip
             if self._fused:
-                # Few rows are in doubt, so the centres are split finely to keep the GPU full.
-                self._convert_rows(self._rows, count, doubtful, n_doubtful, operands, None)
-                split_tiles = min(ceil_div(self._center_tiles, 4), ceil_div(16, self._n_slabs))
-                self._score(operands, count, n_doubtful, split_tiles, thresholds, candidates)
-                self._launcher.kernel("recheck.cu", "settle_candidates", self._rows.dtype, self._centers.dtype)(
-                    self._launcher.strided_grid(ceil_div(4 * count, THREADS)), THREADS, self._rows,
-                    self._n_features, self._centers, doubtful, n_doubtful, candidates, labels, for_tiles, counters,
-                )  # fmt: skip
+                self._settle(scratch, count, n_doubtful, labels, for_tiles, counters)
+
+    def allocate(self) -> Scratch:
+        empty, size = self._device.empty, self._chunk_rows
+        scratch = Scratch(
+            operands=self._empty_operands(size),
+            terms=empty((size, 2), np.float32),
+            scores=empty((self._n_parts * size, 2), np.float32),
+            indices=empty(self._n_parts * size, np.int32),
+        )
+        if self._fused:
+            scratch.doubtful, scratch.thresholds = empty(size, np.int32), empty(size, np.float32)
+            scratch.candidates = empty((size, 1 + MAX_CANDIDATES), np.int32)
+        else:
+            scratch.products = empty((size, self._n_centers), np.float32)
+        return scratch
+
+    def rank(self, scratch: Scratch, first: int, count: int) -> None:
+        """The best two scores of a chunk's rows."""
+        self._convert_rows(self._rows[first:], count, None, None, scratch.operands, scratch.terms)
+        if self._fused:
+            self._score(scratch.operands, count, None, self._split_tiles, scratch.scores, scratch.indices)
+            return
+        centers, products = self._prepared.operands[: self._n_centers], scratch.products[:count]
+        self._device.matmul_transposed(scratch.operands[:count], centers, products)
+        self._launcher.kernel("judge.cu", "rank_products")(
+            ceil_div(32 * count, THREADS), THREADS, products, count, self._prepared.biases, self._n_centers,
+            scratch.scores, scratch.indices,
+        )  # fmt: skip
+
+    def _settle(
+        self, scratch: Scratch, most: int, n_doubtful: Array, labels: Array, for_tiles: Array, counters: Array
+    ) -> None:
+        """Score the doubtful rows again to list their candidates, and decide among those in float64."""
+        self._convert_rows(self._rows, most, scratch.doubtful, n_doubtful, scratch.operands, None)
+        # Few rows are in doubt, so the centres are split finely to keep the GPU full.
+        split_tiles = min(ceil_div(self._center_tiles, 4), ceil_div(16, self._n_slabs))
+        self._score(scratch.operands, most, n_doubtful, split_tiles, scratch.thresholds, scratch.candidates)
+        self._launcher.kernel("recheck.cu", "settle_candidates", self._rows.dtype, self._centers.dtype)(
+            self._launcher.strided_grid(ceil_div(4 * most, THREADS)), THREADS, self._rows, self._n_features,
+            self._centers, scratch.doubtful, n_doubtful, scratch.candidates, labels, for_tiles, counters,
+        )  # fmt: skip
 
     def _choose_splits(self) -> int:
         """Splitting the centres fills the GPU with few rows, and keeps long rows in the cache."""
@@ -152,11 +184,4 @@ class ProductLabeller:
             min(n_items, self._device.n_multiprocessors), threads, operands.view(np.uint8), count, n_listed,
             self._prepared.operands.view(np.uint8), self._prepared.biases, self._n_slabs, self._center_tiles,
             split_tiles, scores, indices, shared_bytes=shared_bytes,
-        )  # fmt: skip
-
-    def _score_stored(self, operands: Array, products: Array, scores: Array, indices: Array) -> None:
-        self._device.matmul_transposed(operands, self._prepared.operands[: self._n_centers], products)
-        self._launcher.kernel("judge.cu", "rank_products")(
-            ceil_div(32 * len(products), THREADS), THREADS, products, len(products), self._prepared.biases,
-            self._n_centers, scores, indices,
         )  # fmt: skip

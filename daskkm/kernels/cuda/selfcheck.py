@@ -9,7 +9,8 @@ from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import Centers, Launcher
 
 OLDEST_ARCHITECTURE = 75
-SHAPES = {"low-dimension": (3, 41), "one-read": (45, 7), "tensor-core": (72, 261)}  # features, centres
+# Whole tiles of centres: a kernel that mixes up their order must not send a later one out of bounds.
+SHAPES = {"low-dimension": (3, 41), "one-read": (45, 7), "tensor-core": (72, 512)}  # features, centres
 
 
 def hard_block(n_rows: int, n_features: int, n_centers: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

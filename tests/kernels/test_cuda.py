@@ -1,0 +1,138 @@
+"""What only the CUDA back end has: regimes, tiers, chunks and older cards. On the emulator and on a GPU."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from benchmarks.gpu import probe
+from daskkm.kernels.cuda import bounds, one_read, products, sums
+from daskkm.kernels.cuda.backend import CudaBackend
+from daskkm.kernels.cuda.labelling import label_rows
+from daskkm.kernels.cuda.launcher import Centers, Launcher
+from daskkm.kernels.cuda.selfcheck import hard_block
+from daskkm.protocols import Rows
+from tests.emulator import EmulatedDevice
+from tests.kernels.backend_checks import assert_same_bits, check_block, noise, step_totals
+from tests.kernels.conftest import real_device
+
+each_path = pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
+each_tensor_kernel = pytest.mark.parametrize("architecture", [None, 89, 80, 75])
+
+
+@pytest.fixture(
+    params=[pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def open_device(request):
+    def open_device(architecture=None):
+        emulated = EmulatedDevice(architecture or 90)
+        if request.param == "emulated":
+            return emulated
+        device = real_device(architecture)
+        device.max_shared_bytes = min(device.max_shared_bytes, emulated.max_shared_bytes)
+        return device
+
+    return open_device
+
+
+def tier_counts(device, values, centers, fused=True):
+    """How many rows were in doubt, went on to direct differences, and went through all centres in float64."""
+    loaded = Centers(centers, device.to_device(centers))
+    _, counters = label_rows(Launcher(device), device.to_device(values), loaded, fused)
+    return tuple(device.to_host(counters)[:3])
+
+
+@each_tensor_kernel
+@pytest.mark.parametrize("n_features", [13, 64, 100, 190, 256, 330])
+def test_tensor_kernels_on_every_card(open_device, architecture, n_features):
+    """From one slab of features to more than the ring has stages, with several tiles of rows and centres."""
+    check_block(CudaBackend(open_device(architecture), fused=True), *hard_block(700, n_features, 530))
+
+
+@pytest.mark.parametrize("architecture", [80, 75])
+@pytest.mark.parametrize("shape", [(5, 70), (45, 7), (900, 3)], ids=str)
+def test_direct_kernels_on_older_cards(open_device, architecture, shape):
+    check_block(CudaBackend(open_device(architecture), fused=True), *hard_block(301, *shape))
+
+
+@each_tensor_kernel
+@pytest.mark.parametrize("pattern", probe.PATTERNS)
+def test_tensor_cores_round_within_the_bound(open_device, architecture, pattern):
+    assert 0 < probe.share_of_bound(open_device(architecture), pattern, 512) < 1
+
+
+@each_path
+def test_chunks_do_not_change_the_bits(open_device, fused, monkeypatch):
+    backend, (values, centers) = CudaBackend(open_device(), fused=fused), hard_block(1000, 70, 90)
+    whole = step_totals(backend, values, centers)
+    monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
+    assert_same_bits(check_block(backend, values, centers), whole)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(300, 4, 50), (300, 64, 5), (300, 64, 50)], ids=str)
+def test_alignment_does_not_change_the_bits(open_device, shape, dtype):
+    backend, (values, centers) = CudaBackend(open_device(), fused=True), noise(*shape, dtype, 100, 10)
+    shifted = backend.upload(np.concatenate([values[0, :1], values.ravel()]))[1:].reshape(values.shape)
+    found = backend.totals(backend.step(Rows(shifted), backend.load_centers(centers, values.dtype)))
+    assert_same_bits(found, check_block(backend, values, centers))
+
+
+@pytest.mark.parametrize("n_centers", [1, 3, 4095, 4096, 100_000, 20_000_000])
+def test_the_sort_is_stable(open_device, n_centers):
+    device = open_device()
+    labels = np.random.default_rng(0).integers(-1, n_centers, 3001).astype(np.int32)
+    keys = np.where(labels < 0, n_centers, labels)
+    sorted_labels, order = sums.sort_by_label(Launcher(device), device.to_device(labels), n_centers)
+    assert_array_equal(device.to_host(order), np.argsort(keys, kind="stable"))
+    assert_array_equal(device.to_host(sorted_labels), np.sort(keys))
+
+
+@pytest.mark.parametrize("n_features", [2, 33, 260])
+def test_one_huge_cluster_among_empty_ones(open_device, n_features, monkeypatch):
+    monkeypatch.setattr(sums, "MAX_RUNS", 20)
+    values, centers = noise(2100, n_features, 40)
+    centers[1:] += 20
+    values[77] += 20
+    totals = check_block(
+        CudaBackend(open_device(), fused=True), values, centers, np.linspace(0, 1, len(values))
+    )
+    assert totals.counts[0] == len(values) - 1
+
+
+@pytest.mark.parametrize("shape", [(13, 32), (180, 17), (300, 12), (1000, 3), (1400, 2)], ids=str)
+def test_few_centers_take_one_read(open_device, shape, monkeypatch):
+    monkeypatch.setattr(one_read, "MAX_THREAD_BLOCKS", 2)
+    device, (values, centers) = open_device(), hard_block(331, *shape)
+    assert one_read.OneRead.plan(Launcher(device), values, centers) is not None
+    check_block(CudaBackend(device, fused=True), values, centers, np.linspace(0, 1, len(values)))
+
+
+@each_path
+@pytest.mark.parametrize("trap", ["none", "offset", "far centre", "small unit", "large unit"])
+def test_the_first_tier_decides_most_rows(open_device, fused, trap):
+    values, centers = noise(1000, 32, 100, offset=1e4 * (trap == "offset"))
+    if trap == "far centre":
+        centers[0] = 1e20
+    unit = np.float32({"small unit": 1e-20, "large unit": 1e20}.get(trap, 1))
+    in_doubt, by_tiles, _ = tier_counts(open_device(), values * unit, centers * unit, fused)
+    assert in_doubt < (80 if fused else 10)
+    assert not (fused and by_tiles)
+
+
+@each_path
+def test_distant_groups_stop_at_direct_differences(open_device, fused):
+    values, centers = noise(1000, 32, 100)
+    values[::2] += 1e4
+    centers[::2] += 1e4
+    check_block(CudaBackend(open_device(), fused=fused), values, centers)
+    _, by_tiles, by_scan = tier_counts(open_device(), values, centers, fused)
+    assert by_tiles >= 500
+    assert by_scan < 10
+
+
+@each_path
+def test_rows_too_long_for_the_product_bound(open_device, fused, monkeypatch):
+    monkeypatch.setattr(bounds, "MAX_PRODUCT_FEATURES", 20)
+    values, centers = hard_block(300, 21, 70)
+    values[5, 3] = np.inf
+    check_block(CudaBackend(open_device(), fused=fused), values, centers)
