@@ -136,3 +136,19 @@ def test_rows_too_long_for_the_product_bound(open_device, fused, monkeypatch):
     values, centers = hard_block(300, 21, 70)
     values[5, 3] = np.inf
     check_block(CudaBackend(open_device(), fused=fused), values, centers)
+
+
+@each_path
+def test_a_center_whose_shift_overflows_can_still_win(open_device, fused):
+    values, centers = noise(50, 20, 40, scale=3e37)
+    values[:, 0], centers[:, 0], centers[1, 0] = 2.3e38, -1e38, 2.5e38
+    assert check_block(CudaBackend(open_device(), fused=fused), values, centers).counts[1] == 50
+
+
+def test_greedy_steps_beside_a_huge_fill_value(open_device):
+    pool, _ = noise(200, 3, 1)
+    pool[7] = -3.4e38
+    nearest = ((pool.astype(np.float64) - pool[0]) ** 2).sum(axis=1)
+    uniforms = np.random.default_rng(0).random((10, 3))
+    chosen = CudaBackend(open_device(), fused=True).greedy(pool, np.ones(200), nearest, uniforms, 0.0)
+    assert (chosen[0], len(set(chosen))) == (7, 10)

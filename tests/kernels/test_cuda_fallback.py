@@ -121,3 +121,11 @@ def test_a_full_device_is_an_error_that_leaves_the_back_end_usable():
         backend.step(rows, loaded)
     device.total_bytes = 1 << 30
     check_block(backend, values, centers)
+
+
+def test_blocks_of_growing_size_do_not_pile_up():
+    device = EmulatedDevice()
+    backend = CudaBackend(device, fused=True)
+    for size in range(10_000, 30_000, 100):
+        backend.release(backend.upload(np.ones((size, 1), np.uint8), keep=False))
+    assert device.peak_bytes < 5 * 30_000

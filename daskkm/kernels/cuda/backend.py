@@ -112,7 +112,7 @@ class CudaBackend:
     def moments(self, rows: Rows) -> Moments:
         return row_kernels.moments(self._launcher, self._prepared(rows), rows.weights)
 
-    def assign(self, rows: Rows, centers: Centers) -> Assignment:
+    def assign(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Assignment:
         return self._assign(rows, centers, None)
 
     def nearest(self, rows: Rows, centers: Centers, previous: Array | None) -> Array:

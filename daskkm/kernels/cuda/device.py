@@ -45,6 +45,17 @@ def _properties(device_id: int) -> dict[str, Any]:
     return cupy.cuda.runtime.getDeviceProperties(device_id)
 
 
+def _allocating(function: Callable[..., Array], *arguments: Any) -> Array:
+    try:
+        return function(*arguments)
+    except MemoryError as error:  # CuPy's pool and RMM both raise a kind of it
+        raise DeviceMemoryError(f"the GPU is full: {error}") from None
+
+
+def _is_pinned(values: np.ndarray) -> bool:
+    return cupy.cuda.runtime.pointerGetAttributes(values.ctypes.data).type == cupy.cuda.runtime.memoryTypeHost
+
+
 class Device:
     """The current GPU. Kernels run on the current stream; ``copy_in`` runs beside it.
 
@@ -53,7 +64,9 @@ class Device:
 
     def __init__(self, architecture: int | None = None) -> None:
         self._device = cupy.cuda.Device()
-        self._stream = cupy.cuda.get_current_stream()
+        current = cupy.cuda.get_current_stream()
+        # Other threads cannot name this thread's default stream, but the legacy stream waits for it.
+        self._stream = cupy.cuda.Stream.null if current.ptr == cupy.cuda.Stream.ptds.ptr else current
         self._reader = threading.local()
         properties = _properties(self._device.id)
         self.name: str = properties["name"].decode()
@@ -75,10 +88,7 @@ class Device:
             return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        try:
-            return cupy.ndarray(shape, dtype)
-        except MemoryError as error:  # CuPy's pool and RMM both raise a kind of it
-            raise DeviceMemoryError(f"{self.name}: {error}") from None
+        return _allocating(cupy.ndarray, shape, dtype)
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         array = self.empty(shape, dtype)
@@ -93,9 +103,11 @@ class Device:
         if isinstance(values, np.ndarray):
             array = self.empty(values.shape, values.dtype)
             array.set(np.ascontiguousarray(values))
+            if values.size and _is_pinned(values):  # the driver has taken a copy only of pageable memory
+                self.synchronize()
             return array
         with cupy.cuda.Device(self._device.id), self._stream:
-            return cupy.ascontiguousarray(cupy.asarray(values))
+            return _allocating(cupy.asarray, values, None, "C")
 
     def to_host(self, array: Array) -> np.ndarray:
         """Waits for the kernels queued so far."""
@@ -105,7 +117,7 @@ class Device:
 
     def matmul_transposed(self, left: Array, right: Array, out: Array) -> None:
         """``out = left @ right.T``, in float32."""
-        cupy.matmul(left, right.T, out=out)
+        _allocating(lambda: cupy.matmul(left, right.T, out=out))
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """Not from CuPy's pinned pool, which rounds up to a power of two and keeps what is freed."""
@@ -131,8 +143,7 @@ class Device:
                 self._reader.stream = cupy.cuda.Stream(non_blocking=True)
             stream = self._reader.stream
             stream.wait_event(after)
-            memory_type = cupy.cuda.runtime.pointerGetAttributes(values.ctypes.data).type
-            if memory_type == cupy.cuda.runtime.memoryTypeHost:
+            if _is_pinned(values):
                 target.data.copy_from_host_async(values.ctypes.data, values.nbytes, stream)
             else:
                 self._copy_through_staging(target, values.reshape(-1).view(np.uint8), stream)

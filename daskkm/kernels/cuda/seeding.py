@@ -46,6 +46,16 @@ def draw(
     return Draw(offsets.astype(np.int64), *others)
 
 
+def _within_range(pool: np.ndarray) -> tuple[np.ndarray, float]:
+    """The pool and a scale at which its squares neither overflow nor vanish; float64 if float32 has none."""
+    if pool.dtype == np.float32:
+        largest = max(float(pool.max()), -float(pool.min()))
+        some = np.abs(pool[:: ceil_div(len(pool), 64)])
+        if some.any() and largest < 2.0**70 * float(np.quantile(some[some > 0], 0.1)):
+            return pool, math.ldexp(1.0, 50 - math.frexp(largest)[1])
+    return pool.astype(np.float64, copy=False), 1.0
+
+
 def greedy(
     launcher: Launcher,
     pool: np.ndarray,
@@ -59,8 +69,7 @@ def greedy(
     if not n_rows or not n_steps:
         return np.empty(0, np.int64)
     slots, n_chunks = round_up(n_trials, 4), ceil_div(n_rows, POOL_THREADS)
-    largest = max(float(pool.max()), -float(pool.min()))
-    scale = math.ldexp(1.0, 50 - math.frexp(largest)[1]) if pool.dtype == np.float32 else 1.0
+    pool, scale = _within_range(pool)
     transpose, try_candidates, choose = (
         launcher.kernel("greedy.cu", name, real=pool.dtype, TRIALS=slots)
         for name in ("transpose_pool", "try_candidates", "choose_candidates")

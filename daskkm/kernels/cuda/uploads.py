@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from daskkm.kernels.cuda.launcher import round_up
 from daskkm.protocols import Array
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Uploads:
     def release(self, values: Array) -> None:
         with self._lock:
             buffer = self._lent.pop(self._device.address(values), None)
-            if buffer is not None:
+            if buffer is not None and len(buffer) in self._free:
                 self._free[len(buffer)].append((buffer, self._device.mark()))
 
     def clear(self) -> None:
@@ -50,7 +51,10 @@ class Uploads:
     def _borrow(self, nbytes: int) -> tuple[Array, Any]:
         with self._lock:
             # Blocks of about one size share a ring; their weights get another.
-            size = min((size for size in self._free if nbytes <= size <= 4 * nbytes), default=nbytes)
+            fitting = (size for size in self._free if nbytes <= size <= 4 * nbytes)
+            size = min(fitting, default=round_up(nbytes, 1 << max(0, nbytes.bit_length() - 3)))
+            for outgrown in [smaller for smaller in self._free if size // 4 < smaller < size]:
+                del self._free[outgrown]
             free = self._free.setdefault(size, deque())
             buffer, mark = free.popleft() if len(free) >= SPARE_BUFFERS else self._allocate(size)
             self._lent[self._device.address(buffer)] = buffer

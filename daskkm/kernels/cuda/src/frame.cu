@@ -5,7 +5,8 @@
 constexpr int THREADS = 256;
 constexpr int SAMPLES = 15;
 constexpr int TYPICAL_NORM_EXPONENT = 4;
-constexpr int LARGEST_EXPONENT = sizeof(Real) == 4 ? 120 : 400;
+// Even at the smallest scale, a difference that overflows REAL would have been clamped anyway.
+constexpr int LARGEST_EXPONENT = sizeof(Real) == 4 ? 110 : 400;
 
 template <class T>
 __device__ inline T median(const T (&values)[SAMPLES]) {
