@@ -1,0 +1,110 @@
+"""Shows how a run advances, as a live bar on a terminal and as plain lines elsewhere, and times its phases."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import Self
+
+import rich.progress
+from rich.console import Console
+from rich.table import Column
+
+from daskkm.fitting import Progress
+
+HEARTBEAT_SECONDS = 30  # between plain lines within one long pass
+
+
+def plain_console() -> Console:
+    """Prints to standard output, and takes no markup from paths and names."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class Display:
+    """Takes the fit's events through ``on_event`` and the engine's through ``on_rows``."""
+
+    def __init__(
+        self, console: Console, n_rows: int, row_bytes: int, fitted_rows: int, restarts: int
+    ) -> None:
+        self._console = console
+        self._n_rows, self._row_bytes = n_rows, row_bytes
+        self._fitted_rows, self._restarts = fitted_rows, restarts
+        self.phase_seconds: dict[str, float] = defaultdict(float)
+        self._event: Progress | None = None
+        self._figures = ""
+        self._rows_done = 0
+        self._event_time = self._pass_time = self._rows_time = self._line_time = time.monotonic()
+        self._bar = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            rich.progress.BarColumn(bar_width=12),
+            rich.progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(overflow="fold")
+            ),
+            console=console,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=n_rows)
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._charge_phase()
+        if self._console.is_interactive:
+            self._bar.stop()
+
+    def on_event(self, event: Progress) -> None:
+        self._charge_phase()
+        self._event, self._pass_time, self._rows_done = event, time.monotonic(), 0
+        self._figures = ""
+        if event.seconds is not None:
+            iterations_left = event.total * (self._restarts - event.restart) - event.iteration
+            self._figures = (
+                f"inertia {event.inertia:.7g}  {self._rate(self._fitted_rows, event.seconds)}"
+                f"  at most {_clock(iterations_left * event.seconds)} left"
+            )
+        self._show(self._figures, line=True)
+
+    def on_rows(self, done: int) -> None:
+        now = time.monotonic()
+        if done < self._rows_done:  # another pass of the same phase
+            self._pass_time = self._rows_time
+        self._rows_done, self._rows_time = done, now
+        if self._event is None or not done:
+            return
+        seconds = now - self._pass_time
+        left = _clock(seconds * (self._n_rows - done) / done)
+        figures = f"{done / self._n_rows:.0%} of a pass  {self._rate(done, seconds)}  {left} left in it"
+        overdue = now - self._line_time >= HEARTBEAT_SECONDS
+        self._show(self._figures or figures if self._console.is_interactive else figures, line=overdue)
+
+    def _rate(self, rows: int, seconds: float) -> str:
+        return f"{rows * self._row_bytes / max(seconds, 1e-9) / 1e9:.3g} GB/s"
+
+    def _charge_phase(self) -> None:
+        now = time.monotonic()
+        if self._event is not None:
+            self.phase_seconds[self._event.phase] += now - self._event_time
+        self._event_time = now
+
+    def _show(self, figures: str, line: bool) -> None:
+        event = self._event
+        assert event is not None
+        text: str = event.phase
+        if event.total:
+            text += f" {event.iteration}/{event.total}"
+            if self._restarts > 1:
+                text += f" (start {event.restart + 1}/{self._restarts})"
+        text = f"{text}  {figures}".rstrip()
+        if self._console.is_interactive:
+            self._bar.update(self._task, description=text, completed=self._rows_done)
+        elif line:
+            self._line_time = time.monotonic()
+            self._console.print(text)

@@ -1,0 +1,154 @@
+"""Flags and job files, validated into one description of a run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from daskkm.cluster import ClusterConfig, load_cluster_config
+from daskkm.config import Size, Strict, load_yaml, validate
+from daskkm.errors import InputError
+from daskkm.storage import Location
+
+_CLUSTER_KEYS = ("cluster", "scheduler", "workers", "memory_limit")
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Let 1e6 stand for a whole number."""
+    if isinstance(value, str) and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)
+    return _not_a_switch(value)
+
+
+def _rows_or_share(value: Any) -> int | float:
+    """1 is one row; 1.0 and 100% are all of them."""
+    text = str(value).strip()
+    try:
+        number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        number = 0
+    if number.is_integer() and not text.endswith("%") and (number > 1 or text == "1"):
+        return int(number)
+    if 0 < number <= 1:
+        return number
+    raise ValueError("a number of rows, or a share such as 0.1 or 10%, is needed")
+
+
+def _names(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip())
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_names)]
+
+
+class Placement(Strict):
+    """Where the work runs."""
+
+    backend: Literal["auto", "cpu", "cuda"] = "auto"
+    cluster: ClusterConfig | Text | None = None
+    scheduler: Text | None = None
+    workers: Count | None = None
+    memory_limit: Size | None = None
+
+    @model_validator(mode="after")
+    def _one_cluster(self) -> Self:
+        given = [key for key in _CLUSTER_KEYS if getattr(self, key) is not None]
+        if len(given) > 1 and given[0] in ("cluster", "scheduler"):
+            raise ValueError(f"{given[0]} and {given[1]} exclude each other")
+        return self
+
+    def cluster_config(self) -> ClusterConfig:
+        own = {"address": self.scheduler, "workers": self.workers, "memory_limit": self.memory_limit}
+        config = load_cluster_config(
+            self.cluster or {key: value for key, value in own.items() if value is not None}
+        )
+        if config.kind == "auto" and self.backend == "cpu":
+            return config.model_copy(update={"kind": "local"})
+        return config
+
+
+class Job(Placement):
+    """What a fit and a prediction share."""
+
+    input: Text
+    output: Text
+    array: Text | None = None
+    columns: Names | None = None
+    feature_dim: Text | None = None
+    variables: Names | None = None
+    weights: Text | None = None
+    ids: Text | None = None
+    nodata: Number | None = None
+    nan_policy: Literal["raise", "omit"] | None = None
+    label_format: Literal["zarr", "parquet"] = "zarr"
+    storage_options: dict[str, Any] | None = Field(None, repr=False)
+    resume: bool = False
+    overwrite: bool = False
+    dry_run: bool = False
+
+    def locate(self, path: str) -> Location:
+        return Location(path, self.storage_options)
+
+
+class FitJob(Job):
+    n_clusters: Count
+    init: Text = "k-means++"
+    n_init: Count = 1
+    max_iter: Count = 300
+    tol: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 1e-4
+    seed: Annotated[int, BeforeValidator(_whole), Field(ge=0)] | None = None
+    metric: Literal["euclidean", "cosine"] = "euclidean"
+    standardize: bool = False
+    sample_size: Annotated[int | float, BeforeValidator(_rows_or_share)] | None = None
+
+
+class PredictJob(Job):
+    model: Text
+
+
+Kind = TypeVar("Kind", bound=Placement)
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def job_from_flags(kind: type[Kind], flags: Mapping[str, Any]) -> Kind:
+    return validate(kind, _given(flags), "command line")
+
+
+def load_job(path: str, flags: Mapping[str, Any]) -> FitJob | PredictJob:
+    """The job in a file, with ``flags`` taking precedence. Its paths hold from the file's folder."""
+    keys: dict[str, Any] = {}
+    for key, value in load_yaml(path).items():
+        name = "n_clusters" if key == "k" else str(key).replace("-", "_")  # as the flags are spelt
+        if name in keys:
+            raise InputError(f"{path}: {name} is given twice")
+        keys[name] = value
+    flags = _given(flags)
+    for name in ("output", "cluster"):
+        if name in flags:
+            flags[name] = Location(flags[name]).path
+    replaced = set(flags)
+    if replaced & {"cluster", "scheduler"}:
+        replaced.update(_CLUSTER_KEYS)
+    elif replaced & {"workers", "memory_limit"}:
+        replaced.update(("cluster", "scheduler"))
+    keys = {key: value for key, value in keys.items() if key not in replaced}
+    if "model" in keys:
+        return validate(PredictJob, keys | flags, path)
+    return validate(FitJob, keys | flags, path)

@@ -1,0 +1,171 @@
+"""Geometry and colours for the report's pictures. The template draws them."""
+
+from __future__ import annotations
+
+import base64
+import math
+import struct
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.utils.extmath import randomized_svd
+
+WIDTH, HEIGHT = 520, 280
+LEFT, RIGHT, TOP, BOTTOM = 62, 508, 12, 240
+MAX_BARS = 150
+MAX_MARKED_CENTERS = 300
+
+_PALETTE = np.array(
+    [
+        list(bytes.fromhex(color))
+        for color in (
+            *("3b7dd8", "f08c2e", "3aa76d", "d9485f", "8f6bd1", "e5c12f"),
+            *("35b6c4", "9a6748", "ee8fc0", "9cc44a", "274b8f", "7d8794"),
+        )
+    ],
+    np.uint8,
+)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Maps values from ``low`` to ``high`` onto pixels from ``first`` to ``last``."""
+
+    low: float
+    high: float
+    first: float
+    last: float
+    whole: bool = False  # ticks only at integers
+
+    def __call__(self, values: np.ndarray | float) -> np.ndarray:
+        share = (np.asarray(values, np.float64) - self.low) / (self.high - self.low)
+        return np.round(self.first + share * (self.last - self.first), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        rough = max((self.high - self.low) / 6, 1 if self.whole else 0)
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        values = np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1) * step
+        # Enough digits to tell neighbouring ticks apart.
+        digits = math.floor(math.log10(max(abs(self.low), abs(self.high), step) / step)) + 2
+        return [(float(self(value)), short_number(value, digits)) for value in values]
+
+
+def short_number(value: float, digits: int = 4) -> str:
+    for factor, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if factor <= abs(value) < 1000 * factor:
+            return f"{value / factor:.{max(digits, 3)}g}{suffix}"
+    return f"{value:.{max(digits, 3)}g}"
+
+
+def _padded(values: np.ndarray) -> tuple[float, float]:
+    low, high = float(values.min()), float(values.max())
+    margin = max((high - low) * 0.06, abs(high) * 1e-6) or 1.0
+    return low - margin, high + margin
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    x: Axis
+    y: Axis
+    marks: list[tuple]
+
+
+def line_chart(values: list[float]) -> Chart | None:
+    """Marks are (x, y), for steps counted from 1."""
+    heights = np.array(values, np.float64)
+    steps = np.flatnonzero(np.isfinite(heights))
+    if not len(steps):
+        return None
+    x = Axis(0.5, len(heights) + 0.5, LEFT, RIGHT, whole=True)
+    y = Axis(*_padded(heights[steps]), BOTTOM, TOP)
+    return Chart(x, y, list(zip(x(steps + 1).tolist(), y(heights[steps]).tolist(), strict=True)))
+
+
+def size_chart(sizes: np.ndarray, colors: list[str]) -> Chart:
+    """Marks are (x, y, width, colour, title), largest first. A bar may stand for a run of ranks."""
+    order = np.argsort(-sizes, kind="stable")
+    x = Axis(0.5, len(sizes) + 0.5, LEFT, RIGHT, whole=True)
+    y = Axis(0, max(float(sizes.max()), 1) * 1.05, BOTTOM, TOP, whole=True)
+    edges = np.linspace(0, len(sizes), min(len(sizes), MAX_BARS) + 1).round().astype(int)
+    width = (RIGHT - LEFT) / (len(edges) - 1)
+    marks = []
+    for bar, (first, stop) in enumerate(zip(edges[:-1], edges[1:], strict=True)):
+        largest, smallest = order[first], order[stop - 1]
+        if len(sizes) <= MAX_BARS:
+            color, title = colors[largest], f"cluster {largest}: {sizes[largest]:,} rows"
+        else:
+            color, title = (
+                "#3b7dd8",
+                f"ranks {first + 1:,} to {stop:,}: {sizes[largest]:,} to {sizes[smallest]:,} rows",
+            )
+        left = round(LEFT + (bar + 0.07) * width, 2)
+        marks.append((left, float(y(sizes[largest])), round(width * 0.86, 2), color, title))
+    return Chart(x, y, marks)
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The first three principal axes of a sample. Axes that it lacks are zero."""
+
+    mean: np.ndarray
+    axes: np.ndarray  # (3, n_features)
+    explained: float  # share of the variance along the first two
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> Projection:
+        mean = rows.mean(axis=0, dtype=np.float64)
+        centered = rows - mean
+        axes = np.zeros((3, rows.shape[1]))
+        largest = np.abs(centered).max()
+        if largest == 0:
+            return cls(mean, axes, 1.0)
+        centered /= largest  # so that squares neither overflow nor vanish
+        _, singular, found = randomized_svd(centered, min(3, *centered.shape), random_state=0)
+        axes[: len(found)] = found / largest
+        return cls(mean, axes, min(float((singular[:2] ** 2).sum() / (centered**2).sum()), 1.0))
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        # In slices, because float64 copies of all centres can be large.
+        pieces = np.array_split(rows, math.ceil(rows.size / 2**21))
+        return np.concatenate([(piece - self.mean) @ self.axes.T for piece in pieces])
+
+
+def cluster_colors(projected_centers: np.ndarray) -> np.ndarray:
+    """RGB bytes: a palette while it lasts, then similar colours for similar centres."""
+    if len(projected_centers) <= len(_PALETTE):
+        return _PALETTE[: len(projected_centers)]
+    ranks = projected_centers.argsort(axis=0, kind="stable").argsort(axis=0) / (len(projected_centers) - 1)
+    # The first axis sets the lightness; the others move from blue to orange and from green to purple.
+    mixing = np.array([[130, 140, 120], [110, 10, -130], [50, -70, 50]])
+    return np.clip(135 + (ranks - 0.5) @ mixing, 0, 255).astype(np.uint8)
+
+
+def scatter_chart(
+    points: np.ndarray, labels: np.ndarray, centers: np.ndarray, colors: list[str]
+) -> tuple[Chart, list[tuple]]:
+    """Marks are (x, y, colour). Also returns (x, y, cluster) of the given centres that are in view."""
+    x = Axis(*_padded(points[:, 0]), 4, WIDTH - 4)
+    y = Axis(*_padded(points[:, 1]), 396, 4)
+    marks = zip(x(points[:, 0]).tolist(), y(points[:, 1]).tolist(), (colors[i] for i in labels), strict=True)
+    shown = range(len(centers) if len(centers) <= MAX_MARKED_CENTERS else 0)
+    return Chart(x, y, list(marks)), [(float(x(centers[i, 0])), float(y(centers[i, 1])), i) for i in shown]
+
+
+def label_image(labels: np.ndarray, colors: np.ndarray) -> str:
+    """A PNG data URL of a 2-D array of labels. Omitted pixels are transparent."""
+    opaque = np.column_stack([colors, np.full(len(colors), 255, np.uint8)])
+    pixels = np.vstack([opaque, np.zeros(4, np.uint8)])[labels]  # label -1 takes the last row
+    height, width = labels.shape
+    scanlines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # each starts with filter type 0
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0),
+        b"IDAT" + zlib.compress(scanlines.tobytes()),
+        b"IEND",
+    )
+    image = b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    return "data:image/png;base64," + base64.b64encode(image).decode()
