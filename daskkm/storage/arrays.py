@@ -10,6 +10,7 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.protocols import Array, center_dtype
+from daskkm.storage.damage import one_line
 from daskkm.storage.layout import Box, Shape, even_edges
 from daskkm.storage.nodata import as_stored
 from daskkm.storage.table import (
@@ -244,4 +245,4 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         array = np.asarray(data)
         return array.astype(np.float64) if array.dtype == object and not text else array
     except (TypeError, ValueError) as error:
-        raise InputError(f"{subject} is not an array of numbers: {' '.join(str(error).split())}") from None
+        raise InputError(f"{subject} is not an array of numbers: {one_line(error)}") from None

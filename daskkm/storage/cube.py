@@ -23,6 +23,8 @@ def open_xarray(data: Any, selection: Selection) -> Table:
         selection = replace(selection, array="")
     else:
         subject = "the xarray Dataset"
+        mappings = {_grid_mapping(array) for array in data.data_vars.values()}
+        data = data.set_coords([name for name in data.data_vars if name in mappings])
         arrays = {str(name): data[name] for name in data.variables}
     lazy = any(not array.variable._in_memory for name, array in arrays.items() if name not in data.coords)
     variables = Variables(
@@ -62,10 +64,14 @@ def with_coordinates(table: Table, array: Any) -> Table:
         for name, coordinate in array.coords.items()
         if set(coordinate.dims) <= set(table.cube.dims)
     }
-    mapping = array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
+    mapping = _grid_mapping(array)
     return replace(
         table, cube=replace(table.cube, coords=coords, grid_mapping=mapping if mapping in coords else None)
     )
+
+
+def _grid_mapping(array: Any) -> str | None:
+    return array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
 
 
 def flatten_like(cube: Cube, array: Any) -> Any:

@@ -165,7 +165,9 @@ def _write_coordinates(store: Any, coords: dict[str, Any]) -> None:
     # The input's codecs may belong to the other Zarr format, and its chunks need not be regular.
     dataset = xarray.Dataset(coords=coords).drop_encoding()
     for name, values in list(dataset.coords.items()):
-        if values.chunks:
+        if values.dtype == object:
+            dataset.coords[name] = values.variable.compute()  # xarray must see text to know its type
+        elif values.chunks:
             dataset.coords[name] = values.variable.chunk(tuple(max(lengths) for lengths in values.chunks))
     dataset.to_zarr(store, mode="w", zarr_format=3, consolidated=False)
 

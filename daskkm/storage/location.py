@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.storage.damage import one_line
 
 Allocate: TypeAlias = Callable[[int], np.ndarray]
 """Gives a byte buffer of the length asked for."""
@@ -107,7 +108,7 @@ class Location:
 
     def scrub(self, error: BaseException) -> str:
         """The error as one line, without this location's credentials."""
-        text = " ".join(str(error).split()) or type(error).__name__
+        text = one_line(error)
         if self.is_local:
             return text
         text = redact(text)

@@ -17,10 +17,15 @@ class Scratch:
     def __init__(self) -> None:
         self._buffer = np.empty(0, np.uint8)
 
+    @staticmethod
+    def size_for(nbytes: int) -> int:
+        """With room for the next compressed chunk, which is often a little longer."""
+        return nbytes + nbytes // 64
+
     def __call__(self, nbytes: int) -> np.ndarray:
         if nbytes > len(self._buffer):
             self._buffer = np.empty(0, np.uint8)  # free the old one first
-            self._buffer = np.empty(nbytes + nbytes // 16, np.uint8)
+            self._buffer = np.empty(self.size_for(nbytes), np.uint8)
         return self._buffer[:nbytes]
 
 

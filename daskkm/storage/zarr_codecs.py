@@ -24,10 +24,7 @@ class ChunkCodec:
     def __init__(self, metadata: dict[str, Any], dtype: np.dtype, name: str) -> None:
         self.sharding: Sharding | None = None
         self.dtype = dtype  # as stored, once decoded
-        if metadata["zarr_format"] == 2:
-            steps = self._plan_v2(metadata)
-        else:
-            steps = self._plan_v3(metadata)
+        steps = self._plan_v2(metadata) if metadata["zarr_format"] == 2 else self._plan_v3(metadata)
         if '"pickle"' in json.dumps(self._lone_chunk).replace("numcodecs.", ""):
             raise InputError(f"{name} is stored with the pickle codec, which could run any code")
         self._ends_in_blosc = steps[-1:] == ["blosc"]
@@ -85,8 +82,8 @@ class ChunkCodec:
     def workspace_bytes(self) -> int:
         """What ``decode`` takes beside the encoded bytes and its result."""
         if not self.is_direct:
-            return 3 * self.nbytes  # two stages of the pipeline and zarr-python's own result
-        return 2 * self.nbytes if self._compressor in ("gzip", "zlib") else 0
+            return 4 * self.nbytes  # the stages of the pipeline and zarr-python's own result
+        return 3 * self.nbytes if self._compressor in ("gzip", "zlib") else 0
 
     def view(self, decoded: np.ndarray) -> np.ndarray:
         """Decoded bytes as the chunk."""

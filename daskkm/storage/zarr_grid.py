@@ -16,7 +16,7 @@ from daskkm.errors import InputError
 from daskkm.storage.damage import blaming, changed, decoding
 from daskkm.storage.layout import Box, Shape, cover, shape_of
 from daskkm.storage.location import REMOTE_REQUESTS, Allocate, Entry, Location, for_each
-from daskkm.storage.reuse import ChunkCache, ScratchPool
+from daskkm.storage.reuse import ChunkCache, Scratch, ScratchPool
 from daskkm.storage.table import Absent, digest, digest_unordered
 from daskkm.storage.zarr_codecs import ChunkCodec
 from daskkm.storage.zarr_folder import StoreFolder, location_of
@@ -162,7 +162,7 @@ class ZarrGrid:
                 each += codec.nbytes
         index = 0 if codec.sharding is None else 3 * codec.sharding.index_bytes
         copies = 1 if self._folder.is_local else 2  # a response is gathered, then joined
-        return self._requests() * each * copies + kept * codec.nbytes + index
+        return self._requests() * Scratch.size_for(each) * copies + kept * codec.nbytes + index
 
     def read(self, box: Box, out: np.ndarray) -> None:
         pieces = list(self._pieces(box, out))

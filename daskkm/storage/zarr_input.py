@@ -14,6 +14,7 @@ import numpy as np
 
 from daskkm.errors import InputError, StoreError
 from daskkm.storage.cube import with_coordinates
+from daskkm.storage.damage import one_line
 from daskkm.storage.location import Location
 from daskkm.storage.table import Selection, Table, require
 from daskkm.storage.variables import Variable, Variables
@@ -21,6 +22,7 @@ from daskkm.storage.zarr_folder import StoreFolder, location_of
 from daskkm.storage.zarr_grid import ZarrGrid
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+_BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError)
 _DIMENSIONS_V2 = "_ARRAY_DIMENSIONS"
 
 
@@ -53,7 +55,7 @@ def _open_node(location: Location) -> Any:
                 return zarr.open_array(store, mode="r")
             except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
                 return zarr.open_group(store, mode="r", use_consolidated=None if location.is_http else False)
-        except (ValueError, TypeError, KeyError) as error:
+        except _BAD_METADATA as error:
             raise StoreError(f"{location} has unreadable Zarr metadata: {location.scrub(error)}") from None
 
 
@@ -92,9 +94,7 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
             drop_variables=[name for name in unnamed if arrays.get(name) is None or arrays[name].shape],
         )[leaf]
     except (KeyError, ValueError) as error:
-        raise InputError(
-            f"xarray cannot read the coordinates of {subject}: {' '.join(str(error).split())}"
-        ) from None
+        raise InputError(f"xarray cannot read the coordinates of {subject}: {one_line(error)}") from None
     return with_coordinates(table, cube)
 
 
@@ -103,8 +103,10 @@ def _arrays_in(group: Any, selection: Selection, place: Location | None) -> dict
         warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as .DS_Store
         try:
             members = dict(group.members(max_depth=None))
-        except (ValueError, TypeError, KeyError) as error:
-            raise StoreError(f"an array in {place or 'the group'} has unreadable metadata: {error}") from None
+        except _BAD_METADATA as error:
+            raise StoreError(
+                f"an array in {place or 'the group'} has unreadable metadata: {one_line(error)}"
+            ) from None
     for name in (selection.array, *(selection.variables or ()), selection.weights, selection.ids):
         if name and name not in members and place is not None and place.is_http and name in group:
             members[name] = group[name]

@@ -63,8 +63,9 @@ def test_parquet_labels_are_in_row_order_with_row_numbers_for_ids(tmp_path):
 def test_a_cube_keeps_its_shape_and_coordinates(tmp_path, zarr_format):
     cube = image_cube().expand_dims(time=pd.date_range("2020-01-01", periods=2))
     cube = cube.assign_coords(lat=(("y", "x"), table(9, 7)), season=("time", ["wet", "dry"]))
-    cube.coords["season"] = cube.season.astype(object)
-    cube.chunk(y=4).to_zarr(tmp_path / "in.zarr", zarr_format=zarr_format)
+    cube.chunk(y=4).assign_coords(season=cube.season.astype(object)).to_zarr(
+        tmp_path / "in.zarr", zarr_format=zarr_format
+    )
     write_labels(tmp_path, open_data(tmp_path / "in.zarr"), target_rows=30)
     labels = xr.open_zarr(tmp_path / "labels.zarr").labels
     assert labels.dims == ("time", "y", "x")
