@@ -35,7 +35,7 @@ KERNEL_FLAGS = [
 
 
 class BuildError(Exception):
-    """g++ refused a file. It is no RuntimeError, so that a back end cannot take it for a reason to fall back."""
+    """g++ refused a file. It is no RuntimeError, which a back end would take as a reason to fall back."""
 
 
 def _run_compiler(*arguments):

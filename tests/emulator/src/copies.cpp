@@ -123,8 +123,10 @@ void barrier_wait(Site site, u64* address, unsigned parity) {
   if (parity > 1) fail_at(site, "a phase's parity is 0 or 1, not %u", parity);
   Barrier& barrier = find_barrier(site, address);
   while (barrier.parity == parity) {
-    if (barrier.n_copies) land_oldest_copy(barrier);
-    else wait_in(barrier.waiters, "barrier_wait", site);
+    if (barrier.n_copies)
+      land_oldest_copy(barrier);
+    else
+      wait_in(barrier.waiters, "barrier_wait", site);
   }
 }
 

@@ -11,10 +11,10 @@
 #define __shared__ static  // blocks run one at a time
 #define CALL_SITE emulator::Site site = {__builtin_FILE(), __builtin_LINE()}
 
-#define VECTOR_TYPES(name, T)                                      \
-  struct alignas(2 * sizeof(T)) name##2 { T x, y; };               \
+#define VECTOR_TYPES(name, T)                                                   \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                            \
   struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }       \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTOR_TYPES(ushort, unsigned short)
 VECTOR_TYPES(int, int)
@@ -60,11 +60,11 @@ inline void __syncwarp(unsigned mask = emulator::FULL_MASK, CALL_SITE) {
   emulator::exchange("__syncwarp", site, mask, 0);
 }
 
-#define SHUFFLE(name, source)                                          \
-  template <class T>                                                   \
-  T name(unsigned mask, T value, int by, int width = 32, CALL_SITE) {  \
-    int lane = threadIdx.x % 32, first = lane & -width;                \
-    return emulator::shuffle(#name, site, mask, value, source);        \
+#define SHUFFLE(name, source)                                         \
+  template <class T>                                                  \
+  T name(unsigned mask, T value, int by, int width = 32, CALL_SITE) { \
+    int lane = threadIdx.x % 32, first = lane & -width;               \
+    return emulator::shuffle(#name, site, mask, value, source);       \
   }
 SHUFFLE(__shfl_sync, first + (by & (width - 1)))
 SHUFFLE(__shfl_xor_sync, (lane ^ by) < first + width ? lane ^ by : lane)
@@ -87,12 +87,12 @@ unsigned __match_any_sync(unsigned mask, T value, CALL_SITE) {
   return equal & all.present;
 }
 
-#define ATOMIC(name, result)                                           \
-  template <class T>                                                   \
-  T name(T* address, typename emulator::Same<T>::Type value) {         \
-    T old = *address;                                                  \
-    *address = result;                                                 \
-    return old;                                                        \
+#define ATOMIC(name, result)                                   \
+  template <class T>                                           \
+  T name(T* address, typename emulator::Same<T>::Type value) { \
+    T old = *address;                                          \
+    *address = result;                                         \
+    return old;                                                \
   }
 ATOMIC(atomicAdd, old + value)
 ATOMIC(atomicMax, old > value ? old : value)
@@ -126,13 +126,17 @@ UNFUSED(sub, -)
 UNFUSED(mul, *)
 UNFUSED(div, /)
 
-#define MATH(name, arguments, ...)                                                  \
-  template <class T = float>                                                        \
-  auto name##f(__VA_ARGS__) { return __builtin_##name##f arguments; }               \
-  template <class T>                                                                \
-  auto name(__VA_ARGS__) {                                                          \
-    if constexpr (__is_same(T, float)) return __builtin_##name##f arguments;        \
-    else return __builtin_##name arguments;                                         \
+#define MATH(name, arguments, ...)          \
+  template <class T = float>                \
+  auto name##f(__VA_ARGS__) {               \
+    return __builtin_##name##f arguments;   \
+  }                                         \
+  template <class T>                        \
+  auto name(__VA_ARGS__) {                  \
+    if constexpr (__is_same(T, float))      \
+      return __builtin_##name##f arguments; \
+    else                                    \
+      return __builtin_##name arguments;    \
   }
 MATH(fabs, (a), T a)
 MATH(sqrt, (a), T a)
@@ -143,11 +147,11 @@ MATH(ilogb, (a), T a)
 MATH(ldexp, (a, exponent), T a, int exponent)
 MATH(fma, (a, b, c), T a, T b, T c)
 
-#define FLOAT_FUNCTIONS(T)                                     \
-  inline bool isfinite(T a) { return __builtin_isfinite(a); }  \
-  inline bool isinf(T a) { return __builtin_isinf(a); }        \
-  inline bool isnan(T a) { return a != a; }                    \
-  inline T fmin(T a, T b) { return a < b || b != b ? a : b; }  \
+#define FLOAT_FUNCTIONS(T)                                    \
+  inline bool isfinite(T a) { return __builtin_isfinite(a); } \
+  inline bool isinf(T a) { return __builtin_isinf(a); }       \
+  inline bool isnan(T a) { return a != a; }                   \
+  inline T fmin(T a, T b) { return a < b || b != b ? a : b; } \
   inline T fmax(T a, T b) { return a > b || b != b ? a : b; }
 FLOAT_FUNCTIONS(float)
 FLOAT_FUNCTIONS(double)

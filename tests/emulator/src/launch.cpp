@@ -104,7 +104,8 @@ struct Watch {
 // Dynamic shared memory ends as near a guard as its alignment allows. The rest is checked for writes.
 void place_dynamic_shared(unsigned long bytes) {
   static unsigned char* end = [] {
-    auto memory = (unsigned char*)mmap(nullptr, 5 * WINDOW_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    auto memory =
+        (unsigned char*)mmap(nullptr, 5 * WINDOW_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(memory + 2 * WINDOW_BYTES, WINDOW_BYTES, PROT_READ | PROT_WRITE);
     return memory + 3 * WINDOW_BYTES;
   }();
@@ -161,7 +162,8 @@ bool is_shared(const void* pointer, unsigned long bytes) {
          lies_in(pointer, bytes, kernel->static_begin, static_bytes());
 }
 
-void require_shared(Site site, const char* what, const void* pointer, unsigned long bytes, unsigned alignment) {
+void require_shared(Site site, const char* what, const void* pointer, unsigned long bytes,
+                    unsigned alignment) {
   if (!is_shared(pointer, bytes)) fail_at(site, "%s lies outside shared memory", what);
   if ((unsigned long)pointer & (alignment - 1)) fail_at(site, "%s is misaligned", what);
 }
@@ -174,8 +176,9 @@ unsigned shared_address(Site site, const void* pointer) {
 }
 
 const unsigned char* shared_pointer(Site site, unsigned address, unsigned bytes) {
-  const unsigned char* pointer = address >= dynamic_address() ? dynamic_begin + (address - dynamic_address())
-                                                              : kernel->static_begin + address - RESERVED_BYTES;
+  const unsigned char* pointer = address >= dynamic_address()
+                                     ? dynamic_begin + (address - dynamic_address())
+                                     : kernel->static_begin + address - RESERVED_BYTES;
   require_shared(site, "a matrix", pointer, bytes, 16);
   return pointer;
 }

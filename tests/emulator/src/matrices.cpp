@@ -75,7 +75,8 @@ void load_for_warp(Site, void* const* operands) {
   auto lanes = (const LoadOperands* const*)operands;
   for (int lane = 0; lane < 32; ++lane)
     for (int matrix = 0; matrix < 4; ++matrix)
-      memcpy(lanes[lane]->matrices + matrix, (const char*)lanes[8 * matrix + lane / 4]->row + lane % 4 * 4, 4);
+      memcpy(lanes[lane]->matrices + matrix, (const char*)lanes[8 * matrix + lane / 4]->row + lane % 4 * 4,
+             4);
 }
 
 struct MmaOperands {
@@ -153,7 +154,8 @@ void read_matrix(Site site, u64 descriptor, int n_rows, HalfRow* rows) {
   }
 }
 
-void take_sums(Site site, Warpgroup& warpgroup, WarpgroupThread& thread, int index, const WgmmaOperands& own) {
+void take_sums(Site site, Warpgroup& warpgroup, WarpgroupThread& thread, int index,
+               const WgmmaOperands& own) {
   if (!thread.sums) {
     if (!thread.fenced) fail_at(site, "wgmma needs a fence after its sums were last touched");
     thread.sums = own.sums;

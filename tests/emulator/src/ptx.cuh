@@ -2,12 +2,16 @@
 #pragma once
 
 inline unsigned char* dynamic_shared() { return emulator::dynamic_shared(); }
-inline unsigned shared_address(const void* pointer, CALL_SITE) { return emulator::shared_address(site, pointer); }
+inline unsigned shared_address(const void* pointer, CALL_SITE) {
+  return emulator::shared_address(site, pointer);
+}
 
 inline float half_to_float(unsigned short bits) { return emulator::half_values[bits]; }
 inline unsigned short float_to_half(float value) { return emulator::round_to_half(value); }
 
-inline void copy_async(void* target, const void* source, CALL_SITE) { emulator::copy_async(site, target, source); }
+inline void copy_async(void* target, const void* source, CALL_SITE) {
+  emulator::copy_async(site, target, source);
+}
 inline void commit_copies() { emulator::commit_copies(); }
 
 template <int PENDING>
@@ -30,7 +34,9 @@ inline void barrier_init(unsigned long long* barrier, unsigned arrivals, CALL_SI
   emulator::barrier_init(site, barrier, arrivals);
 }
 
-inline void barrier_arrive(unsigned long long* barrier, CALL_SITE) { emulator::barrier_arrive(site, barrier, 0); }
+inline void barrier_arrive(unsigned long long* barrier, CALL_SITE) {
+  emulator::barrier_arrive(site, barrier, 0);
+}
 
 inline void barrier_expect(unsigned long long* barrier, unsigned bytes, CALL_SITE) {
   emulator::barrier_arrive(site, barrier, bytes);
@@ -40,7 +46,8 @@ inline void barrier_wait(unsigned long long* barrier, unsigned parity, CALL_SITE
   emulator::barrier_wait(site, barrier, parity);
 }
 
-inline void bulk_copy(void* target, const void* source, unsigned bytes, unsigned long long* barrier, CALL_SITE) {
+inline void bulk_copy(void* target, const void* source, unsigned bytes, unsigned long long* barrier,
+                      CALL_SITE) {
   emulator::bulk_copy(site, target, source, bytes, barrier);
 }
 

@@ -89,7 +89,8 @@ unsigned random_below(unsigned limit) {
   for (unsigned index = 0; index < blockDim.x && strlen(text) < 400; ++index) {
     const Thread& thread = threads[index];
     if (!(warps[index / 32].alive >> index % 32 & 1)) continue;
-    if (previous && previous->site.line == thread.site.line && previous->waits_in == thread.waits_in) continue;
+    if (previous && previous->site.line == thread.site.line && previous->waits_in == thread.waits_in)
+      continue;
     snprintf(text + strlen(text), 200, "; thread %u waits in %s at %s:%d", index, thread.waits_in,
              basename(thread.site.file), thread.site.line);
     previous = &thread;
@@ -170,7 +171,8 @@ void run_thread() {
 char* stack_of(int thread) {
   static char* stacks[MAX_THREADS];
   if (!stacks[thread]) {
-    void* memory = mmap(nullptr, STACK_GUARD_BYTES + STACK_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* memory =
+        mmap(nullptr, STACK_GUARD_BYTES + STACK_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) fail("no memory for a thread's stack");
     stacks[thread] = (char*)memory + STACK_GUARD_BYTES;
     mprotect(stacks[thread], STACK_BYTES, PROT_READ | PROT_WRITE);

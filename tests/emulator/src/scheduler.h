@@ -27,7 +27,8 @@ void run_as_warpgroup(const char* name, Site site, void* operands, Instruction i
 void poison(void* begin, unsigned long bytes);
 bool is_poison(const void* begin, unsigned long bytes);
 bool is_shared(const void* pointer, unsigned long bytes);
-void require_shared(Site site, const char* what, const void* pointer, unsigned long bytes, unsigned alignment);
+void require_shared(Site site, const char* what, const void* pointer, unsigned long bytes,
+                    unsigned alignment);
 const unsigned char* shared_pointer(Site site, unsigned address, unsigned bytes);
 
 void reset_copies();
