@@ -6,6 +6,7 @@ import copy
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -13,10 +14,11 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from daskkm.engine import current_client
 from daskkm.errors import InputError
 from daskkm.fitting import Parameters, Progress, fit, label, open_engine_for
 from daskkm.fitting.session import check_for, warn_of_zero_rows
-from daskkm.passes.labelling import Distances, Labels, keep_labels
+from daskkm.passes.labelling import Distances, Labels, fill_labels, keep_labels
 from daskkm.protocols import OMITTED, center_dtype
 from daskkm.seeding import METHODS
 from daskkm.storage import Dataset, open_data
@@ -114,22 +116,21 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """Find the centres. ``sample_weight`` is an array or a path, with one number for each row."""
         parameters = self._parameters()
         dataset = _open(X).with_weights(sample_weight)
-        labels_from_fit = dataset.in_memory and not dataset.on_device
+        listener = _print_progress if self.verbose else None
         with open_engine_for(dataset, parameters, backend=self.backend) as engine:
-            result = fit(
-                engine,
-                dataset,
-                parameters,
-                checkpoint=self.checkpoint,
-                on_progress=_print_progress if self.verbose else None,
-                observer=keep_labels if labels_from_fit else None,
-            )
-            if labels_from_fit:
-                labels = np.concatenate(result.labelling.observed)
+            run = partial(fit, engine, dataset, parameters, checkpoint=self.checkpoint, on_progress=listener)
+            if not dataset.in_memory or dataset.on_device:
+                model = run().model
+                (labels,) = engine.map(
+                    Labels(check_for(model, dataset), model.centers, checked=True), _LABELS
+                )
+            elif current_client() is None:
+                labels = np.empty(engine.shape[0], np.int32)
+                model = run(observer=partial(fill_labels, labels)).model
             else:
-                row_map = Labels(check_for(result.model, dataset), result.model.centers, checked=True)
-                (labels,) = engine.map(row_map, _LABELS)
-        self._adopt(result.model)
+                result = run(observer=keep_labels)
+                model, labels = result.model, np.concatenate(result.labelling.observed)
+        self._adopt(model)
         self.labels_ = dataset.shape_output(labels, "labels")
         if self.checkpoint is not None:
             remove_checkpoint(self.checkpoint)
@@ -271,7 +272,7 @@ def load_model(path: str | os.PathLike[str]) -> KMeans:
     saved = model.parameters | {"random_state": model.parameters.get("seed")}
     estimator = KMeans()
     estimator.set_params(**{name: saved[name] for name in estimator.get_params() if name in saved})
-    if estimator.init not in METHODS:
+    if estimator.init not in list(METHODS):
         estimator.set_params(init=model.centers, n_init=1)
     estimator._adopt(model)
     return estimator

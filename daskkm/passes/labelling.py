@@ -126,5 +126,13 @@ class LabelRows(_AgainstCenters, HostPass):
 
 
 def keep_labels(backend: Backend, rows: Rows, start: int, labels: np.ndarray) -> list[np.ndarray]:
-    """The observer for input that lies in memory, whose labels belong there too."""
+    """The observer that brings labels back from workers, for input that lies in the client's memory."""
     return [labels]
+
+
+def fill_labels(
+    output: np.ndarray, backend: Backend, rows: Rows, start: int, labels: np.ndarray
+) -> list[Any]:
+    """With ``output`` bound, its twin for a pass in this process, which needs no second copy."""
+    output[start : start + len(labels)] = labels
+    return []

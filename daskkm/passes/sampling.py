@@ -72,8 +72,9 @@ class Pick(HostPass):
 
     def merge(self, backend: Backend, left: list[Sample], right: list[Sample]) -> list[Sample]:
         pieces = left + right
-        # Trimming copies rows, so it waits until there are many to drop.
-        return self.export(backend, pieces) if sum(map(len, pieces)) > 1.5 * self.count else pieces
+        # Joining copies rows, so it waits until there are many to drop or many small pieces.
+        due = len(pieces) > 256 or sum(map(len, pieces)) > 1.5 * self.count
+        return self.export(backend, pieces) if due else pieces
 
     def export(self, backend: Backend, value: list[Sample]) -> list[Sample]:
         return value if len(value) == 1 else [smallest(value, self.count)]
@@ -92,6 +93,7 @@ class _Ceiling:
         self.value = value
         self._count = count
         self._keys: list[np.ndarray] = []
+        self._keys_to_go = count  # until it is worth looking for a new value
         self._blocks: set[int] = set()
         self._lock = threading.Lock()
 
@@ -101,9 +103,10 @@ class _Ceiling:
                 return
             self._blocks.add(block_index)
             self._keys.append(keys)
-            if sum(map(len, self._keys)) >= self._count:
+            self._keys_to_go -= len(keys)
+            if self._keys_to_go <= 0:
                 best = np.partition(np.concatenate(self._keys), self._count - 1)[: self._count]
-                self._keys, self.value = [best], float(best[-1])
+                self._keys, self._keys_to_go, self.value = [best], self._count // 8 + 1, float(best[-1])
 
 
 class _NearestDistances:

@@ -29,13 +29,15 @@ class LloydStep:
         return backend.step(rows_of(block, self.preparation), context, block.memo)
 
     def merge(self, backend: Backend, left: Any, right: Any) -> Any:
-        return backend.merge(left, right)
+        with np.errstate(over="ignore", invalid="ignore"):  # the step is refused when it ends
+            return backend.merge(left, right)
 
     def export(self, backend: Backend, value: Any) -> Totals:
         return value if isinstance(value, Totals) else backend.totals(value)
 
     def finish(self, backend: Backend, context: Any, value: Any) -> Update:
-        return backend.update(value, context, self.preparation.unit_norm)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return backend.update(value, context, self.preparation.unit_norm)
 
 
 @dataclass(frozen=True, eq=False)

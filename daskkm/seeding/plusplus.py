@@ -36,6 +36,15 @@ def greedy_uniforms(generator: np.random.Generator, n_steps: int, n_clusters: in
     return generator.random((n_steps, 2 + int(math.log(n_clusters))))
 
 
+def importance_weights(drawn: Sample) -> np.ndarray:
+    """The weight that each row but the last stands for: its own, over its chance of being drawn.
+
+    A row is drawn if its exponential key falls below the last one.
+    """
+    pool, threshold = drawn[:-1], drawn.keys[-1]
+    return pool.weights / -np.expm1(-pool.weights * pool.distances * threshold)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _StepsOnPool(DrawRows):
     """Draw a pool and choose centres from it where it ends up, so that it never travels to the client."""
@@ -43,16 +52,14 @@ class _StepsOnPool(DrawRows):
     uniforms: np.ndarray
 
     def finish(self, backend: Backend, context: Any, value: list[Sample]) -> np.ndarray:
-        pool = smallest(value, self.count)
-        if len(pool) == 0:
-            return pool.rows
-        refuse_overflow(pool.distances.max())
-        weights, stale_share = pool.weights, 0.0  # a pool of all rows with mass never goes stale
-        if len(pool) == self.count:
-            # A row is in the pool if its exponential key fell below the first key left out.
-            threshold, pool = pool.keys[-1], pool[:-1]
-            weights = pool.weights / -np.expm1(-pool.weights * pool.distances * threshold)
-            stale_share = STALE_SHARE
+        drawn = smallest(value, self.count)
+        if len(drawn) == 0:
+            return drawn.rows
+        refuse_overflow(drawn.distances.max())
+        if len(drawn) < self.count:  # all rows with mass are here, so the pool never goes stale
+            pool, weights, stale_share = drawn, drawn.weights, 0.0
+        else:
+            pool, weights, stale_share = drawn[:-1], importance_weights(drawn), STALE_SHARE
         floor = stale_share * float((weights * pool.distances).sum())
         return pool.rows[backend.greedy(pool.rows, weights, pool.distances, self.uniforms, floor)]
 

@@ -31,10 +31,12 @@ def read_checkpoint(path: PathLike, identity: dict[str, Any]) -> Checkpoint | No
     location = Location(path)
     try:
         content = location.read_bytes()
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
+        if location.exists():  # an object store would take the file, and remove the folder with it
+            raise InputError(f"the checkpoint {location} is a folder; name a file") from None
         return None
-    except (IsADirectoryError, NotADirectoryError) as error:
-        raise InputError(f"the checkpoint {location} cannot be a file: {error.strerror}") from None
+    except NotADirectoryError:
+        raise InputError(f"the checkpoint {location} lies below a file, not in a folder") from None
     metadata, arrays = unpack("checkpoint", FORMAT_VERSION, content, str(location))
     saved, state = metadata.get("identity"), metadata.get("state")
     if not isinstance(saved, dict) or not isinstance(state, dict):

@@ -1,0 +1,96 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.exceptions import NotFittedError
+
+from daskkm import KMeans, load_model
+from daskkm.errors import InputError
+from tests.algorithms.helpers import blobs
+
+FRAME = pd.DataFrame(blobs(200, 2, 3, dtype=np.float32), columns=["größe", "<b>"])
+VERSION_1 = Path(__file__).parent / "files" / "model-v1.npz"
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "cosine", "standardize": True, "nan_policy": "omit"}])
+@pytest.mark.parametrize("name", ["model.npz", "new földer/model [1]"])
+def test_a_loaded_model_is_the_saved_one(options, name, tmp_path):
+    model = KMeans(3, random_state=4, max_iter=7, **options).fit(FRAME)
+    model.save(tmp_path / name)
+    loaded = load_model(tmp_path / name)
+    assert loaded.get_params() == model.get_params()
+    for attribute in set(vars(model)) - {"labels_", "_fitted"}:
+        np.testing.assert_equal(getattr(loaded, attribute), getattr(model, attribute))
+    np.testing.assert_array_equal(loaded.predict(FRAME), model.labels_)
+    np.testing.assert_array_equal(loaded.transform(FRAME), model.transform(FRAME))
+
+
+def test_urls_and_output_folders(tmp_path):
+    model = KMeans(3, init=FRAME[:3]).fit(FRAME)
+    for path, source in [("memory://models/a.npz",) * 2, (tmp_path / "model.npz", tmp_path)]:
+        model.save(path)
+        np.testing.assert_array_equal(load_model(source).fit(FRAME).labels_, model.labels_)
+
+
+def test_plain_numpy_opens_it(tmp_path):
+    model = KMeans(3).fit(FRAME)
+    model.save(tmp_path / "model.npz")
+    with np.load(tmp_path / "model.npz", allow_pickle=False) as file:
+        assert sorted(file) == ["centers", "metadata", "sizes"]
+        np.testing.assert_array_equal(file["centers"], model.cluster_centers_)
+        assert file["sizes"].tolist() == np.bincount(model.labels_).tolist()
+        metadata = json.loads(str(file["metadata"]))
+    assert metadata["format_version"] == 1
+    # The seed that was drawn is kept, so the fit can be repeated.
+    assert (
+        KMeans(3, random_state=metadata["parameters"]["seed"]).fit(FRAME).history_[0]["inertia"]
+        == (model.history_[0]["inertia"])
+    )
+
+
+def test_a_version_1_file_opens():
+    model = load_model(VERSION_1)
+    np.testing.assert_allclose(model.cluster_centers_ * model.scale_ + model.mean_, [[1, 100], [11, 300]])
+    assert model.cluster_sizes_.tolist() == [2, 2]
+    assert model.predict(pd.DataFrame({"x": [11, 1], "y": [120, 340]})).tolist() == [1, 1]
+    assert model.predict(pd.DataFrame({"x": [9], "y": [100]})).tolist() == [0]
+
+
+def altered(path, metadata=None, **arrays):
+    with np.load(VERSION_1) as file:
+        content = dict(file)
+    content["metadata"] = json.dumps(json.loads(str(content["metadata"])) | (metadata or {}))
+    np.savez(path, **{name: array for name, array in (content | arrays).items() if array is not None})
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path: None, "no model file"),
+        (lambda path: path.mkdir(), "no model file"),
+        (lambda path: path.write_bytes(b""), "not a daskkm model"),
+        (lambda path: path.write_bytes(VERSION_1.read_bytes()[:-30]), "not a daskkm model"),
+        (lambda path: path.write_bytes(pickle.dumps(KMeans())), "not a daskkm model"),
+        (lambda path: np.savez(path, centers=np.eye(2)), "lacks 'metadata'"),
+        (lambda path: altered(path, {"format_version": 2}), "version 2; upgrade"),
+        (lambda path: altered(path, {"feature_names": ["x"]}), "1 names for 2 features"),
+        (lambda path: altered(path, centers=np.array([{}, {}])), "not a daskkm model"),
+        (lambda path: altered(path, centers=np.full((2, 2), np.nan)), "NaN"),
+        (lambda path: altered(path, centers=np.zeros(2)), "not a table"),
+        (lambda path: altered(path, sizes=None), "lacks 'sizes'"),
+        (lambda path: altered(path, scale=None), "scale"),
+        (lambda path: altered(path, offset=np.zeros(3)), "offset"),
+    ],
+)
+def test_a_bad_file_is_refused(write, cause, tmp_path):
+    write(tmp_path / "model.npz")
+    with pytest.raises(InputError, match=cause):
+        load_model(tmp_path / "model.npz")
+
+
+def test_only_a_fitted_model_is_saved(tmp_path):
+    with pytest.raises(NotFittedError):
+        KMeans().save(tmp_path / "model.npz")
