@@ -1,20 +1,30 @@
-"""Reading and validating the YAML files that users write: cluster files and job files."""
+"""Reading and validating the YAML files that users write, and the model of a cluster file."""
 
 from __future__ import annotations
 
 import difflib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from daskkm.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
+
+_MIN_MEMORY_LIMIT = 300_000_000  # a worker needs about this much before it holds any data
 
 
 class Strict(BaseModel):
@@ -55,7 +65,7 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without two traps: a repeated key that wins silently, and ``4:00:00`` or ``010`` as other numbers."""
+    """YAML in which no repeated key wins silently, and ``4:00:00`` and ``010`` are not other numbers."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         names = [key.value for key, _ in node.value]
@@ -130,3 +140,119 @@ def validate(model: type[Model], data: Any, origin: str) -> Model:
         # A misspelt key also causes a missing one. In a union, the member that got furthest was meant.
         problem = max(error.errors(), key=lambda each: (each["type"] == "extra_forbidden", len(each["loc"])))
         raise InputError(" ".join(f"{origin}: {_explain(model, problem)}".splitlines())) from None
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"must be one line of text, not {text!r}")
+    return text
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Name = Annotated[str, Field(pattern=r"^[\w.,:@+-]+$")]  # safe as it is in a shell or an #SBATCH line
+
+
+class SlurmConfig(Strict):
+    """One job of the queue. Each of its GPUs gets a worker."""
+
+    gpus_per_job: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] = 1  # 0: one CPU worker a job
+    gpu_type: Name | None = None
+    cores_per_worker: Count = 8
+    partition: Name | None = None
+    account: Name | None = None
+    walltime: Name = "04:00:00"
+    directives: tuple[Line, ...] = ()
+    prologue: tuple[str, ...] = ()  # shell commands, run as they are
+    python: Line | None = None
+    log_directory: Line | None = None
+    queue_wait: Duration = 24 * 3600.0
+
+
+_STARTED = {"workers", "memory_limit", "host", "interface", "dashboard", "local_directory", "worker_ttl"}
+_KEYS_OF_KIND = {
+    "auto": _STARTED | {"threads", "devices", "rmm_pool_size", "log_level"},
+    "local": _STARTED | {"threads", "log_level"},
+    "local-cuda": _STARTED | {"devices", "rmm_pool_size", "log_level"},
+    "slurm": _STARTED | {"rmm_pool_size", "slurm", "log_level"},
+    "scheduler": {"address", "scheduler_file"},
+}
+
+
+class ClusterConfig(Strict):
+    """The content of a cluster file. cluster.yaml explains each key."""
+
+    kind: Literal["auto", "local", "local-cuda", "scheduler", "slurm"] = "auto"
+    workers: Count | None = None
+    threads: Count | None = None
+    memory_limit: Size | None = None
+    devices: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    rmm_pool_size: Size | None = None
+    address: Line | None = None
+    scheduler_file: Line | None = None
+    host: Name | None = None
+    interface: Name | None = None
+    dashboard: Name | None = None
+    local_directory: Line | None = None
+    worker_ttl: Duration | None = None
+    log_level: Literal["debug", "info", "warning", "error", "critical"] | None = None
+    slurm: SlurmConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_kind(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and data.get("kind") is None:
+            given = {key for key, value in data.items() if value is not None}
+            kind = (
+                "scheduler" if given & _KEYS_OF_KIND["scheduler"] else "slurm" if "slurm" in given else "auto"
+            )
+            return {**data, "kind": kind}
+        return data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, value in self:
+            if value is not None and key != "kind" and key not in _KEYS_OF_KIND[self.kind]:
+                raise ValueError(f"{key} has no meaning for a cluster of kind {self.kind}")
+        if self.kind == "scheduler" and (self.address is None) == (self.scheduler_file is None):
+            raise ValueError("a cluster of kind scheduler needs either address or scheduler_file")
+        if self.host and self.interface:
+            raise ValueError("give host or interface, not both")
+        if self.memory_limit and self.memory_limit < _MIN_MEMORY_LIMIT:
+            raise ValueError(
+                f"memory_limit is {self.memory_limit:,} bytes, and a worker needs at least 300MB"
+            )
+        if self.kind == "slurm" and not (self.host or self.interface):
+            raise ValueError(
+                "a SLURM cluster needs host or interface, since its nodes cannot reach 127.0.0.1"
+            )
+        if self.kind == "slurm" and not self.memory_limit:
+            raise ValueError("a SLURM cluster needs memory_limit, the memory to request for each worker")
+        return self
+
+    def relative_to(self, folder: Path) -> ClusterConfig:
+        """With its paths taken from the folder of the file that it came from."""
+
+        def resolve(section: Any, key: str) -> dict[str, str]:
+            path = getattr(section, key)
+            return {key: str(folder.absolute() / Path(path).expanduser())} if path else {}
+
+        slurm = self.slurm and self.slurm.model_copy(update=resolve(self.slurm, "log_directory"))
+        paths = resolve(self, "scheduler_file") | resolve(self, "local_directory")
+        return self.model_copy(update={**paths, "slurm": slurm})
+
+
+ClusterSource = str | os.PathLike[str] | Mapping[str, Any] | ClusterConfig | None
+
+
+def load_cluster_config(source: ClusterSource) -> ClusterConfig:
+    if isinstance(source, str | os.PathLike):
+        config = validate(ClusterConfig, load_yaml(source), str(source))
+        return config.relative_to(Path(source).expanduser().parent)
+    return validate(ClusterConfig, {} if source is None else source, "cluster")

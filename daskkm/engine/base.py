@@ -144,7 +144,7 @@ class BaseEngine(ABC):
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
     def check_unchanged(self) -> None:
-        """Raise ``StoreError`` if a store has changed or vanished. Leaving the ``with`` block does this too."""
+        """Raise ``StoreError`` if a store has changed or vanished, as leaving the ``with`` block does."""
         self._guard.check()
 
     def close(self) -> None:

@@ -13,18 +13,19 @@ _caches: WeakSet[Cache] = WeakSet()
 Key = tuple[int, Hashable]  # a block's index, and what is kept for it
 
 
-def cached_bytes(place: str | None = None) -> int:
+def claimed_bytes(place: str | None = None) -> int:
     """What all jobs in this process hold in "host" or "device" memory, or in both."""
     with _lock:
-        return sum(cache.n_bytes for cache in _caches if place in (None, cache.place))
+        return sum(cache.n_bytes + cache.set_aside for cache in _caches if place in (None, cache.place))
 
 
 class Cache:
-    """Caches with the same place and use share their room, so that two jobs take no more than one."""
+    """Entries up to a capacity of its own, within the room that all jobs in this process share."""
 
-    def __init__(self, place: str, use: str) -> None:
-        self.place, self.use = place, use
-        self.capacity = self.n_bytes = 0
+    def __init__(self, place: str) -> None:
+        self.place = place
+        self.capacity = self.n_bytes = self.room = 0
+        self.set_aside = 0  # for the job's buffers, partials and workspace
         self.values: dict[Key, Any] = {}
         self._sizes: dict[Key, int] = {}
         with _lock:
@@ -32,8 +33,24 @@ class Cache:
 
     def fits(self, key: Key, n_bytes: int) -> bool:
         with _lock:
-            held = sum(each.n_bytes for each in _caches if (each.place, each.use) == (self.place, self.use))
-            return held - self._sizes.get(key, 0) + n_bytes <= self.capacity
+            more = n_bytes - self._sizes.get(key, 0)
+            return self.n_bytes + more <= self.capacity and claimed_bytes(self.place) + more <= self.room
+
+    def make_way(self) -> None:
+        """The one eviction: a job cannot run without what it sets aside, so other jobs' entries yield to it."""
+        with _lock:
+            excess = claimed_bytes(self.place) - self.room
+            for cache in [each for each in _caches if each.place == self.place and each is not self]:
+                for key in reversed(list(cache.values)):
+                    if excess <= 0:
+                        return
+                    excess -= cache._sizes.get(key, 0)
+                    cache.drop(key)
+
+    def close(self) -> None:
+        self.set_aside = 0
+        self.retain(range(0))
+        self.capacity = 0
 
     def reserve(self, key: Key, n_bytes: int) -> bool:
         """Make room for an entry of ``values``, in place of any that the key has."""
@@ -78,9 +95,9 @@ class BlockMemo:
         return self._cache.fits((self._block, key), nbytes)
 
     def keep(self, key: str, value: Any, nbytes: int) -> bool:
-        admitted = self._cache.reserve((self._block, key), nbytes)
-        if admitted:
-            self._cache.values[self._block, key] = value
+        with _lock:
+            if admitted := self._cache.reserve((self._block, key), nbytes):
+                self._cache.values[self._block, key] = value
         return admitted
 
     def drop(self, key: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -15,6 +15,8 @@ from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
+
+_MAX_REDUCTIONS, _MAX_REDUCTION_BYTES = 64, 2**24
 
 
 def is_dask_array(values: Any) -> bool:
@@ -32,6 +34,7 @@ class Chunked:
         self.array = array.rechunk({1: -1}) if array.ndim == 2 and array.numblocks[1] > 1 else array
         self.shape = (int(array.shape[0]), int(array.shape[1]) if array.ndim == 2 else 1)
         self.dtype = array.dtype.newbyteorder("=")
+        self._graph, self._settled = self.array.__dask_graph__(), False
         lengths = np.array(self.array.chunks[0], np.int64)
         self._chunk_numbers = np.flatnonzero(lengths)
         self.piece_edges = np.concatenate([[0], np.cumsum(lengths[self._chunk_numbers])])
@@ -59,9 +62,31 @@ class Chunked:
         numbers = self._chunk_numbers[np.searchsorted(self.piece_edges, starts)]
         return [(self.array.name, number, 0)[: 1 + self.array.ndim] for number in numbers.tolist()]
 
-    def graph(self, keys: list[tuple]) -> Any:
+    def graph(self, keys: list) -> Any:
         """One graph for all these pieces, so that they share what they have in common."""
-        return self.array.__dask_optimize__(self.array.__dask_graph__(), keys)
+        return self.array.__dask_optimize__(self._graph, keys)
+
+    def settle_reductions(self, get: Callable[[Any, list], Sequence[Any]]) -> None:
+        """Compute once what all pieces take from all the data, or each wave of ``X - X.mean(0)`` would scan X."""
+        if self._settled:
+            return
+        from dask.optimization import cull
+
+        self._settled = True
+        tasks, ends = dict(self._graph), self.keys(self.piece_edges[[0, -2]])
+        first, last = (cull(tasks, key)[1] for key in ends)
+        taken = [
+            {needed for key in own.keys() - other.keys() for needed in own[key]}
+            for own, other in ((first, last), (last, first))
+        ]
+        shared = taken[0] & taken[1]
+        if len(shared) > _MAX_REDUCTIONS:  # not reductions but a shuffle
+            return
+        keys = [key for key in shared if len(cull(tasks, key)[0]) >= len(self.piece_edges)]
+        for key, value in zip(keys, get(self.graph(keys), keys) if keys else (), strict=False):
+            if isinstance(value, np.ndarray | np.number) and value.nbytes <= _MAX_REDUCTION_BYTES:
+                tasks[key] = value
+                self._graph = tasks
 
     def fingerprint(self) -> str:
         return f"{self.array.name}:{self.shape}"
@@ -94,7 +119,7 @@ class Pieces:
 def waves(
     span: Span, piece_of_block: np.ndarray, cost_of_piece: Mapping[int, float], budget: int
 ) -> Iterator[tuple[Span, list[int]]]:
-    """Cut a pass between pieces, into runs that cost at most the budget or are one piece, with their pieces."""
+    """Cut a pass into runs that cost at most the budget or are one piece. Each comes with its pieces."""
     pieces: list[int] = []
     start, spent = 0, 0.0
     for offset, piece in enumerate(piece_of_block[span.blocks].tolist()):

@@ -121,7 +121,8 @@ class Crew:
             except (concurrent.futures.CancelledError, asyncio.CancelledError, KilledWorker) as error:
                 raise WorkLost from error
 
-        return asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
+        loop: Any = self.client.loop
+        return asyncio.run_coroutine_threadsafe(run(), loop.asyncio_loop)
 
     def watch(
         self,

@@ -216,6 +216,8 @@ class DistributedEngine(BaseEngine):
     def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
         self._muster()
         planned = self._waves(span)
+        if self._table.placed and len(self._resident) < len(self._costs):
+            self._table.columns[0].settle_reductions(self._supply.evaluate)
         broadcast = Broadcast(self._crew, job, self.stats)
         carried = None
         rows_done = self._rows_reported = 0
@@ -251,7 +253,7 @@ class DistributedEngine(BaseEngine):
     def _warn_of_fallback(self) -> None:
         if not self._warned and (cause := self.describe()["fallback"]):
             self._warned = True
-            message = f"the portable GPU kernels are used, because the fused ones cannot be: {cause}"
+            message = f"a worker's GPU runs the slower portable kernels, not the fused ones: {cause}"
             warnings.warn(message, KernelFallbackWarning, stacklevel=2)
 
     def call(self, function: Callable[[Backend], Outcome]) -> Outcome:

@@ -30,7 +30,7 @@ class Loader:
     def __init__(self, layout: Layout, backend: Backend) -> None:
         self._layout, self._backend = layout, backend
         self._edges = layout.edges.tolist()
-        self.host, self.device = Cache("host", "blocks"), Cache("device", "blocks")
+        self.host, self.device = Cache("host"), Cache("device")
         self.owned = range(layout.tree.n_blocks)  # only these are admitted
         self.stats = Stats()
         self._lock = threading.Lock()
@@ -59,8 +59,8 @@ class Loader:
         self._ring.extend(loaded.buffers)
 
     def close(self) -> None:
-        self.host.resize(0)
-        self.device.resize(0)
+        self.host.close()
+        self.device.close()
         self._ring.clear()
 
     def _admit(self, cache: Cache, key: Key) -> bool:

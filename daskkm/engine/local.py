@@ -84,6 +84,8 @@ class LocalEngine(BaseEngine):
         sizes = self._table.piece_bytes(self._lazy)
         resident = set(leading(sizes, sizes, runner.plan.host.resident))
         costs = {piece: 0 if piece in resident else size for piece, size in sizes.items()}
+        if len(resident) < len(sizes):
+            self._lazy[0].settle_reductions(self._get)
         budget = runner.plan.host.read_ahead // 2  # the other half is for what the pieces are made from
         for wave, pieces in waves(span, self._table.piece_of_block, costs, budget):
             columns = [self._evaluate(column, pieces, resident) for column in self._table.columns]
@@ -91,19 +93,20 @@ class LocalEngine(BaseEngine):
             del columns
         return runner.finish(job, context, forest)
 
+    def _get(self, graph: Any, keys: list) -> Any:
+        from dask.base import get_scheduler
+
+        get: Any = get_scheduler(collections=[self._lazy[0].array])
+        return with_retries(lambda: get(graph, keys))
+
     def _evaluate(self, column: Column, pieces: list[int], resident: set[int]) -> Column:
         if not isinstance(column, Chunked):
             return column
-        from dask.base import get_scheduler
-
         arrays = dict(self._kept[column])
         if missing := [piece for piece in pieces if piece not in arrays]:
             began = perf_counter()
             keys = column.keys(missing)
-            get = get_scheduler(collections=[column.array])
-            for piece, array in zip(
-                missing, with_retries(lambda: get(column.graph(keys), keys)), strict=True
-            ):
+            for piece, array in zip(missing, self._get(column.graph(keys), keys), strict=True):
                 arrays[piece] = array
                 self.stats.bytes_read += array.nbytes
                 if piece in resident:

@@ -75,15 +75,19 @@ class Capacity:
     device_free: int
     workspace: int  # of one call to the back end
 
+    @property
+    def device_budget(self) -> int:
+        return int(_DEVICE_SHARE * self.device_free)
 
-def host_allowance(limit: int | None, cached: int) -> tuple[int, int, int]:
-    """This process's limit, budget and ceiling. ``cached`` is held by other jobs, and shared with them."""
+
+def host_allowance(limit: int | None, claimed: int) -> tuple[int, int, int]:
+    """This process's limit, budget and ceiling. What other jobs have ``claimed`` is shared with them."""
     import psutil
     from distributed.system import MEMORY_LIMIT
 
-    used = psutil.Process().memory_info().rss - cached
+    used = max(0, psutil.Process().memory_info().rss - claimed)
     if not limit:
-        free = max(0, min(psutil.virtual_memory().available + cached, MEMORY_LIMIT - used))
+        free = max(0, min(psutil.virtual_memory().available + claimed, MEMORY_LIMIT - used))
         return MEMORY_LIMIT, int(_PLANNED * free), int(_PAUSE * free)
     budget = min(_PLANNED * limit, _SPILL * limit - max(used, _PROGRAM_BYTES))
     # What the process holds beyond its program may be Dask's data, which Dask can spill.
@@ -101,8 +105,12 @@ class Budget:
     workspace: int = 0
 
     @property
+    def working(self) -> int:
+        return self.read_ahead + self.partials + self.workspace
+
+    @property
     def total(self) -> int:
-        return self.resident + self.read_ahead + self.row_state + self.partials + self.workspace
+        return self.resident + self.row_state + self.working
 
 
 @dataclass(frozen=True)
@@ -203,7 +211,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
 
 
 def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
-    usable = int(_DEVICE_SHARE * capacity.device_free)
+    usable = capacity.device_budget
     readers = 0 if needs.on_device else min(_MAX_READERS, max(2, capacity.cores))
     while readers > 1 and (
         (not needs.piece and _reading(needs, readers) > capacity.budget // 2)

@@ -1,4 +1,4 @@
-"""Runs passes over blocks in one process. The in-process engine has one runner, and a cluster one a worker."""
+"""Runs passes over blocks in one process: the caller's own, or a worker's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, TypeVar
 
-from daskkm.engine.cache import BlockMemo, Cache, cached_bytes
+from daskkm.engine.cache import BlockMemo, Cache, claimed_bytes
 from daskkm.engine.layout import VALUES, Column, lies_on_device
 from daskkm.engine.loader import Loaded, Loader
 from daskkm.engine.memory import Capacity, Needs, host_allowance, plan_worker, results_in_flight
@@ -40,18 +40,18 @@ class Runner:
         layout = needs.layout
         self.capacity = Capacity(
             name,
-            *host_allowance(limit, cached_bytes("host")),
+            *host_allowance(limit, claimed_bytes("host")),
             threads=threads,
             cores=usable_cores(),
             on_device=backend.on_device,
-            device_free=backend.free_device_bytes() + max(pooled, cached_bytes("device")),
+            device_free=backend.free_device_bytes() + max(pooled, claimed_bytes("device")),
             workspace=backend.workspace_bytes(
                 max(1, layout.block_rows), layout.n_features, needs.n_clusters, layout.dtype
             ),
         )
         self._edges = layout.edges.tolist()
         self.loader = Loader(layout, backend)
-        self._memos = Cache("device" if backend.on_device else "host", "row state")
+        self._memos = Cache("device" if backend.on_device else "host")
         self._device_room: int | None = None  # what is left for caches after the device ran out
         self._pool: ThreadPoolExecutor | None = None
         self._share: tuple[range, int] | None = None
@@ -71,11 +71,18 @@ class Runner:
         self._stop_threads()
         for cache in (self.loader.host, self.loader.device, self._memos):
             cache.retain(blocks)
-        self.loader.host.resize(plan.host.resident)
+        for cache, budget, room in (
+            (self.loader.host, plan.host, self.capacity.budget),
+            (self.loader.device, plan.device, self.capacity.device_budget),
+        ):
+            if budget:
+                cache.resize(budget.resident)
+                cache.set_aside, cache.room = budget.working, max(room, budget.total)
+                self._memos.room = cache.room
+                cache.make_way()
         self._memos.resize((plan.device or plan.host).row_state)
-        if plan.device:
-            room = plan.device.resident if self._device_room is None else self._device_room
-            self.loader.device.resize(min(plan.device.resident, room))
+        if self._device_room is not None:
+            self.loader.device.resize(min(self.loader.device.capacity, self._device_room))
 
     def retrying(self, work: Callable[[], Item]) -> Item:
         """Begin again with smaller caches whenever the device runs out of memory."""
@@ -134,7 +141,7 @@ class Runner:
             self.backend.close()  # first, since queued work may still use the cached blocks
         finally:
             self.loader.close()
-            self._memos.resize(0)
+            self._memos.close()
 
     def _stop_threads(self) -> None:
         if self._pool:
@@ -191,14 +198,14 @@ class Runner:
         if self._pool is None:
             n_threads = self.plan.readers + (0 if self.backend.on_device else self.plan.threads)
             self._pool = ThreadPoolExecutor(max(1, n_threads), thread_name_prefix="daskkm")
-        submit = partial(self._pool.submit, function)
+        pool = self._pool
         remaining = iter(indices)
         pending: deque[Future[Item]] = deque()
         try:
-            pending.extend(map(submit, islice(remaining, window)))
+            pending.extend(pool.submit(function, index) for index in islice(remaining, window))
             while pending:
                 pending[0].result()
-                pending.extend(map(submit, islice(remaining, 1)))
+                pending.extend(pool.submit(function, index) for index in islice(remaining, 1))
                 yield pending.popleft().result()
         finally:
             started = [future for future in pending if not future.cancel()]

@@ -1,9 +1,11 @@
-"""Brings the columns that workers cannot open for themselves to the cluster: Dask arrays and rows in memory."""
+"""Brings to the cluster the columns that workers cannot open: Dask arrays, and rows in memory."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from distributed import Future, futures_of
@@ -25,8 +27,7 @@ class _Shipped:
 
     def __init__(self, column: Column, table: Table, crew: Crew) -> None:
         self._column, self._crew = column, crew
-        edges = table.piece_edges.tolist()
-        self._stops = dict(zip(edges, edges[1:], strict=False))
+        self._stops = dict(pairwise(table.piece_edges.tolist()))
         self.futures: dict[int, Future] = {}
         self._holders: dict[int, str] = {}
 
@@ -69,7 +70,8 @@ class _Evaluated:
             held = {future.key: future for future in futures_of(column.array)}
             if any(held[key].client is not client or held[key].cancelled() for key in keys):
                 raise ClusterError("the persisted Dask array is lost, or belongs to another client")
-            futures = [Future(key, client) for key in keys]  # our own references, which we may release
+            # References of our own, which we may release.
+            futures: list[Future] = [Future(key, client) for key in keys]
         else:
             futures = client.get(column.graph(keys), keys, sync=False, retries=_EVALUATION_RETRIES)
             self._stats.bytes_read += sum(self._sizes[piece] for piece in missing)
@@ -117,6 +119,17 @@ class Supply:
         for feed in self._feeds:
             if isinstance(feed, _Evaluated):
                 feed.request(pieces)
+
+    def evaluate(self, graph: Any, keys: list) -> list:
+        """Small results, for the client."""
+        futures = self._crew.client.get(graph, keys, sync=False, retries=_EVALUATION_RETRIES)
+        try:
+            return self._crew.gather(futures, ())
+        except WorkLost:
+            return []
+        finally:
+            for future in futures:
+                future.release()
 
     def locate(self, pieces: Sequence[int]) -> Mapping[int, str]:
         """The member that holds each piece of the values. Of several, or failing any, the least busy."""

@@ -70,7 +70,7 @@ class Wave:
     def run(self, span: Span, carried: Reply | None, final: bool) -> Reply:
         """The span's subtrees merged with those carried from earlier waves, or with ``final`` the result."""
         waiting, again = [span], False
-        attempts: Counter[int | None] = Counter()
+        attempts: Counter[int] = Counter()
         try:
             while True:
                 try:
@@ -79,7 +79,7 @@ class Wave:
                 except WorkLost:
                     self._crew.refresh()
                     waiting, again = self._salvage(span), True
-                    attempts.update([block for each in waiting for block in each.blocks] or [None])
+                    attempts.update([block for each in waiting for block in each.blocks] or span.blocks[:1])
                     if max(attempts.values()) >= MAX_ATTEMPTS:
                         raise too_many_attempts() from None
         finally:
@@ -104,7 +104,7 @@ class Wave:
             level = []
             for group in groups:
                 member = group[0][0]
-                inputs: list[Future | Reply] = [future for _, future in group]
+                inputs: list[Future] = [future for _, future in group]
                 if is_root and carried:
                     inputs += self._crew.scatter([carried], member.address)
                     self._merges.append(inputs[-1])
