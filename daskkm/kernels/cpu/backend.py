@@ -52,7 +52,7 @@ class CpuBackend:
         itemsize = center_dtype(dtype).itemsize
         converted = 3 * min(block_rows * n_features * itemsize, max(PIECE_BYTES, n_features * itemsize))
         per_row = 48 * block_rows + 104 * min(block_rows, MOST_PIECE_ROWS)
-        centers = (n_clusters + STRIP) * (n_features + STRIP) * (6 * itemsize + 24)
+        centers = (n_clusters + STRIP) * (n_features + STRIP) * (8 * itemsize + 24)
         return 2**17 + converted + per_row + centers
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -105,18 +105,18 @@ class CpuBackend:
             self.pairs_scanned += n_scanned * len(centers.values) + (n_rows * len(plan.movers) if plan else 0)
         return labelling, n_rechecked
 
-    def assign(self, rows: Rows, centers: Centers) -> Assignment:
-        labelling, _ = self._label(rows, centers, empty_tally(0, 0))
+    def assign(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Assignment:
+        """What steps left in ``memo`` may save work, and stays as it is."""
+        plan = None if memo is None else bounds.plan_hints(memo, rows, centers)
+        labelling, _ = self._label(rows, centers, empty_tally(0, 0), plan)
         return Assignment(labelling.labels, labelling.distances)
 
     def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Totals:
         n_clusters, n_features = centers.values.shape
-        if memo is not None and not (self.prune and bounds.can_carry(memo, len(rows.values), centers)):
-            memo = None
         plan = None if memo is None else bounds.plan_hints(memo, rows, centers)
         tally = empty_tally(n_clusters, n_features)
         labelling, n_rechecked = self._label(rows, centers, tally, plan)
-        if memo is not None:
+        if memo is not None and self.prune:
             bounds.carry(memo, rows, centers, labelling)
         sums, (inertia, peak) = np.ascontiguousarray(tally.sums[:, :n_features]), tally.inertia_and_peak
         return Totals(sums, tally.weights, tally.counts, float(inertia), n_rechecked, np.array([peak]))

@@ -21,12 +21,13 @@ from daskkm.protocols import Memo, Preparation, Rows
 MEMO_KEY = "cpu-floors"
 BYTES_PER_ROW = 12
 SAMPLE_ROWS = 256
-FEWEST_CLUSTERS = 24
+FEWEST_COORDINATES = 512  # of all centres; a smaller scan costs little more than the bookkeeping
 
 # Work for one row, in centres of a scan.
-HINT_COST = 6
 PACK_COST = 8
 MOVER_COST = 1.3
+WASTED_DISTANCE_COST = 4
+ROW_OPERATIONS = 160  # scalar work on a hint, in lane operations, of which a centre takes d + 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +60,12 @@ def memo_bytes(n_rows: int) -> int:
     return BYTES_PER_ROW * n_rows + 8 * min(n_rows, 2 * SAMPLE_ROWS)
 
 
-def can_carry(memo: Memo, n_rows: int, centers: Centers) -> bool:
-    suited = len(centers.values) >= FEWEST_CLUSTERS and centers.cells is None and not centers.layout.by_rows
-    return suited and memo.fits(MEMO_KEY, memo_bytes(n_rows))
-
-
 def carry(memo: Memo, rows: Rows, centers: Centers, found: Labelling) -> None:
+    # A search by cells leaves no true floors, and needs none.
+    suited = centers.values.size >= FEWEST_COORDINATES and centers.cells is None
+    if not suited or not memo.fits(MEMO_KEY, memo_bytes(len(found.labels))):
+        memo.drop(MEMO_KEY)
+        return
     sample = slice(None, None, max(1, len(found.labels) // SAMPLE_ROWS))
     headroom = np.sqrt(found.floors[sample]) - np.sqrt(found.distances[sample])
     headroom = np.sort(headroom[~np.isnan(headroom)])
@@ -80,10 +81,11 @@ def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Plan | None:
     if carried.preparation != _identity(rows.preparation) or len(carried.labels) != len(rows.values):
         return None
     order, drifts = centers.drifts[carried.stamp]
-    n_movers = np.arange(0, len(order), GROUP)
+    n_movers = np.arange(0, 1 if centers.layout.by_rows else len(order), GROUP)
     unsettled = carried.headroom.searchsorted(drifts[n_movers], side="right") / len(carried.headroom)
-    scan_cost = len(order) + PACK_COST
-    work = HINT_COST + MOVER_COST * n_movers + PACK_COST * (n_movers > 0) + unsettled * scan_cost
+    scan_cost, row_cost = len(order) + PACK_COST, ROW_OPERATIONS / (centers.values.shape[1] + 3)
+    work = row_cost + MOVER_COST * n_movers + PACK_COST * (n_movers > 0)
+    work += unsettled * (scan_cost + WASTED_DISTANCE_COST + row_cost)
     if work.min() > 0.9 * scan_cost:
         return None
     count = n_movers[work.argmin()]

@@ -32,7 +32,7 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 # Kernels allocate nothing, so they need no reference counts: those are atomic, and slow in inner loops.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-_UNWRAPPED = _OPTIONS | {"no_cpython_wrapper": True}
+_UNWRAPPED: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:

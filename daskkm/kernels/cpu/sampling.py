@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.kernels.cpu.compiler import kernel, read_only
+from daskkm.kernels.cpu.exact import is_finite
 from daskkm.kernels.cpu.pieces import PIECE_BYTES, gather
 from daskkm.protocols import Draw, Rows
 
@@ -44,13 +45,21 @@ def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
     return order[:count]
 
 
+@kernel
+def _mark_finite(rows: Any, offsets: Any, valid: Any) -> None:
+    for place in range(len(offsets)):
+        valid[place] = is_finite(rows, offsets[place])
+
+
 def _are_valid(rows: Rows, offsets: np.ndarray) -> np.ndarray:
-    valid = np.ones(len(offsets), bool)
-    step = max(1, PIECE_BYTES // (8 * rows.values.shape[1]))
-    for start in range(0, len(offsets), step):
-        finite = np.isfinite(gather(rows, offsets[start : start + step]))
-        if not finite.all():
-            valid[start : start + step] = finite.all(axis=1)
+    valid, stored = np.ones(len(offsets), bool), rows.values
+    if rows.preparation.is_identity and stored.dtype in (np.float32, np.float64):
+        _mark_finite(read_only(stored), offsets, valid)
+    elif not rows.preparation.is_identity or stored.dtype.kind == "f":
+        step = max(1, PIECE_BYTES // (8 * stored.shape[1]))
+        for start in range(0, len(offsets), step):
+            prepared = read_only(gather(rows, offsets[start : start + step]))
+            _mark_finite(prepared, np.arange(len(prepared)), valid[start : start + step])
     return valid
 
 
