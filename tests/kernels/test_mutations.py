@@ -45,7 +45,7 @@ def whole_step(n_rows, n_features, n_clusters, **preparation):
 def few_rows_in_doubt(backend):
     """Rechecks put right a frame or scores that are garbage, so only their number shows it."""
     for seed in range(3):
-        assert check_block(backend, *noise(130, 70, 40, scale=1e6, seed=seed)).n_rechecked < 30
+        assert check_block(backend, *noise(600, 70, 40, scale=1e6, seed=seed)).n_rechecked < 40
 
 
 def tight_groups(backend):
@@ -58,9 +58,10 @@ def tight_groups(backend):
 
 def a_speck_at_the_origin(backend):
     """Three centres so much smaller than the others that their scores are subnormal."""
-    rows, centers = noise(400, 40, 64)
-    centers[1:4] *= 1e-23
-    check_assign(backend, rows * 1e-23, centers)
+    for size in (5e-24, 1e-23, 2e-23, 5e-23, 1e-22):
+        rows, centers = noise(400, 40, 64)
+        centers[1:4] *= size
+        check_assign(backend, rows * size, centers)
 
 
 def greedy_steps(backend):
@@ -146,9 +147,7 @@ def test_removing_barriers_fails(tmp_path, file, kind):
         pytest.param("direct_errors", 0, Check(on_borders(40, 20), fused=False), id="tiles"),
         pytest.param("direct_errors", 1, Check(subnormal_distances(12, 20)), id="low-dimension-underflow"),
         pytest.param("direct_errors", 1, Check(subnormal_distances(70, 7)), id="one-read-underflow"),
-        pytest.param(
-            "direct_errors", 1, Check(subnormal_distances(40, 20), fused=False), id="tiles-underflow"
-        ),
+        pytest.param("direct_errors", 1, Check(a_speck_at_the_origin, fused=False), id="tiles-underflow"),
         pytest.param("product_errors", 0, Check(tight_groups), id="wgmma"),
         pytest.param("product_errors", 0, Check(tight_groups, 80), id="mma"),
         pytest.param("product_errors", 0, Check(tight_groups, fused=False), id="portable"),
