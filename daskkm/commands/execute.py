@@ -22,12 +22,14 @@ from daskkm.fitting import Parameters
 from daskkm.fitting.planning import check_init_shape
 from daskkm.job import FitJob, PredictJob
 from daskkm.passes.labelling import Labelling
-from daskkm.report import MapGrid, Sampler, join_samples, render_report
+from daskkm.report.page import render_report
+from daskkm.report.sample import MapGrid, Sampler, join_samples
 from daskkm.seeding import METHODS
 from daskkm.storage import (
     Dataset,
     Location,
     OutputFolder,
+    check_label_format,
     create_label_writer,
     open_data,
     redact,
@@ -52,6 +54,7 @@ def execute(job: FitJob | PredictJob) -> None:
     console = plain_console()
     with _recorded_warnings() as warned, ExitStack() as stack:
         cluster = checked_cluster(job)
+        check_label_format(job.label_format)
         dataset = _open_input(job)
         task, task_files = _parameters(job, dataset) if isinstance(job, FitJob) else _model(job, dataset)
         request = describe_request(job, dataset, task)
@@ -141,7 +144,7 @@ def _output_folder(
                 return None
             if not job.overwrite:
                 raise InputError(
-                    f"{location} holds the result of another job: {difference}; pass --overwrite to replace it"
+                    f"{location} holds another job's result: {difference}; pass --overwrite to replace it"
                 )
     return OutputFolder(location, inputs=inputs, overwrite=job.overwrite, resume=job.resume)
 
@@ -201,7 +204,7 @@ def _write_results(staging: Location, record: dict[str, Any], result: _Result, d
         save_model(result.model, staging / "model.npz")
     sample = join_samples(result.labelling.observed, dataset.n_features)
     page = render_report(
-        record, result.model.centers, result.labelling.sizes, sample, result.grid, dataset.feature_names
+        record, result.model, result.labelling.sizes, sample, result.grid, dataset.feature_names
     )
     write_atomic(staging / "report.html", page.encode(errors="replace"))
 

@@ -1,9 +1,9 @@
-"""Shows how a run advances, as a live bar on a terminal and as plain lines elsewhere, and times its phases."""
+"""Shows how a run advances, as a live bar on a terminal or else as plain lines, and times its phases."""
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
+from time import monotonic
 from typing import Self
 
 import rich.progress
@@ -38,7 +38,7 @@ class Display:
         self._event: Progress | None = None
         self._figures = ""
         self._rows_done = 0
-        self._event_time = self._pass_time = self._rows_time = self._line_time = time.monotonic()
+        self._event_time = self._pass_time = self._rows_time = self._line_time = monotonic()
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
             rich.progress.BarColumn(bar_width=12),
@@ -62,7 +62,7 @@ class Display:
 
     def on_event(self, event: Progress) -> None:
         self._charge_phase()
-        self._event, self._pass_time, self._rows_done = event, time.monotonic(), 0
+        self._event, self._pass_time, self._rows_done = event, monotonic(), 0
         self._figures = ""
         if event.seconds is not None:
             iterations_left = event.total * (self._restarts - event.restart) - event.iteration
@@ -73,7 +73,7 @@ class Display:
         self._show(self._figures, line=True)
 
     def on_rows(self, done: int) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if done < self._rows_done:  # another pass of the same phase
             self._pass_time = self._rows_time
         self._rows_done, self._rows_time = done, now
@@ -89,7 +89,7 @@ class Display:
         return f"{rows * self._row_bytes / max(seconds, 1e-9) / 1e9:.3g} GB/s"
 
     def _charge_phase(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if self._event is not None:
             self.phase_seconds[self._event.phase] += now - self._event_time
         self._event_time = now
@@ -106,5 +106,5 @@ class Display:
         if self._console.is_interactive:
             self._bar.update(self._task, description=text, completed=self._rows_done)
         elif line:
-            self._line_time = time.monotonic()
+            self._line_time = monotonic()
             self._console.print(text)

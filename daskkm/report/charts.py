@@ -7,16 +7,17 @@ import math
 import struct
 import zlib
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
 
 WIDTH, HEIGHT = 520, 280
 LEFT, RIGHT, TOP, BOTTOM = 62, 508, 12, 240
+SCATTER_HEIGHT = 330
 MAX_BARS = 150
 MAX_MARKED_CENTERS = 300
 
-_PALETTE = np.array(
+PALETTE = np.array(
     [
         list(bytes.fromhex(color))
         for color in (
@@ -92,7 +93,7 @@ def size_chart(sizes: np.ndarray, colors: list[str]) -> Chart:
     edges = np.linspace(0, len(sizes), min(len(sizes), MAX_BARS) + 1).round().astype(int)
     width = (RIGHT - LEFT) / (len(edges) - 1)
     marks = []
-    for bar, (first, stop) in enumerate(zip(edges[:-1], edges[1:], strict=True)):
+    for bar, (first, stop) in enumerate(pairwise(edges)):
         largest, smallest = order[first], order[stop - 1]
         if len(sizes) <= MAX_BARS:
             color, title = colors[largest], f"cluster {largest}: {sizes[largest]:,} rows"
@@ -123,9 +124,9 @@ class Projection:
         if largest == 0:
             return cls(mean, axes, 1.0)
         centered /= largest  # so that squares neither overflow nor vanish
-        _, singular, found = randomized_svd(centered, min(3, *centered.shape), random_state=0)
-        axes[: len(found)] = found / largest
-        return cls(mean, axes, min(float((singular[:2] ** 2).sum() / (centered**2).sum()), 1.0))
+        _, singular, found = np.linalg.svd(centered, full_matrices=False)
+        axes[: len(found)] = found[:3] / largest
+        return cls(mean, axes, float((singular[:2] ** 2).sum() / (singular**2).sum()))
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         # In slices, because float64 copies of all centres can be large.
@@ -135,8 +136,8 @@ class Projection:
 
 def cluster_colors(projected_centers: np.ndarray) -> np.ndarray:
     """RGB bytes: a palette while it lasts, then similar colours for similar centres."""
-    if len(projected_centers) <= len(_PALETTE):
-        return _PALETTE[: len(projected_centers)]
+    if len(projected_centers) <= len(PALETTE):
+        return PALETTE[: len(projected_centers)]
     ranks = projected_centers.argsort(axis=0, kind="stable").argsort(axis=0) / (len(projected_centers) - 1)
     # The first axis sets the lightness; the others move from blue to orange and from green to purple.
     mixing = np.array([[130, 140, 120], [110, 10, -130], [50, -70, 50]])
@@ -146,9 +147,12 @@ def cluster_colors(projected_centers: np.ndarray) -> np.ndarray:
 def scatter_chart(
     points: np.ndarray, labels: np.ndarray, centers: np.ndarray, colors: list[str]
 ) -> tuple[Chart, list[tuple]]:
-    """Marks are (x, y, colour). Also returns (x, y, cluster) of the given centres that are in view."""
-    x = Axis(*_padded(points[:, 0]), 4, WIDTH - 4)
-    y = Axis(*_padded(points[:, 1]), 396, 4)
+    """Marks are (x, y, colour). Also returns (x, y, cluster) of the centres, if they are few."""
+    (left, right), (bottom, top) = _padded(points[:, 0]), _padded(points[:, 1])
+    scale = min(WIDTH / (right - left), SCATTER_HEIGHT / (top - bottom))  # one for both, to keep shapes
+    width, height = scale * (right - left), scale * (top - bottom)
+    x = Axis(left, right, (WIDTH - width) / 2, (WIDTH + width) / 2)
+    y = Axis(bottom, top, (SCATTER_HEIGHT + height) / 2, (SCATTER_HEIGHT - height) / 2)
     marks = zip(x(points[:, 0]).tolist(), y(points[:, 1]).tolist(), (colors[i] for i in labels), strict=True)
     shown = range(len(centers) if len(centers) <= MAX_MARKED_CENTERS else 0)
     return Chart(x, y, list(marks)), [(float(x(centers[i, 0])), float(y(centers[i, 1])), i) for i in shown]

@@ -1,0 +1,163 @@
+import errno
+import itertools
+import os
+import resource
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import psutil
+import pytest
+import zarr
+
+from daskkm.cli import main
+from tests.product.commands import COMMAND, RESULTS, Outcome, contents, names_in, record, store
+
+LONG_FIT = ("-k", "60", "--max-iter", "80", "--tol", "0", "--seed", "3", "--backend", "cpu")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, client):
+    """Noise that takes many iterations, and the output of a fit to it on two workers."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    data = store(
+        folder / "noise.zarr", np.random.default_rng(0).standard_normal((40_000, 8), np.float32), 4096
+    )
+    main(["fit", str(data), *LONG_FIT, "-o", str(folder / "out"), "--scheduler", client.scheduler.address])
+    assert record(folder / "out")["n_iter"] == 80
+    return data, folder / "out"
+
+
+@contextmanager
+def fit_under_way(*arguments):
+    """A fit in a process group of its own, and the processes that it started."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [*COMMAND, "fit", *map(str, arguments)], start_new_session=True, **pipes
+    ) as process:
+        try:
+            assert any(line.startswith("iterating 3/") for line in process.stdout), process.stderr.read()
+            yield process, psutil.Process(process.pid).children(recursive=True)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def assert_all_end(processes):
+    """An ended orphan stays a zombie where nothing reaps it."""
+
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    for _ in range(300):
+        if not (processes := list(filter(runs, psutil.wait_procs(processes, timeout=0.1)[1]))):
+            return
+    pytest.fail(f"still running: {processes}")
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "workers"),
+    [
+        (signal.SIGKILL, os.killpg, 3),
+        (signal.SIGKILL, os.kill, 1),
+        (signal.SIGINT, os.killpg, 1),  # Ctrl-C
+        (signal.SIGTERM, os.kill, 1),
+        (signal.SIGTERM, os.killpg, 1),  # a batch system
+    ],
+)
+def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_path, number, send, workers):
+    data, expected = undisturbed
+    output = tmp_path / "out"
+    with fit_under_way(data, *LONG_FIT, "-o", output, "--workers", workers, "--resume") as (
+        process,
+        children,
+    ):
+        assert len(children) >= workers
+        send(process.pid, number)
+        process.wait(120)
+        assert_all_end(children)
+        if number != signal.SIGKILL:
+            Outcome(process.returncode, *process.communicate()).failed(1, number.name, "--resume")
+    assert [name for name in names_in(output) if not name.startswith(".")] == ["checkpoint.npz"]
+
+    on_cluster("fit", data, *LONG_FIT, "-o", output).refused("--resume")
+    on_cluster("fit", data, *LONG_FIT, "-o", output, "--resume", "-k", 61).refused("n_clusters", "60", "61")
+    out = on_cluster("fit", data, *LONG_FIT, "-o", output, "--resume").succeeded()
+    assert "seeding" not in out
+    assert number == signal.SIGKILL or "iterating 2/" not in out
+    assert names_in(output) == RESULTS
+    assert record(output)["resumed"]
+    assert contents(output / "labels.zarr") == contents(expected / "labels.zarr")
+    with np.load(output / "model.npz") as resumed, np.load(expected / "model.npz") as whole:
+        assert resumed["centers"].tobytes() == whole["centers"].tobytes()
+    inertias = [[step["inertia"] for step in record(each)["history"]] for each in (output, expected)]
+    assert inertias[0] == inertias[1]
+
+
+def test_a_complete_result_is_replaced_only_on_request(on_cluster, data, tmp_path):
+    fit = ("fit", data, "-o", "out", "-k")
+    on_cluster(*fit, 4, "--resume").succeeded()
+    (tmp_path / "out/notes.txt").write_text("mine")
+    before = contents(tmp_path / "out")
+
+    on_cluster(*fit, 4).refused("--overwrite")
+    assert "already holds" in on_cluster(*fit, 4, "--resume").succeeded()
+    assert "already holds" in on_cluster(*fit, 4, "--resume", "--overwrite").succeeded()
+    on_cluster(*fit, 5, "--resume").refused("n_clusters is 4, not 5", "--overwrite")
+    on_cluster(*fit, 5, "--overwrite", "--dry-run").succeeded()
+    zarr.open_array(data)[7] = np.nan
+    on_cluster(*fit, 4, "--resume").refused("has changed")
+    on_cluster(*fit, 4, "--overwrite").refused("row 7")
+    assert contents(tmp_path / "out") == before
+
+    on_cluster(
+        *fit, 5, "--overwrite", "--resume", "--nan-policy", "omit", "--label-format", "parquet"
+    ).succeeded()
+    assert names_in("out") == ["labels.parquet", "model.npz", "notes.txt", "report.html", "run.json"]
+    assert record("out")["parameters"]["n_clusters"] == 5
+
+
+def test_a_disk_that_fills_at_any_write_keeps_the_old_result(on_cluster, data, tmp_path, monkeypatch):
+    fit = ("fit", data, "-o", "out", "--seed", 0, "--max-iter", 1, "-k")
+    on_cluster(*fit, 2).succeeded()
+    before = contents(tmp_path / "out")
+    real_fsync = os.fsync
+
+    for room in itertools.count():
+        writes = itertools.count()
+
+        def fsync(descriptor, room=room, writes=writes):
+            if next(writes) >= room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            real_fsync(descriptor)
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        outcome = on_cluster(*fit, 3, "--overwrite")
+        if outcome.status == 0:
+            break
+        outcome.failed(1 if room else 2, "No space left")
+        after = contents(tmp_path / "out")
+        assert {path: content for path, content in after.items() if path.name != "checkpoint.npz"} == before
+    assert room >= 5  # a probe, the checkpoint, the model, the report and the record
+    assert names_in("out") == RESULTS
+    assert record("out")["parameters"]["n_clusters"] == 3
+
+
+def limit_file_size(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+def test_workers_that_cannot_write_labels_leave_only_the_checkpoint(on_cluster, client, data):
+    on_cluster("fit", data, "-k", 4, "--seed", 0, "-o", "whole").succeeded()
+    client.run(limit_file_size, 200)
+    try:
+        on_cluster("fit", data, "-k", 4, "--seed", 0, "-o", "out").failed(1, "File too large", "--resume")
+    finally:
+        client.run(limit_file_size, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+    assert names_in("out") == ["checkpoint.npz"]
+    assert (
+        "iterating" not in on_cluster("fit", data, "-k", 4, "--seed", 0, "-o", "out", "--resume").succeeded()
+    )
+    assert record("out")["inertia"] == record("whole")["inertia"]
