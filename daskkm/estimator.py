@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from daskkm.engine import current_client
 from daskkm.errors import InputError
 from daskkm.fitting import Parameters, Progress, fit, label, open_engine_for
-from daskkm.fitting.session import check_for, warn_of_zero_rows
+from daskkm.fitting.labelling import check_for, locating_bad_rows, warn_of_zero_rows
 from daskkm.passes.labelling import Distances, Labels, fill_labels, keep_labels
 from daskkm.protocols import OMITTED, center_dtype
 from daskkm.seeding import METHODS
@@ -148,17 +148,17 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """The index of each row's nearest centre: the lowest in a tie, and -1 for an omitted row."""
         model, dataset = self._model(), self._open_like_fitted(X)
         row_map = Labels(check_for(model, dataset), model.centers)
-        with open_engine_for(dataset, model, backend=self.backend) as engine:
+        with open_engine_for(dataset, model, backend=self.backend) as engine, locating_bad_rows(dataset):
             (labels,) = engine.map(row_map, _LABELS)
         if dataset.in_memory and model.metric == "cosine" and model.nan_policy == "raise":
-            warn_of_zero_rows(int((labels == OMITTED).sum()))
+            warn_of_zero_rows(int((labels == OMITTED).sum()), stacklevel=3)
         return dataset.shape_output(labels, "labels")
 
     def transform(self, X: Any) -> Any:
         """Each row's distance, not squared, to every centre. NaN for an omitted row."""
         model, dataset = self._model(), self._open_like_fitted(X)
         row_map = Distances(check_for(model, dataset), model.centers)
-        with open_engine_for(dataset, model, backend=self.backend) as engine:
+        with open_engine_for(dataset, model, backend=self.backend) as engine, locating_bad_rows(dataset):
             (distances,) = engine.map(row_map, [(center_dtype(engine.dtype), (len(model.centers),))])
         return dataset.shape_output(distances, "distances")
 

@@ -1,9 +1,10 @@
 """A whole fit or prediction on an open engine: what the estimator and the command line share."""
 
+from daskkm.fitting.driver import Fit, fit
+from daskkm.fitting.labelling import label
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import check_features, check_fit, open_engine_for
 from daskkm.fitting.progress import Progress
-from daskkm.fitting.session import Fit, fit, label
 
 __all__ = [
     "Fit",

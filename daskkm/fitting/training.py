@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +17,19 @@ from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.labelling import PreparedRows
 from daskkm.passes.steps import score
 from daskkm.passes.table import Table
-from daskkm.protocols import Array
 from daskkm.seeding import Streams, seed_centers
+from daskkm.storage import ArraySource
 
 # Restarts that find the same clusters in another order differ in inertia by rounding alone.
 _SAME_INERTIA = 1e-12
 
 
-def train(table: Table, parameters: Parameters, keeper: Keeper, tell: Listener, rows: Array | None) -> Run:
-    """Continue from the keeper's state to the best run. ``rows`` are the stored ones, if in memory."""
+def train(table: Table, parameters: Parameters, keeper: Keeper, tell: Listener, values: Any) -> Run:
+    """Continue from the keeper's state to the best run. ``values`` are what the table's engine reads."""
     while (state := keeper.state).restart < parameters.n_restarts:
         run = state.run
         if run is None:
-            run = Run(_initial_centers(table, parameters, Streams(state.seed, state.restart), tell, rows))
+            run = Run(_initial_centers(table, parameters, Streams(state.seed, state.restart), tell, values))
             # Unchecked data may yet be refused, and its checkpoint would then block the corrected data.
             if table.census is not None:
                 keeper.advance(replace(state, run=run), milestone=True)
@@ -54,7 +55,7 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    table: Table, parameters: Parameters, streams: Streams, tell: Listener, rows: Array | None
+    table: Table, parameters: Parameters, streams: Streams, tell: Listener, values: Any
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):
@@ -68,7 +69,9 @@ def _initial_centers(
         return seed_centers(table, init, streams, on_pass)
 
     table.measure()  # the user's function must not be the one to trip over a bad row
-    if rows is None or not table.preparation.is_identity:
+    if isinstance(values, ArraySource) and table.preparation.is_identity:
+        rows = values.read(0, values.shape[0])
+    else:
         outputs = [(table.center_dtype, (table.n_features,))]
         (rows,) = table.engine.map(PreparedRows(table.preparation), outputs)
     random_state = np.random.RandomState(streams.draw_seed("callable") % 2**32)

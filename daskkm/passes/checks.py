@@ -11,6 +11,19 @@ from daskkm.passes.base import HostPass, rows_of
 from daskkm.protocols import Backend, Block, Moments, Preparation
 
 
+class BadRowError(InputError):
+    """A row is not finite, and ``nan_policy`` is "raise"."""
+
+    def __init__(self, position: int, cause: str, place: str | None = None) -> None:
+        super().__init__(position, cause, place)
+        self.position, self.cause, self.place = position, cause, place
+
+    def __str__(self) -> str:
+        place = f" ({self.place})" if self.place else ""
+        remedy = 'nan_policy "omit" gives such rows the label -1'
+        return f"row {self.position} contains {self.cause}{place}; {remedy}"
+
+
 def refuse_overflow(*magnitudes: float) -> None:
     if not np.isfinite(magnitudes).all():
         raise InputError(
@@ -93,7 +106,7 @@ class Check(HostPass):
         """Whether a norm can overflow, which would turn its row into zeros without a trace."""
         return self.preparation.unit_norm and block.values.dtype == np.float64
 
-    def _bad_row(self, backend: Backend, block: Block, offset: int) -> InputError:
+    def _bad_row(self, backend: Backend, block: Block, offset: int) -> BadRowError:
         row = backend.gather(rows_of(block, Preparation()), np.array([offset], np.int64))
         if np.isnan(row).any():
             cause = "NaN"
@@ -103,6 +116,4 @@ class Check(HostPass):
             cause = f"the no-data value {self.preparation.nodata:g}"
         else:
             cause = "a value that overflows when standardised"
-        return InputError(
-            f'row {block.start + offset} contains {cause}; nan_policy "omit" gives such rows the label -1'
-        )
+        return BadRowError(block.start + offset, cause)

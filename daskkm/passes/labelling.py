@@ -105,7 +105,7 @@ class LabelRows(_AgainstCenters, HostPass):
 
     def apply(self, backend: Backend, context: Any, block: Block) -> Labelling:
         rows = rows_of(block, self.check.preparation)
-        assignment = backend.assign(rows, context)
+        assignment = backend.assign(rows, context, block.memo)
         labels, distances = backend.download(assignment.labels), backend.download(assignment.distances)
         n_finite = self._count_finite(backend, block, distances)
         if self.write is not None:

@@ -182,7 +182,7 @@ class FarthestRows(Pick):
 
     def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
         rows = rows_of(block, self.preparation)
-        distances = backend.download(backend.assign(rows, context).distances)
+        distances = backend.download(backend.assign(rows, context, block.memo).distances)
         weights = host_weights(backend, block)
         offsets = np.flatnonzero(distances > 0 if weights is None else (distances > 0) & (weights > 0))
         if len(offsets) > self.count:

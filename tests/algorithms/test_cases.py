@@ -170,7 +170,7 @@ def test_no_data_value():
     assert sorted_centers(model) == [1, 11]
     assert model.labels_.values.tolist() == model.predict(cube).values.tolist() == [[0, 0, -1], [1, -1, 1]]
     assert model.labels_.x.values.tolist() == [5, 6, 7]
-    with pytest.raises(InputError, match="row 2 contains the no-data value -9999"):
+    with pytest.raises(InputError, match=r"row 2 contains the no-data value -9999 \(y 0, x 2\)"):
         KMeans(2).fit(cube)
 
 

@@ -1,8 +1,11 @@
 """How often a fit reads a store that does not stay in memory."""
 
+import tracemalloc
+
 import dask.array as da
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from daskkm import KMeans
 from tests import oracle
@@ -87,3 +90,16 @@ def test_predict_reads_nothing_until_it_is_computed():
     rows = da.from_array(ROWS, chunks=(8000, 2)).map_blocks(never, meta=ROWS[:0])
     assert model.predict(rows).shape == (80_000,)
     assert model.transform(rows).shape == (80_000, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "cosine", "standardize": True}, {"sample_size": 1000}])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_fit_in_memory_makes_no_copy_of_the_rows(options, order):
+    rows = np.random.default_rng(0).random((32, 1_000_000), np.float32).T.copy(order)
+    model = KMeans(4, init="random", max_iter=1, backend="cpu", **options).fit(rows[:2000])  # compiles
+    with threadpool_limits(2):
+        tracemalloc.start()
+        model.fit(rows)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < rows.nbytes / 3

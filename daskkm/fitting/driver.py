@@ -1,0 +1,158 @@
+"""A fit from the first check to the last label."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from daskkm.engine import BaseEngine, open_engine
+from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
+from daskkm.fitting.parameters import Parameters
+from daskkm.fitting.planning import check_fit, reserve_bytes
+from daskkm.fitting.progress import Listener, Progress, ignore
+from daskkm.fitting.state import Keeper, State, identity_of
+from daskkm.fitting.subsample import draw_sample
+from daskkm.fitting.training import train
+from daskkm.lloyd import Run
+from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
+from daskkm.passes.sampling import Sample
+from daskkm.passes.steps import score
+from daskkm.passes.table import Table
+from daskkm.protocols import Preparation
+from daskkm.storage import ArraySource, Dataset, Location
+from daskkm.storage.location import PathLike
+from daskkm.storage.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    model: Model
+    labelling: Labelling
+    seed: int
+    resumed: bool
+
+
+def fit(
+    engine: BaseEngine,
+    dataset: Dataset,
+    parameters: Parameters,
+    *,
+    checkpoint: PathLike | None = None,
+    on_progress: Listener | None = None,
+    write: Writer | None = None,
+    observer: Observer | None = None,
+) -> Fit:
+    """Fit, and score all rows against the result.
+
+    The scoring pass hands each block's labels to ``write`` and ``observer``. The ``checkpoint`` is
+    resumed from if it exists, and is left for the caller to remove.
+    """
+    check_fit(engine, parameters)
+    tell = on_progress or ignore
+    keeper = _keeper(engine, dataset, parameters, checkpoint)
+    with locating_bad_rows(dataset), keeper.saving_on_failure():
+        table, run = _find_centers(engine, dataset, parameters, keeper, tell)
+        tell(Progress("labelling"))
+        if write is None and observer is None:
+            labelling = _score_only(table, run)
+        else:
+            labelling = engine.reduce(LabelRows(table.check, run.centers, write, observer))
+    warn_of_zero_rows(labelling.n_zero_rows)
+    _warn_of_empty_clusters(labelling.sizes)
+
+    model = Model(
+        centers=run.centers,
+        sizes=labelling.sizes,
+        inertia=float(labelling.inertia),
+        converged=run.converged,
+        history=list(run.history),
+        parameters=parameters.to_json() | {"seed": keeper.state.seed},
+        offset=table.preparation.offset,
+        scale=table.preparation.scale,
+        feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
+    )
+    return Fit(model, labelling, keeper.state.seed, keeper.resumed)
+
+
+def _keeper(
+    engine: BaseEngine, dataset: Dataset, parameters: Parameters, checkpoint: PathLike | None
+) -> Keeper:
+    # Without a seed, NumPy's global generator gives one, as in scikit-learn.
+    seed = int(np.random.randint(2**31)) if parameters.seed is None else parameters.seed
+    shape = (parameters.n_clusters, engine.shape[1])
+    if checkpoint is None:
+        return Keeper(State(seed), None, {}, shape)
+    return Keeper(State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape)
+
+
+def _find_centers(
+    engine: BaseEngine, dataset: Dataset, parameters: Parameters, keeper: Keeper, tell: Listener
+) -> tuple[Table, Run]:
+    """All rows as they are clustered, and the best run."""
+    stored = _table(engine, Preparation(dataset.nodata), parameters)
+    sample = None
+    if (n_sampled := parameters.sample_rows(engine.shape[0])) is not None:
+        tell(Progress("sampling"))
+        sample = draw_sample(stored, n_sampled, keeper.state.seed)
+
+    preparation = Preparation(dataset.nodata, unit_norm=parameters.metric == "cosine")
+    if parameters.standardize:
+        tell(Progress("checking"))
+        statistics = stored.measure()
+        preparation = replace(preparation, offset=statistics.mean, scale=statistics.scales)
+    table = _table(engine, preparation, parameters)
+
+    if sample is None:
+        return table, train(table, parameters, keeper, tell, dataset.values)
+    table.census = stored.census
+    return table, _train_on_sample(sample, table, parameters, keeper, tell)
+
+
+def _train_on_sample(
+    sample: Sample, whole: Table, parameters: Parameters, keeper: Keeper, tell: Listener
+) -> Run:
+    values = ArraySource(sample.rows)
+    preparation = replace(whole.preparation, nodata=None)  # no such row was drawn
+    with open_engine(
+        values,
+        None if (sample.weights == 1).all() else ArraySource(sample.weights),
+        backend=whole.engine.backend_name,
+        n_clusters=parameters.n_clusters,
+        transient=not preparation.is_identity,
+        reserve_bytes=reserve_bytes(replace(parameters, sample_size=None), *values.shape, values.dtype),
+    ) as engine:
+        run = train(_table(engine, preparation, parameters, "the sample"), parameters, keeper, tell, values)
+    return replace(run, score=None)  # that was the sample's
+
+
+def _table(
+    engine: BaseEngine, preparation: Preparation, parameters: Parameters, name: str = "the data"
+) -> Table:
+    omit = parameters.nan_policy == "omit"
+    return Table(
+        engine, preparation, parameters.n_clusters, omit=omit, needs_variance=parameters.tol > 0, name=name
+    )
+
+
+def _score_only(table: Table, run: Run) -> Labelling:
+    """When nobody wants the labels, none leaves the back end, and often no pass is needed."""
+    final = run.score if run.score is not None and table.census is not None else score(table, run.centers)
+    assert table.census is not None
+    n_labelled = int(final.sizes.sum())
+    n_omitted, n_zero_rows = table.engine.shape[0] - n_labelled, table.census.n_finite - n_labelled
+    return Labelling(final.inertia, final.sizes, n_omitted, n_zero_rows, [])
+
+
+def _warn_of_empty_clusters(sizes: np.ndarray) -> None:
+    if sizes.all():
+        return
+    # Slow to import, and the command line needs nothing else of it.
+    from sklearn.exceptions import ConvergenceWarning
+
+    message = (
+        f"Number of distinct clusters ({np.count_nonzero(sizes)}) is smaller than n_clusters "
+        f"({len(sizes)}): the data may have too few distinct rows"
+    )
+    warnings.warn(message, ConvergenceWarning, stacklevel=4)

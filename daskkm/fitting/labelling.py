@@ -1,0 +1,59 @@
+"""Labelling by a fitted model, and what users are told of rows that get no label."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from daskkm.fitting.parameters import require_choice
+from daskkm.fitting.planning import check_features
+from daskkm.fitting.progress import Listener, Progress, ignore
+from daskkm.passes.checks import BadRowError, Check
+from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
+from daskkm.protocols import Engine, Preparation
+from daskkm.storage import Dataset
+from daskkm.storage.model import NAN_POLICIES, Model
+
+
+def label(
+    engine: Engine,
+    dataset: Dataset,
+    model: Model,
+    *,
+    write: Writer | None = None,
+    observer: Observer | None = None,
+    nan_policy: str | None = None,
+    on_progress: Listener | None = None,
+) -> Labelling:
+    """Check, label and score all rows in one read."""
+    check_features(model, engine.shape[1], dataset.feature_names)
+    job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer)
+    (on_progress or ignore)(Progress("labelling"))
+    with locating_bad_rows(dataset):
+        labelling = engine.reduce(job)
+    warn_of_zero_rows(labelling.n_zero_rows)
+    return labelling
+
+
+def check_for(model: Model, dataset: Dataset, nan_policy: str | None = None) -> Check:
+    """How the model prepares and checks the rows of this data set."""
+    nan_policy = model.nan_policy if nan_policy is None else nan_policy
+    require_choice("nan_policy", nan_policy, NAN_POLICIES)
+    preparation = Preparation(dataset.nodata, model.offset, model.scale, model.metric == "cosine")
+    return Check(preparation, nan_policy == "omit")
+
+
+@contextmanager
+def locating_bad_rows(dataset: Dataset) -> Iterator[None]:
+    """Add the shard or the pixel, which a pass does not know, to its error."""
+    try:
+        yield
+    except BadRowError as error:
+        raise BadRowError(error.position, error.cause, dataset.locate(error.position)) from None
+
+
+def warn_of_zero_rows(count: int, stacklevel: int = 4) -> None:
+    if count:
+        message = f'{count} zero row(s) have no direction for metric "cosine", and get the label -1'
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
