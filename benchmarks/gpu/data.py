@@ -17,7 +17,7 @@ def given_start(name, rows):
 
 
 def drawn_on_device(name):
-    """Rows of the workload's shape and distribution from CuPy's generator, which is quick, and their start."""
+    """Rows of the workload's shape and distribution from CuPy's quick generator, and their start."""
     workload = GPU_WORKLOADS[name]
     rng = cupy.random.default_rng(workload.seed)
     rows = cupy.empty(

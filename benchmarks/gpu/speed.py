@@ -94,9 +94,7 @@ def main():
         entrants = contestants()
     ceilings = measure_ceilings()
     print(f"{Device().name}: copies {ceilings[0] / 1e9:.0f} GB/s, float16 {ceilings[1] / 1e12:.0f} TFLOP/s\n")
-    print(
-        "| Workload | | Iteration, ms | 12 iterations, ms | Memory, MB | Wrong labels | Rechecked | Floor, ms |"
-    )
+    print("| Workload | | Iteration, ms | Fit, ms | Memory, MB | Wrong labels | Rechecked | Floor, ms |")
     print("|---" * 8 + "|")
     results, seeded, faults = [], [], []
     for name in names:

@@ -62,8 +62,8 @@ def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
     n_left, n_right = len(left.peaks), len(right.peaks)
     peaks = launcher.device.empty(n_left + n_right, np.float64)
     launcher.kernel("partials.cu", "merge_partials")(
-        ceil_div(max(len(left.words), len(peaks)), THREADS), THREADS, left.words, right.words, len(left.words),
-        left.n_centers, left.peaks, n_left, right.peaks, n_right, peaks,
+        ceil_div(max(len(left.words), len(peaks)), THREADS), THREADS, left.words, right.words,
+        len(left.words), left.n_centers, left.peaks, n_left, right.peaks, n_right, peaks,
     )  # fmt: skip
     return Partial(left.words, peaks, left.n_centers)
 

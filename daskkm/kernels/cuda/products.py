@@ -152,8 +152,8 @@ class ProductLabeller:
             1, THREADS, self._centers, self._n_centers, self._n_features, frame, extremes
         )
         self._launcher.kernel("operands.cu", "make_operands", real, real, HALVES=int(self._fused))(
-            ceil_div(8 * padded, THREADS), THREADS, self._centers, self._n_centers, self._n_features, None, None,
-            frame, height, operands, None, biases, extremes,
+            ceil_div(8 * padded, THREADS), THREADS, self._centers, self._n_centers, self._n_features,
+            None, None, frame, height, operands, None, biases, extremes,
         )  # fmt: skip
         return CenterOperands(self._fused, frame, extremes, operands, biases)
 
@@ -164,8 +164,8 @@ class ProductLabeller:
         grid = ceil_div(8 * round_up(count, height), THREADS)
         real = self._centers.dtype
         self._launcher.kernel("operands.cu", "make_operands", rows.dtype, real, HALVES=int(self._fused))(
-            grid if listed is None else self._launcher.strided_grid(grid), THREADS, rows, count, self._n_features,
-            listed, n_listed, self._prepared.frame, height, operands, terms, None, None,
+            grid if listed is None else self._launcher.strided_grid(grid), THREADS, rows, count,
+            self._n_features, listed, n_listed, self._prepared.frame, height, operands, terms, None, None,
         )  # fmt: skip
 
     def _score(

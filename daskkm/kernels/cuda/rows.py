@@ -66,8 +66,8 @@ def pairwise(launcher: Launcher, rows: Array, centers: Array) -> Array:
     distances = launcher.device.empty((len(rows), len(centers)), center_dtype(rows.dtype))
     outputs = (distances, None) if distances.dtype == np.float32 else (None, distances)
     launcher.kernel("tiles.cu", "pairwise", rows.dtype, centers.dtype)(
-        ceil_div(len(rows), TILE_SIDE) * ceil_div(len(centers), TILE_SIDE), THREADS, rows, *rows.shape, centers,
-        len(centers), *outputs,
+        ceil_div(len(rows), TILE_SIDE) * ceil_div(len(centers), TILE_SIDE), THREADS, rows, *rows.shape,
+        centers, len(centers), *outputs,
     )  # fmt: skip
     return distances
 

@@ -29,8 +29,8 @@ def draw(
     keys, histogram = device.empty(n_rows, np.float64), device.zeros(KEY_BINS, np.int32)
     signed_seed = (int(seed) + 2**63) % 2**64 - 2**63
     launcher.kernel("draw.cu", "draw_keys")(
-        ceil_div(n_rows, THREADS), THREADS, distances, weights, n_rows, signed_seed, int(first_row), float(ceiling),
-        keys, histogram,
+        ceil_div(n_rows, THREADS), THREADS, distances, weights, n_rows, signed_seed, int(first_row),
+        float(ceiling), keys, histogram,
     )  # fmt: skip
     running = np.cumsum(device.to_host(histogram))
     last_bin = min(int(np.searchsorted(running, count)), KEY_BINS - 1)

@@ -18,7 +18,7 @@ SPARE_BUFFERS = 2  # reusing the buffer just released would make the copy wait f
 
 
 class Uploads:
-    """A ring of device buffers. Each comes back with a mark in the kernels' queue that its next copy awaits."""
+    """A ring of device buffers. Each comes back with a mark in the kernels' queue for its next copy."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

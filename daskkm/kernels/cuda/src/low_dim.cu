@@ -6,9 +6,9 @@ constexpr int THREAD_ROWS = 2;
 constexpr int GROUP = 8;
 constexpr int STAGED_CENTERS = 256;
 
-KERNEL(THREADS) label_low_dim(const Stored* __restrict__ rows, i64 n_rows, const Real* __restrict__ centers,
-                              i64 n_centers, double relative_error, double absolute_error, int* labels,
-                              int* for_scan, int* counters) {
+KERNEL(THREADS, 3) label_low_dim(const Stored* __restrict__ rows, i64 n_rows, const Real* __restrict__ centers,
+                                 i64 n_centers, double relative_error, double absolute_error, int* labels,
+                                 int* for_scan, int* counters) {
   __shared__ Packet<Real, GROUP> staged[STAGED_CENTERS / GROUP][FEATURES];
   const i64 first_row = (i64)blockIdx.x * THREADS * THREAD_ROWS + threadIdx.x;
 

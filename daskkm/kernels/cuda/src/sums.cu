@@ -8,10 +8,10 @@ constexpr int BATCH = 8;
 
 // `spans` (cluster, 2) starts at zero and gets the number of a cluster's runs and the end of them.
 // `carried` holds a row's distance from one panel of features to the next.
-KERNEL(THREADS) sum_runs(const Stored* __restrict__ rows, const double* __restrict__ weights, i64 n_rows,
-                         i64 n_features, const Real* __restrict__ centers, i64 n_centers,
-                         const int* __restrict__ sorted_labels, const int* __restrict__ order, i64 run_rows,
-                         double* carried, double* __restrict__ slots, int* spans, double* tallies) {
+KERNEL(THREADS, 3) sum_runs(const Stored* __restrict__ rows, const double* __restrict__ weights, i64 n_rows,
+                            i64 n_features, const Real* __restrict__ centers, i64 n_centers,
+                            const int* __restrict__ sorted_labels, const int* __restrict__ order, i64 run_rows,
+                            double* carried, double* __restrict__ slots, int* spans, double* tallies) {
   const int run = (int)(thread_index() / 32), lane = lane_index(), none = (int)n_centers;
   const i64 first = run * run_rows, end = min(n_rows, first + run_rows);
   if (first >= n_rows) return;
