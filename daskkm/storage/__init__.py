@@ -2,7 +2,7 @@
 
 from daskkm.storage.arrays import ArraySource
 from daskkm.storage.dataset import Dataset, open_data
-from daskkm.storage.labels import LabelWriter, check_label_format, create_label_writer, read_label_map
+from daskkm.storage.labels import LabelWriter, check_label_format, create_label_writer
 from daskkm.storage.location import Location, redact, write_atomic
 from daskkm.storage.output import OutputFolder
 from daskkm.storage.table import Absent
@@ -17,7 +17,6 @@ __all__ = [
     "check_label_format",
     "create_label_writer",
     "open_data",
-    "read_label_map",
     "redact",
     "write_atomic",
 ]

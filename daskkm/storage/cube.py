@@ -59,11 +59,8 @@ def with_coordinates(table: Table, array: Any) -> Table:
     """Give the table's cube those coordinates of a DataArray that do not run along the features."""
     if table.cube is None:
         return table
-    coords = {
-        str(name): coordinate.variable
-        for name, coordinate in array.coords.items()
-        if set(coordinate.dims) <= set(table.cube.dims)
-    }
+    foreign = [name for name, values in array.coords.items() if not set(values.dims) <= set(table.cube.dims)]
+    coords = array.coords.to_dataset().drop_vars(foreign).coords
     mapping = _grid_mapping(array)
     return replace(
         table, cube=replace(table.cube, coords=coords, grid_mapping=mapping if mapping in coords else None)

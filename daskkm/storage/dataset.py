@@ -76,9 +76,11 @@ class Dataset(Table):
 
     def _with(self, role: str, data: Any, storage_options: Mapping[str, Any] | None) -> Dataset:
         n_rows, locations = self.values.shape[0], self.locations
+        cube_shape = None if self.cube is None else self.cube.shape
         if isinstance(data, str) and self.names and not path_exists(Location(data, storage_options)):
             raise InputError(
-                f"the {role} {data!r} are neither a path nor in {self.description}, which has {listed(self.names)}"
+                f"the {role} {data!r} are neither a path nor in {self.description}, "
+                f"which has {listed(self.names)}"
             )
         if isinstance(data, Real) and role == "weights":
             if np.isnan(n_rows):
@@ -92,8 +94,11 @@ class Dataset(Table):
                 raise InputError(
                     f"{stored.description} must hold one number for each row, to serve as {role}"
                 )
+            shape = getattr(column, "row_shape", column.shape)
+            if shape[1:] not in ((), (1,)) and shape != cube_shape:
+                raise InputError(f"the {role} have shape {shape}, but the rows {cube_shape or (n_rows,)}")
         else:
-            column = per_row_array(data, role, self.cube and self.cube.shape)
+            column = per_row_array(data, role, cube_shape)
         if column.shape[0] != n_rows and not np.isnan(column.shape[0] + n_rows):
             raise InputError(f"there are {column.shape[0]} {role} for {n_rows} rows")
         return replace(self, locations=locations, **{role: column})

@@ -42,7 +42,7 @@ class Layer:
 
     grid: Grid
     axes: Shape  # for each axis of the grid, its place among the row axes; -1 for the features
-    decoding: Decoding = Decoding()
+    decoding: Decoding
 
     @property
     def width(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,8 @@ class _Handle:
         self._lock = threading.Lock()
         self._open = ExitStack()
         self._nodes: dict[str, Any] = {}
+        # This also runs at exit: HDF5 would crash closing a Python file after the interpreter has gone.
+        weakref.finalize(self, self._open.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Handle, (self._files, self._cache_bytes)
@@ -53,8 +56,6 @@ class _Handle:
         with self._lock:
             self._nodes.clear()
             self._open.close()
-
-    __del__ = close
 
 
 class Hdf5Grid:

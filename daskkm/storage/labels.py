@@ -11,7 +11,7 @@ from daskkm.errors import InputError, StoreError
 from daskkm.protocols import OMITTED, center_dtype
 from daskkm.storage.arrays import is_dask
 from daskkm.storage.layout import boxes, edges_of, shape_of
-from daskkm.storage.location import Location, PathLike, write_file
+from daskkm.storage.location import Location, PathLike, remove_temporaries, write_file
 from daskkm.storage.parquet_cursor import arrow
 from daskkm.storage.table import Cube, Table, require
 
@@ -51,12 +51,9 @@ class LabelWriter:
         """Check that every block has arrived, and that the ids are still those that were opened."""
         if self._ids is not None:
             self._ids.fingerprint()
-        written = set()
-        for entry in self.location.listing():
-            if entry.key.endswith(".tmp"):  # from a worker that was killed while it wrote
-                (self.location / entry.key).remove()
-            elif entry.size:
-                written.add(entry.key)
+        for folder in {key.rpartition("/")[0] for key in self._keys(0)}:
+            remove_temporaries(self.location / folder)
+        written = {entry.key for entry in self.location.listing() if entry.size}
         for index in range(len(self._edges) - 1):
             if not written.issuperset(self._keys(index)):
                 start, stop = self._edges[index : index + 2]
@@ -112,11 +109,12 @@ class ZarrLabelWriter(LabelWriter):
 
     def _create(self, cube: Cube) -> None:
         import zarr
+        from zarr.codecs import ZstdCodec
 
         store = self.location.zarr_store(read_only=False)
-        coords = {name: values for name, values in cube.coords.items() if name not in self._types}
+        coords = [name for name in cube.coords if name not in self._types]
         if coords:
-            _write_coordinates(store, coords)
+            _write_coordinates(store, cube, coords)
         group = zarr.open_group(store, mode="a", zarr_format=3)
         group.attrs.put({"daskkm_format": FORMAT_VERSION})
         attributes: dict[str, Any] = {}
@@ -131,7 +129,7 @@ class ZarrLabelWriter(LabelWriter):
                 chunks=self._chunks,
                 dtype="variable_length_bytes" if dtype is bytes else dtype,
                 fill_value={"labels": OMITTED, "distances": np.nan}.get(name),
-                compressors=zarr.codecs.ZstdCodec(level=_ZSTD_LEVEL, checksum=True),
+                compressors=ZstdCodec(level=_ZSTD_LEVEL, checksum=True),
                 # Keys without folders: a late write from a lost worker then cannot make any.
                 chunk_key_encoding={"name": "default", "separator": "."},
                 dimension_names=cube.dims,
@@ -160,10 +158,10 @@ class ZarrLabelWriter(LabelWriter):
         return chunks
 
 
-def _write_coordinates(store: Any, coords: dict[str, Any]) -> None:
+def _write_coordinates(store: Any, cube: Cube, names: list[str]) -> None:
     xarray = require("xarray", "xarray", "writing a cube's coordinates")
     # The input's codecs may belong to the other Zarr format, and its chunks need not be regular.
-    dataset = xarray.Dataset(coords=coords).drop_encoding()
+    dataset = xarray.Dataset(coords=cube.coords).drop_vars(set(cube.coords) - set(names)).drop_encoding()
     for name, values in list(dataset.coords.items()):
         if values.dtype == object:
             dataset.coords[name] = values.variable.compute()  # xarray must see text to know its type
@@ -187,23 +185,3 @@ def create_label_writer(
     check_label_format(format)
     kind = ZarrLabelWriter if format == "zarr" else ParquetLabelWriter
     return kind(Location(folder) / f"labels.{format}", dataset, edges)
-
-
-def read_label_map(path: PathLike, max_side: int = 512) -> np.ndarray:
-    """Every n-th label along a cube's last two dimensions, at the first place of any others."""
-    import zarr
-
-    location = Location(path)
-    with location.guard():
-        labels = zarr.open_array(location.zarr_store(), path="labels", mode="r")
-        if labels.ndim < 2:
-            raise InputError(f"{location} holds the labels of a table, which have no map")
-        height, width = labels.shape[-2:]
-        step, first = -(-max(height, width) // max_side), (0,) * (labels.ndim - 2)
-        # One band of chunks at a time, or zarr-python would hold many.
-        band = step * max(1, labels.chunks[-2] // step)
-        strips = [
-            labels[(*first, slice(top, top + band, step), slice(0, width, step))]
-            for top in range(0, height, band)
-        ]
-    return np.concatenate(strips)

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple, TypeAlias
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/|//)\S*|[^\s/]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?([^\s'\"]*=[^\s'\"]*)")
 _SHORTEST_SECRET = 4
+_TEMPORARY = ".daskkm-writing-"
 
 
 def redact(text: str) -> str:
@@ -51,7 +53,9 @@ class Location:
         text = os.fspath(path)
         if not text:
             raise InputError("the path is empty")
-        text = text.removeprefix("file://")
+        if text.startswith("file://"):
+            text = text.removeprefix("file://")
+            text = text if os.path.exists(text) else unquote(text)
         self.is_local = not _URL.match(text)
         self.path = os.path.abspath(os.path.expanduser(text)) if self.is_local else text.rstrip("/")
         self.options = dict(storage_options or {})
@@ -280,7 +284,7 @@ def write_file(target: Location, data: bytes) -> None:
         with target.filesystem() as (fs, path):
             fs.pipe_file(path, data)  # an object appears whole or not at all
         return
-    temporary = target.parent / f".daskkm-{uuid.uuid4().hex}.tmp"
+    temporary = target.parent / f"{_TEMPORARY}{uuid.uuid4().hex}"
     try:
         with open(temporary.path, "xb") as file:
             file.write(data)
@@ -292,6 +296,13 @@ def write_file(target: Location, data: bytes) -> None:
     finally:
         with suppress(OSError):
             os.unlink(temporary.path)
+
+
+def remove_temporaries(folder: Location) -> None:
+    """Delete what a process left that was killed in ``write_file``."""
+    for name in folder.names() if folder.is_local else ():
+        if name.startswith(_TEMPORARY):
+            (folder / name).remove()
 
 
 class _RangeReader(io.RawIOBase):

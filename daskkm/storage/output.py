@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from daskkm.errors import InputError
-from daskkm.storage.location import Location, PathLike, write_file
+from daskkm.storage.location import Location, PathLike, remove_temporaries, write_file
 
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.npz"
@@ -67,7 +67,7 @@ class OutputFolder:
             return
         if CHECKPOINT in names:
             raise InputError(
-                f"{self.location} holds an unfinished fit; pass --resume to go on, or --overwrite to start again"
+                f"{self.location} holds an unfinished fit; pass --resume to go on, or --overwrite to restart"
             )
         if visible:
             raise InputError(
@@ -86,6 +86,7 @@ class OutputFolder:
             for name in self._staging.names():
                 if name != RECORD:
                     (self._staging / name).remove()
+            remove_temporaries(self.location)
             probe = self._staging / "probe"
             write_file(probe, b"")
             probe.remove()
@@ -100,7 +101,7 @@ class OutputFolder:
         staged = self._staging.names()
         # All that needs space is written before anything old is touched.
         write_file(self._staging / RECORD, record)
-        had_result = self.is_complete
+        had_result = self.is_complete or RECORD in staged
         (self._staging / _REPLACED).make_folder()
         (self.location / RECORD).remove()
         self._sync()

@@ -51,7 +51,7 @@ class _Column:
 class _Footer(NamedTuple):
     n_rows: int
     columns: dict[str, _Column]
-    index: list[str]  # the columns that pandas made of its index
+    pandas_index: list[str]
     nbytes: int
 
 
@@ -126,7 +126,7 @@ class ParquetSource(ShardSource):
             n_rows, width = len(array), 1
         if array.null_count and (self._role != "features" or not arrow().types.is_floating(array.type)):
             raise refuse(_first_null(array) // width, "has a null")
-        return array.to_numpy(zero_copy_only=False).reshape(n_rows, width)
+        return _values(array).reshape(n_rows, width)
 
     def read_overhead_bytes(self, rows: int) -> int:
         batch = max(_BATCH_VALUES, self.shape[1]) * _BYTES_PER_BATCH_VALUE
@@ -151,7 +151,15 @@ def _first_null(array: Any) -> int:
 def _list_lengths(array: Any) -> np.ndarray:
     if hasattr(array.type, "list_size"):
         return np.full(len(array), array.type.list_size)
-    return array.value_lengths().to_numpy()
+    return np.diff(_values(array.offsets))
+
+
+def _values(array: Any) -> np.ndarray:
+    """Plain numbers are viewed in place: ``to_numpy`` would load pandas, at 50 MB a worker."""
+    dtype = _numpy_type(array.type)
+    if dtype is None or dtype.hasobject or array.null_count or arrow().types.is_boolean(array.type):
+        return array.to_numpy(zero_copy_only=False)
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)
 
 
 def _numpy_type(kind: Any) -> np.dtype | None:
@@ -205,7 +213,8 @@ def _choose_features(footer: _Footer, selection: Selection, ids: str | None, sub
     usable = [
         name
         for name, column in footer.columns.items()
-        if name not in (selection.weights, ids, *footer.index) and (column.is_numeric or selection.per_row)
+        if name not in (selection.weights, ids, *footer.pandas_index)
+        and (column.is_numeric or selection.per_row)
     ]
     lists = [name for name in usable if footer.columns[name].is_list]
     if len(lists or usable) == 1:
@@ -226,7 +235,9 @@ def _choose_features(footer: _Footer, selection: Selection, ids: str | None, sub
 
 def _default_ids(footer: _Footer, selection: Selection) -> str | None:
     """A column called id, or else a named pandas index."""
-    named_index = [name for name in footer.index if len(footer.index) == 1 and not name.startswith("__")]
+    named_index = [
+        name for name in footer.pandas_index if len(footer.pandas_index) == 1 and not name.startswith("__")
+    ]
     for name in (*ID_NAMES, *named_index):
         column = footer.columns.get(name)
         if column and column.dtype is not None and not column.is_list and not selection.per_row:

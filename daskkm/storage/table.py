@@ -5,17 +5,14 @@ from __future__ import annotations
 import hashlib
 import importlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.storage.location import Location
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 ID_NAMES = ("id", "ids")
 _MOST_NAMES_LISTED = 30
@@ -48,7 +45,7 @@ class Cube:
 
     dims: tuple[str, ...]
     shape: tuple[int, ...]
-    coords: Mapping[str, Any] = field(default_factory=dict, repr=False)  # xarray Variables
+    coords: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as xarray takes them
     grid_mapping: str | None = None
 
 
@@ -123,6 +120,8 @@ def check_table_shape(shape: tuple[int, ...], subject: str) -> None:
     if len(shape) != 2:
         hint = ". Reshape your data: x.reshape(-1, 1) is one feature" if len(shape) == 1 else ""
         raise InputError(f"{subject} must be 2-D (rows × features), but has shape {shape}{hint}")
+    if np.isnan(shape[1]):
+        raise InputError(f"{subject} has an unknown number of features; call its compute_chunk_sizes()")
     for length, unit in zip(shape, ("sample", "feature"), strict=True):
         if length == 0:
             raise InputError(f"{subject} has 0 {unit}(s) (shape={shape}) while a minimum of 1 is required.")

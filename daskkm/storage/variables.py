@@ -173,7 +173,11 @@ class Variables:
             axes: Shape = (*range(len(shape)), -1)
         else:
             axes = self._axes(name, dims, shape)
-        decoding = Decoding() if text else Decoding.declared(variable.attrs, variable.dtype, None)
+        decoding = (
+            Decoding()
+            if text and not is_numeric(variable.dtype)
+            else Decoding.declared(variable.attrs, variable.dtype, None)
+        )
         rows = _rows([variable.load()], [axes], [decoding if decoding.is_packed else Decoding()], text)
         return rows[:, 0] if is_dask(rows) else rows
 

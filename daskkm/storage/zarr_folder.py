@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from daskkm.errors import InputError
 from daskkm.storage.location import Allocate, Entry, Location
 
 
@@ -31,6 +32,8 @@ class StoreFolder:
     is_http = False
 
     def __init__(self, store: Any, path: str) -> None:
+        if getattr(store, "mode", "r") != "r":  # a worker would open it in that mode too, and so empty it
+            raise InputError(f"{store} is open for writing; close it and pass its path")
         self._store = store
         self._prefix = f"{path}/" if path else ""
 

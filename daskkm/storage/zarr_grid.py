@@ -110,7 +110,7 @@ class ZarrGrid:
     def survey(self) -> Absent:
         present = np.ones(self._file_counts, bool)
         if self._present is not None:
-            present.flat = np.unpackbits(self._present, count=present.size, bitorder="little")
+            present.flat[:] = np.unpackbits(self._present, count=present.size, bitorder="little")
         if self._codec.sharding is not None:
             files = [tuple(file) for file in np.argwhere(present).tolist()]
             held = for_each(lambda file: self._index(file)[..., 0] >= 0, files, self._requests())

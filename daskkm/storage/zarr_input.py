@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from daskkm.storage.zarr_folder import StoreFolder, location_of
 from daskkm.storage.zarr_grid import ZarrGrid
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
-_BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError)
+_BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError, BadZipFile)
 _DIMENSIONS_V2 = "_ARRAY_DIMENSIONS"
 
 
@@ -79,10 +80,10 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
         return table
     xarray = require("xarray", "xarray", f"the coordinates of the cube {subject}")
     group, _, leaf = arrays[names[0]].path.rpartition("/")
-    unnamed = [
+    unnamed = [  # xarray refuses a group that has any such array
         array.basename
         for array in arrays.values()
-        if array.path.rpartition("/")[0] == group and not _dims(array)
+        if array.path.rpartition("/")[0] == group and array.ndim and not _dims(array)
     ]
     try:
         cube = xarray.open_zarr(
@@ -91,7 +92,7 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
             chunks={},
             consolidated=bool(root and root.is_http),
             decode_coords="all",
-            drop_variables=[name for name in unnamed if arrays.get(name) is None or arrays[name].shape],
+            drop_variables=unnamed,
         )[leaf]
     except (KeyError, ValueError) as error:
         raise InputError(f"xarray cannot read the coordinates of {subject}: {one_line(error)}") from None

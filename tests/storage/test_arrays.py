@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import zarr
 
 from daskkm.errors import InputError
 from daskkm.storage import ArraySource, open_data
@@ -127,6 +129,7 @@ def test_a_dask_array_passes_through_without_being_computed():
         (X[None], {}, r"must be 2-D .* \(1, 100, 6\)"),
         (X[:0], {}, "0 sample"),
         (X[:, :0], {}, "0 feature"),
+        (da.from_array(X)[:, da.from_array(X[0]) > 50], {}, "unknown number of features"),
         (None, {}, "must be 2-D"),
         (X.astype(complex), {}, "Complex"),
         (X.astype(str), {}, "needs integers"),
@@ -161,10 +164,6 @@ def test_nodata_is_rounded_as_the_array_rounded_it():
 
 
 def test_a_worker_reads_plain_zarr_without_any_heavy_import(tmp_path):
-    import pickle
-
-    import zarr
-
     zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(10, 6))
     script = """
 import pickle, sys

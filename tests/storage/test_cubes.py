@@ -144,3 +144,14 @@ def test_a_stored_cube_names_the_xarray_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "xarray", None)
     with pytest.raises(InputError, match=r"daskkm\[xarray\]"):
         open_data(tmp_path / "x.zarr")
+
+
+def test_labels_of_a_stacked_cube_can_be_unstacked():
+    dataset = open_data(CUBE.stack(pixel=("y", "x")))
+    labels = dataset.shape_output(rows_of(dataset)[:, 0], "labels")
+    xr.testing.assert_equal(labels.unstack().reindex_like(CUBE), CUBE.isel(band=0, drop=True))
+
+
+def test_stored_weights_of_another_shape_are_refused():
+    with pytest.raises(InputError, match=r"weights have shape \(7, 9\), but the rows \(9, 7\)"):
+        open_data(CUBE, weights=zarr.create_array({}, data=np.ones((7, 9))))

@@ -1,8 +1,11 @@
 import os
+import subprocess
+import sys
 
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 
 from daskkm.errors import InputError, StoreError
 from daskkm.storage import open_data
@@ -74,8 +77,6 @@ def test_a_virtual_dataset_is_refused(tmp_path):
 
 
 def test_dimension_scales_make_a_cube(tmp_path):
-    import xarray as xr
-
     cube = image_cube("int16")
     with h5py.File(tmp_path / "x.nc", "w") as file:
         file["scene"], file["crs"] = cube.values, 0
@@ -95,3 +96,14 @@ def test_dimension_scales_make_a_cube(tmp_path):
     ):
         assert labels.y.values.tolist() == cube.y.values.tolist()
         assert (labels.y.units, labels.grid_mapping) == ("m", "crs")
+
+
+def test_a_process_ends_cleanly_with_the_file_still_open(tmp_path):
+    script = """
+import ctypes, sys
+from daskkm.storage import open_data
+source = open_data(sys.argv[1]).values
+source.read(0, 1)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(source))  # never freed, as by a daemon thread
+"""
+    assert subprocess.run([sys.executable, "-c", script, save(tmp_path / "x.h5")]).returncode == 0

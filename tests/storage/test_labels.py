@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskkm.errors import InputError, StoreError
-from daskkm.storage import create_label_writer, open_data, read_label_map
+from daskkm.storage import create_label_writer, open_data
 from tests.storage.helpers import image_cube, list_column, table, write_labels, write_parquet
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Consolidated metadata is currently not part")
@@ -100,9 +100,3 @@ def test_a_missing_block_is_noticed_and_a_partial_one_refused(tmp_path, format):
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(InputError, match="not 'csv'"):
         create_label_writer(tmp_path, open_data(table(4)), np.array([0, 4]), "csv")
-
-
-@pytest.mark.parametrize("target_rows", [5, 21, 1000])
-def test_the_label_map_is_strided(tmp_path, target_rows):
-    writer = write_labels(tmp_path, open_data(image_cube().expand_dims(time=2)), target_rows=target_rows)
-    np.testing.assert_array_equal(read_label_map(writer.location, 5), np.arange(63).reshape(9, 7)[::2, ::2])

@@ -63,10 +63,11 @@ def test_a_used_folder_is_refused(tmp_path, name, resume, message):
 def test_only_resuming_keeps_the_checkpoint(tmp_path):
     stage(OutputFolder(tmp_path), b"killed")
     (tmp_path / "slurm.log").write_text("requeued")
+    (tmp_path / ".daskkm-writing-0").write_text("half a checkpoint")
     assert OutputFolder(tmp_path, resume=True).begin().names() == []
     assert (tmp_path / "checkpoint.npz").exists()
     OutputFolder(tmp_path, overwrite=True).begin()
-    assert not (tmp_path / "checkpoint.npz").exists()
+    assert contents(tmp_path) == {"slurm.log": b"requeued"}
 
 
 def test_overwrite_keeps_the_old_result_until_the_end_and_foreign_files_for_good(tmp_path):

@@ -14,7 +14,7 @@ import xarray as xr
 import zarr
 
 from daskkm.errors import InputError, StoreError
-from daskkm.storage import Location, OutputFolder, open_data, read_label_map, redact, write_atomic
+from daskkm.storage import Location, OutputFolder, open_data, redact, write_atomic
 from tests.storage.helpers import (
     image_cube,
     list_column,
@@ -102,9 +102,7 @@ def test_a_cube_from_s3_to_s3_and_again(s3, tmp_path):
     output.publish(b"{}")
     labels = xr.open_zarr(f"{url}/labels.zarr", storage_options=s3.options).labels
     assert labels.x.values.tolist() == image_cube().x.values.tolist()
-    np.testing.assert_array_equal(
-        read_label_map(output.location / "labels.zarr"), np.arange(63).reshape(9, 7)
-    )
+    np.testing.assert_array_equal(labels, np.arange(63).reshape(9, 7))
     with pytest.raises(InputError, match="--overwrite"):
         folder(url)
     write_atomic(output.location / "mine.txt", b"keep")

@@ -63,7 +63,13 @@ def test_folders_and_globs_skip_markers_and_hidden_files(tmp_path, monkeypatch, 
     monkeypatch.setenv("HOME", str(tmp_path))
     sources = [
         open_data(path).values
-        for path in (folder, f"{folder}/", f"~/{folder.name}", f"{folder}/*/*.{suffix}", f"{folder}/**/p*")
+        for path in (
+            folder.as_uri(),
+            f"{folder}/",
+            f"~/{folder.name}",
+            f"{folder}/*/*.{suffix}",
+            f"{folder}/**/p*",
+        )
     ]
     for source in sources:
         np.testing.assert_array_equal(read_all(source), X)
@@ -119,11 +125,13 @@ def test_paths_that_hold_no_data_are_refused(tmp_path):
     save(tmp_path / "mixed/a.parquet", X)
     save(tmp_path / "delta/_delta_log/a.parquet", X)
     (tmp_path / "empty").mkdir()
+    (tmp_path / "x.zip").write_text("no archive")
     for path, message in [
         ("missing.zarr", "missing.zarr does not exist"),
         ("x.csv/deeper", "does not exist"),
         ("*.npy", "no .npy or Parquet file matches"),
         ("x.csv", "is not Zarr, .npy, Parquet or HDF5"),
+        ("x.zip", "unreadable Zarr metadata"),
         ("mixed", "both .npy and Parquet"),
         ("delta", "Delta table"),
         ("empty", "has no Zarr metadata"),

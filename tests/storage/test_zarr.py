@@ -116,6 +116,8 @@ def test_booleans_and_big_endian_come_out_native(tmp_path):
 def test_open_arrays_of_any_store(tmp_path):
     with zarr.storage.ZipStore(tmp_path / "x.zip", mode="w") as store:
         save(store, shards=(40, 6))
+        with pytest.raises(InputError, match="open for writing"):
+            open_data(zarr.open_array(store))
     for data in (
         zarr.open_array(save(tmp_path / "x.zarr")),
         zarr.create_array({}, data=X, chunks=(10, 4), shards=(20, 4)),
