@@ -1,0 +1,158 @@
+"""Real worker processes are killed, frozen and added. Only the time may change."""
+
+import os
+import signal
+from dataclasses import dataclass
+from functools import partial
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+from daskkm import fitting
+from daskkm.engine import open_engine
+from daskkm.errors import ClusterError
+from daskkm.storage import ArraySource, create_label_writer, open_data
+from tests.engine.helpers import Doomed, Stored, Sum, is_clean, noise, pause, strike_once, until, write_zarr
+
+PARAMETERS = fitting.Parameters(6, max_iter=6, tol=0, seed=3)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return write_zarr(tmp_path_factory.mktemp("faults") / "data.zarr", noise(100_000), 4096)
+
+
+def run_fit(store, folder, on_progress=None, checkpoint=None, **options):
+    """The engine, and the bytes of all that the fit gave."""
+    dataset = open_data(store)
+    with fitting.open_engine_for(dataset, PARAMETERS, backend="cpu", **options) as engine:
+        writer = create_label_writer(folder, dataset, engine.block_edges)
+        outputs = {"write": writer.write, "on_progress": on_progress, "checkpoint": checkpoint}
+        model = fitting.fit(engine, dataset, PARAMETERS, **outputs).model
+        writer.finish()
+    group = zarr.open_group(folder / "labels.zarr", mode="r")
+    arrays = model.centers, model.sizes, np.float64(model.inertia), group["labels"][:], group["distances"][:]
+    return engine, [array.tobytes() for array in arrays]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(store, tmp_path_factory):
+    return run_fit(store, tmp_path_factory.mktemp("undisturbed"), client=None)[1]
+
+
+@pytest.fixture
+def workers(client):
+    """The cluster, once its nannies have replaced what the last test killed."""
+    client.wait_for_workers(3, timeout=120)
+    return client
+
+
+@pytest.mark.parametrize(
+    ("method", "n_calls"),
+    [("draw", 2), ("greedy", 1), ("step", 6), ("update", 3), ("assign", 2)],
+    ids=["sampling", "seeding steps", "iteration", "finishing an iteration", "label writing"],
+)
+def test_a_killed_worker_changes_nothing(workers, store, undisturbed, tmp_path, method, n_calls):
+    doomed = partial(Doomed, method, n_calls, tmp_path / "struck")
+    engine, result = run_fit(store, tmp_path / "out", _backend_factory=doomed)
+    assert engine.stats.workers_lost == 1
+    assert result == undisturbed
+    until(lambda: is_clean(workers))
+
+
+def test_a_frozen_worker_changes_nothing(workers, store, undisturbed, tmp_path):
+    doomed = partial(Doomed, "step", 6, tmp_path / "struck", signal.SIGSTOP)
+    try:
+        with dask.config.set({"daskkm.worker-silence": "5s"}):
+            engine, result = run_fit(store, tmp_path / "out", _backend_factory=doomed)
+    finally:
+        os.kill(int((tmp_path / "struck").read_text()), signal.SIGCONT)
+    assert engine.stats.workers_lost >= 1
+    assert result == undisturbed
+    until(lambda: is_clean(workers))
+
+
+@dataclass
+class Strike(Sum):
+    block: int = 0
+    marker: str | None = None  # with none, every worker that meets the block dies
+
+    def apply(self, backend, context, block):
+        if block.index == self.block:
+            pause(1.0)  # the other workers are done by then
+            strike_once(self.marker, signal.SIGKILL) if self.marker else os.kill(os.getpid(), signal.SIGKILL)
+        return super().apply(backend, context, block)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [ArraySource, lambda rows: da.from_array(rows, chunks=(9000, 3)) + 0],
+    ids=["scattered", "lazy"],
+)
+def test_data_that_dies_with_its_holder_is_brought_again(workers, tmp_path, wrap):
+    values = wrap(noise(100_000))
+    with open_engine(values, backend="cpu") as engine:
+        expected = engine.reduce(Sum()).tobytes()
+        # Block 0 is on the worker that also holds the scattered pass.
+        assert engine.reduce(Strike(bytes(10**6), marker=tmp_path / "struck")).tobytes() == expected
+        assert engine.reduce(Sum()).tobytes() == expected
+    assert engine.stats.workers_lost == 1
+
+
+def test_survivors_keep_their_finished_work(workers, tmp_path):
+    with open_engine(Stored(6400, 100), backend="cpu", _host_cache_bytes=0) as engine:
+        expected = engine.reduce(Sum()).tobytes()
+        assert engine.reduce(Strike(block=63, marker=tmp_path / "struck")).tobytes() == expected
+    assert engine.stats.bytes_read == 2 * 6400 * 24
+
+
+def test_work_that_kills_every_worker_is_given_up(workers, monkeypatch):
+    monkeypatch.setattr("daskkm.engine.wave.MAX_ATTEMPTS", 2)
+    with open_engine(Stored(30, 10), backend="cpu") as engine, pytest.raises(ClusterError, match="same work"):
+        engine.reduce(Strike(block=1))
+
+
+def test_an_added_worker_takes_a_share_and_changes_nothing(workers, store, undisturbed, tmp_path):
+    def add_worker(progress):
+        if progress.phase == "iterating" and progress.iteration == 2:
+            workers.cluster.scale(4)
+            workers.wait_for_workers(4, timeout=120)
+
+    engine, result = run_fit(store, tmp_path, add_worker)
+    assert result == undisturbed
+    assert len(engine.plan.workers) == 4
+    assert min(worker.rows for worker in engine.plan.workers) > 0
+    assert engine.stats.bytes_read > 100_000 * 24
+
+
+def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(
+    threaded_client, store, undisturbed, tmp_path
+):
+    client, checkpoint = threaded_client(2), tmp_path / "checkpoint.npz"
+
+    def remove_workers(progress):
+        if progress.phase == "iterating" and progress.iteration == 3:
+            client.cluster.scale(0)
+            until(lambda: not client.cluster.scheduler.workers)
+
+    with (
+        dask.config.set({"daskkm.worker-wait": "1s"}),
+        pytest.raises(ClusterError, match="no worker.* for 1 s"),
+    ):
+        run_fit(store, tmp_path / "first", remove_workers, checkpoint, client=client)
+    assert checkpoint.exists()
+    client.cluster.scale(1)
+    engine, result = run_fit(store, tmp_path / "second", None, checkpoint, client=client)
+    assert engine.stats.passes <= 4
+    assert result == undisturbed
+
+
+def test_a_closed_client_is_an_error(threaded_client):
+    client = threaded_client(1)
+    with open_engine(Stored(30, 10), backend="cpu", client=client) as engine:
+        client.close()
+        with pytest.raises(ClusterError, match="scheduler"):
+            engine.reduce(Sum())
