@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -65,7 +66,7 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML in which no repeated key wins silently, and ``4:00:00`` and ``010`` are not other numbers."""
+    """YAML in which no repeated key wins silently, and ``4:00:00``, ``010`` and ``1.10`` stay as typed."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         names = [key.value for key, _ in node.value]
@@ -80,16 +81,27 @@ class _Loader(yaml.SafeLoader):
         plain = node.value.removeprefix("-")
         return int(node.value) if plain == "0" or (plain.isdecimal() and plain[0] != "0") else node.value
 
+    def construct_fraction(self, node: yaml.ScalarNode) -> float | str:
+        number = self.construct_yaml_float(node)
+        return number if str(number) == node.value or not math.isfinite(number) else node.value
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_fraction)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in a file; an empty one for an empty file."""
     try:
-        data = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+        content = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if pasted := re.search(rb"(?m)^[\w -]*:?\xc2\xa0", content):  # YAML would blame another line
+        number = content.count(b"\n", 0, pasted.start()) + 1
+        raise InputError(f"{path}, line {number} has a no-break space; replace it with a plain one")
+    try:
+        data = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}") from None

@@ -46,7 +46,9 @@ def _rows_or_share(value: Any) -> int | float:
 
 
 def _names(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else re.split(r"\s*,\s*", str(value).strip())
+    if isinstance(value, str):
+        return re.split(r"\s*,\s*", value.strip())
+    return value if isinstance(value, list | tuple) else [value]
 
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]

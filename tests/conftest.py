@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -12,3 +14,5 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_unavailable()):
         pytest.skip(reason)
+    if item.get_closest_marker("emulated") and not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")

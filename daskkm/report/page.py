@@ -41,7 +41,8 @@ def render_report(
         rgb = charts.cluster_colors(projected_centers)
     colors = [f"#{color.tobytes().hex()}" for color in rgb]
 
-    scatter, marked_centers = None, []
+    scatter = None
+    marked_centers: list[tuple] = []
     if len(sample.rows):
         scatter, marked_centers = charts.scatter_chart(
             projection(sample.rows), sample.labels, projected_centers, colors

@@ -7,7 +7,7 @@ from daskkm.kernels import create_backend
 def test_doctor_reports_each_worker(on_cluster):
     out = on_cluster("doctor").succeeded()
     assert all(f"  {package} " in out for package in ("python", "daskkm", "distributed", "zarr", "numba"))
-    assert out.count("2.0 GB host memory") == 2
+    assert out.count(" 2 GB host memory") == 2
     assert out.count(create_backend("cpu").describe()["device"]) == 2
     assert out.count("self-check  passed") == 2
     assert out.count("daskkm[cuda13]") == 1

@@ -58,6 +58,12 @@ def test_spellings_give_the_same_job(load, old, new):
     assert load(CLEAN.replace(old, new)) == load(CLEAN)
 
 
+@pytest.mark.parametrize("name", ["2024.10", "2024-01-15", "007", "12:30", "1.5", "1_0.0"])
+def test_a_name_that_looks_like_a_number_stays_as_typed(load, name):
+    job = load(CLEAN.replace("output: out", f"output: {name}").replace("[a, b]", name))
+    assert (job.output, job.columns) == (name, (name,))
+
+
 def test_utf16(load):
     assert load(CLEAN, "utf-16") == load(CLEAN)
 
@@ -73,6 +79,8 @@ def test_utf16(load):
         ("0.0001", "0,0001", "tol.*'0,0001'"),
         ("max_iter: 20", "k: 20", "n_clusters is given twice"),
         ("[a, b]", "[a, b", "line"),
+        ("[a, b]", "NO", "columns.*string, not False"),
+        ("output: ", "output:\xa0", "line 2 has a no-break space"),
         ("memory_limit: 2000000000", "cluster: {workrs: 2}", "'cluster.workrs'.*'workers'"),
         ("max_iter: 20", "scheduler: 127.0.0.1:1", "scheduler and memory_limit"),
     ],
