@@ -54,8 +54,11 @@ class Chunked:
         """Long pieces are split. Short ones are not joined: that would move them between workers."""
         edges = [0]
         for start, stop in pairwise(self.piece_edges.tolist()):
-            n_parts = max(1, round((stop - start) / target_rows))
-            edges += [start + (stop - start) * part // n_parts for part in range(1, n_parts + 1)]
+            if start % target_rows == 0 and (stop % target_rows == 0 or stop == self.shape[0]):
+                edges += [*range(start + target_rows, stop, target_rows), stop]  # as other sources are cut
+            else:
+                n_parts = max(1, round((stop - start) / target_rows))
+                edges += [start + (stop - start) * part // n_parts for part in range(1, n_parts + 1)]
         return np.array(edges, np.int64)
 
     def keys(self, starts: Sequence[int] | np.ndarray) -> list[tuple]:

@@ -22,20 +22,22 @@ VALUES, WEIGHTS = 0, 1
 
 @dataclass(frozen=True)
 class _BlockRule:
-    n_blocks: int
+    max_blocks: int  # until they are as large as they may be
     min_rows: int
     max_rows: int
     max_bytes: float
 
     def target_rows(self, n_rows: int, row_bytes: int) -> int:
-        rows = max(-(-n_rows // self.n_blocks), self.min_rows)
-        return max(1, int(min(rows, self.max_rows, self.max_bytes / row_bytes)))
+        """A power of two, so that chunks of 2**n rows give the blocks, and the bits, of an unchunked array."""
+        wanted = max(-(-n_rows // self.max_blocks), self.min_rows)
+        allowed = max(1, int(min(self.max_rows, self.max_bytes / row_bytes)))
+        return 1 << min((wanted - 1).bit_length(), allowed.bit_length() - 1)
 
 
 # Threads want many blocks. A device pays for each launch, and so wants few.
 _RULES = {
-    "cpu": _BlockRule(64, 8192, 2**20, 2**25),
-    "cuda": _BlockRule(16, 2**16, 2**21, 2**28),
+    "cpu": _BlockRule(96, 8192, 2**20, 2**25),
+    "cuda": _BlockRule(24, 2**16, 2**21, 2**28),
 }
 _ON_DEVICE = _BlockRule(1, 1, 2**22, float("inf"))
 

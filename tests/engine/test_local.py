@@ -7,6 +7,7 @@ import weakref
 import dask.array as da
 import numpy as np
 import pytest
+import zarr
 from threadpoolctl import threadpool_limits
 
 from daskkm.engine import open_engine, reading
@@ -34,7 +35,24 @@ def test_blocks_depend_on_neither_threads_nor_memory():
     source = ArraySource(np.zeros((1_000_000, 2), np.float32))
     with local(source, _threads=1) as one, local(source, _threads=7, memory_limit="50GB") as other:
         np.testing.assert_array_equal(one.block_edges, other.block_edges)
-        assert len(one.block_edges) == 65
+        assert set(np.diff(one.block_edges)[:-1]) == {2**14}
+
+
+@pytest.mark.parametrize(("n_rows", "n_features"), [(1_000_003, 2), (30_000, 3), (20_000, 1500)])
+def test_chunks_of_a_power_of_two_rows_give_the_blocks_of_an_array(tmp_path, n_rows, n_features):
+    shape = n_rows, n_features
+    rows = np.broadcast_to(np.float32(0), shape)
+    columns = [ArraySource(rows), da.zeros(shape, dtype="f4", chunks=(2**15, -1))]
+    for chunk_rows in (2**8, 2**13, 2**16):
+        path = tmp_path / f"{chunk_rows}.zarr"
+        zarr.create_array(path, shape=shape, chunks=(chunk_rows, n_features), dtype="f4")
+        columns.append(open_data(path).values)
+    layouts = set()
+    for values in columns:
+        with local(values) as engine:
+            layouts.add(tuple(engine.block_edges))
+    (edges,) = layouts
+    assert len(edges) > 3
 
 
 @pytest.mark.parametrize(("cached_blocks", "reads"), [(None, 10), (4, 10 + 2 * 6), (0, 30)])
