@@ -8,7 +8,6 @@ from typing import Self
 
 import rich.progress
 from rich.console import Console
-from rich.table import Column
 
 from daskkm.fitting import Progress
 
@@ -41,10 +40,8 @@ class Display:
         self._event_time = self._pass_time = self._rows_time = self._line_time = monotonic()
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
-            rich.progress.BarColumn(bar_width=12),
-            rich.progress.TextColumn(
-                "{task.description}", markup=False, table_column=Column(overflow="fold")
-            ),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(bar_width=20),  # last, as the part that shrinks in a narrow window
             console=console,
             transient=True,
         )
@@ -66,8 +63,9 @@ class Display:
         self._figures = ""
         if event.seconds is not None:
             iterations_left = event.total * (self._restarts - event.restart) - event.iteration
+            name = "inertia" if self._fitted_rows == self._n_rows else "sample inertia"
             self._figures = (
-                f"inertia {event.inertia:.7g}  {self._rate(self._fitted_rows, event.seconds)}"
+                f"{name} {event.inertia:.7g}  {self._rate(self._fitted_rows, event.seconds)}"
                 f"  at most {_clock(iterations_left * event.seconds)} left"
             )
         self._show(self._figures, line=True)

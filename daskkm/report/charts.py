@@ -107,6 +107,11 @@ def size_chart(sizes: np.ndarray, colors: list[str]) -> Chart:
     return Chart(x, y, marks)
 
 
+def numbered_ticks(sizes: Chart, clusters: list[int]) -> list[tuple[float, str]]:
+    """Each cluster's number under its bar, since ranks could be taken for them."""
+    return [(float(sizes.x(rank)), str(cluster)) for rank, cluster in enumerate(clusters, 1)]
+
+
 @dataclass(frozen=True, eq=False)
 class Projection:
     """The first three principal axes of a sample. Axes that it lacks are zero."""
@@ -148,13 +153,14 @@ def scatter_chart(
     points: np.ndarray, labels: np.ndarray, centers: np.ndarray, colors: list[str]
 ) -> tuple[Chart, list[tuple]]:
     """Marks are (x, y, colour). Also returns (x, y, cluster) of the centres, if they are few."""
-    (left, right), (bottom, top) = _padded(points[:, 0]), _padded(points[:, 1])
+    shown = range(len(centers) if len(centers) <= MAX_MARKED_CENTERS else 0)
+    drawn = np.concatenate([points, centers[: len(shown)]])
+    (left, right), (bottom, top) = _padded(drawn[:, 0]), _padded(drawn[:, 1])
     scale = min(WIDTH / (right - left), SCATTER_HEIGHT / (top - bottom))  # one for both, to keep shapes
     width, height = scale * (right - left), scale * (top - bottom)
     x = Axis(left, right, (WIDTH - width) / 2, (WIDTH + width) / 2)
     y = Axis(bottom, top, (SCATTER_HEIGHT + height) / 2, (SCATTER_HEIGHT - height) / 2)
     marks = zip(x(points[:, 0]).tolist(), y(points[:, 1]).tolist(), (colors[i] for i in labels), strict=True)
-    shown = range(len(centers) if len(centers) <= MAX_MARKED_CENTERS else 0)
     return Chart(x, y, list(marks)), [(float(x(centers[i, 0])), float(y(centers[i, 1])), i) for i in shown]
 
 

@@ -78,7 +78,8 @@ def test_given_centres_and_weights(on_cluster):
 
 def test_every_fit_flag_reaches_the_fit(on_cluster, data, rows):
     flags = "--init random --n-init 2 --max-iter 3 --tol 0 --seed 7 --metric cosine --standardize"
-    on_cluster("fit", data, "-k", 9, "-o", "out", *flags.split(), "--sample-size", "20%").succeeded()
+    out = on_cluster("fit", data, "-k", 9, "-o", "out", *flags.split(), "--sample-size", "20%").succeeded()
+    assert "sample inertia" in out
     same = KMeans(9, init="random", n_init=2, max_iter=3, tol=0, random_state=7, metric="cosine")
     same.set_params(standardize=True, sample_size=0.2).fit(data)
     np.testing.assert_array_equal(centers("out"), same.cluster_centers_)
@@ -185,7 +186,7 @@ def test_object_storage_in_and_out(on_cluster, s3_server, data, rows, tmp_path):
 
 def _shown(terminal, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    console = Console(file=io.StringIO(), force_terminal=terminal, width=120)
+    console = Console(file=io.StringIO(), force_terminal=terminal, width=80)
     with Display(console, n_rows=10**9, row_bytes=8, fitted_rows=10**9, restarts=2) as display:
         display.on_event(Progress("seeding", 0, 0, 64))
         display.on_rows(10**8)

@@ -48,6 +48,8 @@ def test_names_stay_text_and_nothing_is_fetched(on_cluster, tmp_path, rows):
     assert not [attributes for _, attributes in page.tags if {"src", "href"} & set(attributes)]
     assert all(title in page.text for title in ("Convergence", "Cluster sizes", "Projection", "transfer"))
     assert len(page.all("rect")) == 4
+    by_size = np.argsort(-np.bincount(labels("out")), kind="stable")
+    assert " ".join(map(str, by_size)) + " cluster" in " ".join(page.text.split())
     assert len(page.all("polyline")[0]["points"].split()) == record("out")["n_iter"]
 
 
@@ -79,6 +81,13 @@ def test_any_blocks_cover_the_map_once(shape, block_rows):
         (at % grid.step == 0).all() if axis in grid.axes else not at.any() for axis, at in enumerate(index)
     )
     assert len(found) <= sample.MAP_SIDE**2
+
+
+def test_a_centre_outside_the_sample_is_drawn_inside_the_picture():
+    _, rings = charts.scatter_chart(np.eye(3), np.zeros(3, int), np.full((1, 3), 50.0), ["#000000"])
+    ((x, y, _),) = rings
+    assert 0 < x < charts.WIDTH
+    assert 0 < y < charts.SCATTER_HEIGHT
 
 
 def test_the_sample_is_bounded():
