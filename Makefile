@@ -7,6 +7,7 @@ BIN := .venv/bin
 # Cluster the pixels of two photographs on two workers.
 demo: .venv/.demo
 	$(BIN)/python pipelines/sample_data.py photographs demo/photographs.zarr
+	@echo "The first run also compiles the kernels for this processor."
 	$(BIN)/daskkm run pipelines/demo.yaml --overwrite
 
 test: .venv/.dev

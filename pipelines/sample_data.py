@@ -35,6 +35,17 @@ def embeddings(path, n_shards=12, shard_rows=5000, n_features=96):
         pq.write_table(pa.table({"id": ids, "embedding": vectors}), path / f"part-{shard}.parquet")
 
 
+def shards(path, n_shards=12, shard_rows=5000, n_features=96):
+    """Synthetic float16 embeddings as .npy shards. Every hundredth row nearly repeats the one before it."""
+    rng = np.random.default_rng(0)
+    topics = rng.standard_normal((400, n_features))
+    path.mkdir(parents=True, exist_ok=True)
+    for shard in range(n_shards):
+        rows = rng.choice(topics, shard_rows) + 0.6 * rng.standard_normal((shard_rows, n_features))
+        rows[99::100] = rows[98:-1:100] + 0.01 * rng.standard_normal((shard_rows // 100, n_features))
+        np.save(path / f"part-{shard}.npy", rows.astype(np.float16))
+
+
 def scene(path, height=480, width=640):
     """A synthetic four-band scene with five kinds of cover and a corner of no-data."""
     import xarray as xr
@@ -69,7 +80,7 @@ def scene(path, height=480, width=640):
 
 
 if __name__ == "__main__":
-    writers = {writer.__name__: writer for writer in (photographs, embeddings, scene)}
+    writers = {writer.__name__: writer for writer in (photographs, embeddings, shards, scene)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=writers)
     parser.add_argument("path", type=Path)

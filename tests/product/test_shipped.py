@@ -18,7 +18,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from tests import oracle
-from tests.product.commands import RESULTS, ROOT, centers, labels, names_in, record, run_process
+from tests.product.commands import RESULTS, ROOT, centers, labels, names_in, record, run_process, store
 
 SAMPLE_DATA = runpy.run_path(str(ROOT / "pipelines/sample_data.py"))
 
@@ -39,6 +39,14 @@ def example(tmp_path):
     return run
 
 
+def run_snippets(page):
+    """Run a page's Python blocks in order, and return the names that they define."""
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(compile(block, page, "exec"), names)
+    return names
+
+
 def test_everything_shipped_has_a_test_here():
     for path in [*ROOT.glob("pipelines/*.yaml"), *ROOT.glob("examples/*.py")]:
         assert f"test_{path.stem}" in globals()
@@ -52,6 +60,13 @@ def test_demo(pipeline, tmp_path):
     np.testing.assert_array_equal(labels("demo/colours"), expected.reshape(427, 1280))
 
 
+def test_the_readme_example(command, monkeypatch, client, tmp_path):
+    monkeypatch.setattr("daskkm.start_cluster", lambda file: client.as_current())
+    store(tmp_path / "embeddings.zarr", np.random.default_rng(0).standard_normal((3000, 4), np.float32))
+    readme = run_snippets("README.md")
+    assert len(np.unique(readme["labels"])) == 1024
+
+
 def test_embedding_index(pipeline, tmp_path):
     SAMPLE_DATA["embeddings"](tmp_path / "demo/embeddings", shard_rows=3000, n_features=16)
     pipeline("embedding_index")
@@ -61,6 +76,19 @@ def test_embedding_index(pipeline, tmp_path):
     unit = (last / np.linalg.norm(last, axis=1, keepdims=True)).astype(np.float32)
     expected = oracle.assign(unit, centers("demo/embedding-index"))[0]
     np.testing.assert_array_equal(written["label"].to_numpy()[-3000:], expected)
+
+    guide = run_snippets("docs/embedding-index.md")
+    assert guide["lists"].tolist() == written["label"].to_pylist()[:3000]
+    assert guide["found"].ravel().tolist() == [0, 1, 2]
+
+
+def test_deduplication(pipeline, tmp_path):
+    SAMPLE_DATA["shards"](tmp_path / "demo/shards", shard_rows=500)
+    pipeline("deduplication")
+    guide = run_snippets("docs/deduplication.md")
+    assert set(guide["duplicates"]) <= set(range(99, 6000, 100))
+    assert len(guide["duplicates"]) >= 58  # of 60: a pair may lie across a border
+    assert guide["typical"].groupby("label").size().max() == 10
 
 
 def test_land_cover(pipeline, tmp_path):
@@ -72,6 +100,11 @@ def test_land_cover(pipeline, tmp_path):
     assert record("demo/land-cover")["omitted_rows"] == 30 * 31 // 2
     for label in range(5):  # each class is one kind of cover, whose noise is 70
         assert scene.where(classes == label).std(("y", "x")).max() < 80
+
+    guide = run_snippets("docs/land-cover.md")
+    xr.testing.assert_equal(guide["model"].labels_, classes)
+    means = [scene.where(classes == label).mean(("y", "x")) for label in range(5)]
+    np.testing.assert_allclose(guide["spectra"], means, rtol=1e-4)
 
 
 def test_local_cuda_cluster(example):
