@@ -37,7 +37,7 @@ class Cache:
             return self.n_bytes + more <= self.capacity and claimed_bytes(self.place) + more <= self.room
 
     def make_way(self) -> None:
-        """The one eviction: a job cannot run without what it sets aside, so other jobs' entries yield to it."""
+        """The one eviction: a job needs what it sets aside, so the entries of other jobs yield to it."""
         with _lock:
             excess = claimed_bytes(self.place) - self.room
             for cache in [each for each in _caches if each.place == self.place and each is not self]:

@@ -70,7 +70,7 @@ class Chunked:
         return self.array.__dask_optimize__(self._graph, keys)
 
     def settle_reductions(self, get: Callable[[Any, list], Sequence[Any]]) -> None:
-        """Compute once what all pieces take from all the data, or each wave of ``X - X.mean(0)`` would scan X."""
+        """Compute once what every piece takes from all rows, or each wave of ``X - X.mean(0)`` scans X."""
         if self._settled:
             return
         from dask.optimization import cull

@@ -28,7 +28,7 @@ class _BlockRule:
     max_bytes: float
 
     def target_rows(self, n_rows: int, row_bytes: int) -> int:
-        """A power of two, so that chunks of 2**n rows give the blocks, and the bits, of an unchunked array."""
+        """A power of two, so that chunks of 2**n rows give the blocks, and bits, of a plain array."""
         wanted = max(-(-n_rows // self.max_blocks), self.min_rows)
         allowed = max(1, int(min(self.max_rows, self.max_bytes / row_bytes)))
         return 1 << min((wanted - 1).bit_length(), allowed.bit_length() - 1)
