@@ -2,7 +2,7 @@
 
     python -m benchmarks.compare --page docs/performance.md
     python -m benchmarks.compare --sections iterations --workloads k100-d32 --peers daskkm faiss
-    python -m benchmarks.compare --scale 0.01
+    python -m benchmarks.compare --scale 0.01 --results /tmp/small.json
 
 Each trial has a process to itself. Results are added to a JSON file as they come, and the tables show the
 latest of each, so that a run can be made in pieces. Peak memory is read from /proc, which needs Linux.
@@ -25,7 +25,16 @@ from benchmarks.workloads import ITERATIONS, OUT_OF_CORE, WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 PEERS = {"daskkm": "daskkm", "scikit-learn": "sklearn", "faiss": "faiss", "dask-ml": "dask_ml"}
-SECTIONS = ["compile", "iterations", "fit", "hard-data", "out-of-core", "scaling"]
+# Each section, and the libraries that run in it unless --peers names others.
+SECTIONS = {
+    "data": [],
+    "compile": [],
+    "iterations": list(PEERS),
+    "fit": ["daskkm", "scikit-learn"],
+    "hard-data": ["daskkm"],
+    "out-of-core": ["daskkm", "dask-ml"],
+    "scaling": [],
+}
 HARD_DATA = ["centred", "offset", "two-groups"]
 CODECS = ["none", "zstd"]
 SCALING_WORKLOAD = "k1024-d128"
@@ -88,6 +97,22 @@ class Run:
         n_rows = max(round(workload.n_rows * self.options.scale), 4 * workload.n_clusters)
         return replace(workload, n_rows=n_rows)
 
+    def peers(self, section):
+        if section not in self.options.sections:
+            return []
+        return self.options.peers or [peer for peer in SECTIONS[section] if find_spec(PEERS[peer])]
+
+    def data(self, workload, codec=None):
+        """The path of the rows, in a .npy file or, given a codec, in Zarr. They are written once."""
+        name = f"{workload.name}-{workload.n_rows}" + (f"-{codec}.zarr" if codec else ".npy")
+        path = (self.options.data or self.folder).absolute() / name
+        if not path.exists():
+            unfinished = path.with_name(f"unfinished-{name}")
+            unfinished.parent.mkdir(parents=True, exist_ok=True)
+            self.prepare("write", workload=vars(workload), path=str(unfinished), codec=codec)
+            unfinished.rename(path)
+        return str(path)
+
 
 def compile_times(run):
     environment = {"NUMBA_CACHE_DIR": str(run.folder / "numba")}
@@ -96,43 +121,32 @@ def compile_times(run):
 
 
 def in_memory(run, workload):
-    sections, peers, path = run.options.sections, run.options.peers, str(run.folder / "rows.npy")
-    run.prepare("write_npy", workload=vars(workload), path=path)
-    if "iterations" in sections:
-        run.record(
-            "iterations",
-            workload.name,
-            "",
-            "floor",
-            run.prepare("floor", workload=vars(workload), threads=run.options.threads),
-        )
-        for peer in peers:
-            run.trial("iterations", workload, peer, path=path, iterations=ITERATIONS)
-    if "fit" in sections:
-        for peer in peers:
-            run.trial("fit", workload, peer, path=path, iterations=ITERATIONS, seeded=True)
-    if "hard-data" in sections:
-        for peer in peers:
-            for variant in HARD_DATA:
-                run.trial(
-                    "hard-data", workload, peer, variant, path=path, iterations=ITERATIONS, move=variant
-                )
+    common = {"path": run.data(workload), "iterations": ITERATIONS}
+    if "iterations" in run.options.sections:
+        floor = run.prepare("floor", workload=vars(workload), threads=run.options.threads)
+        run.record("iterations", workload.name, "", "floor", floor)
+    for peer in run.peers("iterations"):
+        run.trial("iterations", workload, peer, **common)
+    for peer in run.peers("fit"):
+        run.trial("fit", workload, peer, seeded=True, **common)
+    for peer in run.peers("hard-data"):
+        for variant in HARD_DATA:
+            run.trial("hard-data", workload, peer, variant, move=variant, **common)
 
 
-def out_of_core(run):
-    workload, path = run.scaled(OUT_OF_CORE), str(run.folder / "rows.zarr")
-    for codec in run.options.codecs:
-        written = run.prepare("write_zarr", workload=vars(workload), path=path, codec=codec)
-        run.record("out-of-core", workload.name, codec, "one read", written)
-        for peer in (peer for peer in run.options.peers if peer in ("daskkm", "dask-ml")):
-            cluster = {"workers": 2, "memory_limit": "1GB"}
-            run.trial("out-of-core", workload, peer, codec, path=path, iterations=5, cluster=cluster)
+def out_of_core(run, codec):
+    workload = run.scaled(OUT_OF_CORE)
+    common = {"path": run.data(workload, codec), "cluster": {"workers": 2, "memory_limit": "1GB"}}
+    if "out-of-core" in run.options.sections:
+        run.record("out-of-core", workload.name, codec, "one read", run.prepare("read", path=common["path"]))
+    for peer in run.peers("out-of-core"):
+        if peer in SECTIONS["out-of-core"]:  # the others cannot
+            run.trial("out-of-core", workload, peer, codec, iterations=5, **common)
 
 
 def scaling(run):
-    workload, path = run.scaled(WORKLOADS[SCALING_WORKLOAD]), str(run.folder / "rows.npy")
-    run.prepare("write_npy", workload=vars(workload), path=path)
-    common = {"path": path, "iterations": ITERATIONS}
+    workload = run.scaled(WORKLOADS[SCALING_WORKLOAD])
+    common = {"path": run.data(workload), "iterations": ITERATIONS}
     for workers in sorted({1, run.options.threads}):
         cluster = {"workers": workers, "memory_limit": "2GB"}
         run.trial("scaling", workload, "daskkm", f"workers: {workers}", cluster=cluster, **common)
@@ -142,34 +156,35 @@ def scaling(run):
 def parse_options(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     installed = [peer for peer, module in PEERS.items() if find_spec(module)]
-    add = parser.add_argument
-    add("--sections", nargs="*", choices=SECTIONS, default=SECTIONS, help="none: only show the results")
+    add, about_sections = parser.add_argument, "data only writes the data sets; none only shows the results"
+    add("--sections", nargs="*", choices=list(SECTIONS), default=list(SECTIONS), help=about_sections)
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    add("--peers", nargs="+", choices=installed, default=installed, help="default: all that are installed")
-    add("--codecs", nargs="+", choices=CODECS, default=CODECS, help="of the out-of-core store")
+    add("--peers", nargs="+", choices=installed, help="default: those that each section is about")
+    add("--codecs", nargs="+", choices=CODECS, default=CODECS[:1], help="of the out-of-core store")
     add("--scale", type=float, default=1.0, help="the share of each workload's rows")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--repeats", type=int, default=1, help="report the fastest of so many")
     add("--timeout", type=float, default=400, help="seconds after which a trial is given up")
     add("--results", type=Path, default=ROOT / "benchmarks" / "results" / "compare.json")
-    add("--scratch", type=Path, help="a folder with 8 GB free (default: the temporary one)")
+    add("--data", type=Path, help="a folder that keeps the 10 GB of data sets (default: a temporary one)")
     add("--page", type=Path, help="a Markdown page to put the tables in; the plot goes beside it")
     return parser.parse_args(arguments)
 
 
 def main(arguments=None):
     options = parse_options(arguments)
-    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        run = Run(options, Path(folder).absolute())
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(options, folder)
         if options.sections:
             run.record("machine", "", "", "", run.prepare("machine"))
         if "compile" in options.sections:
             compile_times(run)
-        if {"iterations", "fit", "hard-data"} & set(options.sections):
+        if {"data", "iterations", "fit", "hard-data"} & set(options.sections):
             for name in options.workloads:
                 in_memory(run, run.scaled(WORKLOADS[name]))
-        if "out-of-core" in options.sections:
-            out_of_core(run)
+        if {"data", "out-of-core"} & set(options.sections):
+            for codec in options.codecs:
+                out_of_core(run, codec)
         if "scaling" in options.sections:
             scaling(run)
 

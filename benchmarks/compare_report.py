@@ -86,20 +86,20 @@ def in_memory(records, section):
         ]
         if floors := list(filter(None, across("floor"))):
             notes += (
-                f" The floor is Lloyd's arithmetic or its reads, whichever takes longer, at the rates measured"
+                f" The floor is Lloyd's arithmetic or its reads, whichever takes longer, at rates measured"
                 f" before each workload (up to {max(r['flops'] for r in floors) / 1e9:.0f} GFLOP/s and"
                 f" {max(r['bandwidth'] for r in floors) / 1e9:.0f} GB/s). Pruning can go under it."
             )
     else:
-        rival, rivals, extra = (
-            "scikit-learn",
-            across("scikit-learn"),
-            rows("seeding_seconds", "Seeding alone: "),
-        )
-        notes = (
-            "Each seeds as it does by default: greedy k-means++ in daskkm and scikit-learn, random rows in"
-        )
-        notes += " FAISS, k-means‖ in dask-ml."
+        rival, rivals = "scikit-learn", across("scikit-learn")
+        gaps = (quotient(*pair, "inertia") for pair in zip(across("daskkm"), rivals, strict=True))
+        extra = [
+            *rows("seeding_seconds", "Seeding alone: "),
+            ["daskkm's inertia against scikit-learn's", *(f"{g[0] - 1:+.3%}" if g else "" for g in gaps)],
+        ]
+        notes = "daskkm and scikit-learn seed by greedy k-means++."
+        for peer, method in (("faiss", "random rows"), ("dask-ml", "k-means‖")):
+            notes += f" {LIBRARIES[peer]} seeds by {method}." if any(across(peer)) else ""
 
     ratios = list(map(quotient, rivals, across("daskkm")))
     if known := [ratio[0] for ratio in ratios if ratio]:
@@ -107,7 +107,7 @@ def in_memory(records, section):
         notes += f" of {len(known)}, and {min(known):.2f}× at the least."
     speed = [*rows("seconds"), ["**Speed-up**", *map(times, ratios)], *extra]
     parts = [f"### {TITLES[section]}", table(["Seconds", *names], speed), notes]
-    parts.append(table(["Peak MB beyond the input", *names], rows("peak_bytes")))
+    parts.append(table(["Peak MB beyond the input, labels included", *names], rows("peak_bytes")))
     parts.append(table(["Inertia a row, in float64", *names], rows("inertia")))
     parts.append(table(["Wrong labels", *names], rows("wrong_labels")))
     early = [r for r in found.values() if r.get("n_iter", ITERATIONS) < ITERATIONS]
@@ -148,9 +148,20 @@ def out_of_core(records):
 
 def scaling(records):
     found, field = latest(records, "scaling"), "later_iterations_seconds"
+
+    def ratio(top, bottom):
+        return times(quotient(top, bottom, field))
+
     one = next((r for r in found.values() if r["variant"] == "workers: 1"), None)
-    rows = [[r["variant"], cell(r), cell(r, field), times(quotient(one, r, field))] for r in found.values()]
-    header = ["", "Whole fit, seconds", "Iterations after the first", "Their speed-up"]
+    threads = next((r for r in found.values() if r["variant"].startswith("threads")), None)
+    rows = [[r["variant"], cell(r), cell(r, field), ratio(one, r), ratio(r, threads)] for r in found.values()]
+    header = [
+        "",
+        "Whole fit, seconds",
+        "Iterations after the first",
+        "Their speed-up",
+        "Time ÷ that on threads",
+    ]
     about = "k1024-d128 from the given start. Workers have one thread each, and keep the rows once read."
     return ["### Workers and threads", about, table(header, rows)] if rows else []
 
@@ -189,17 +200,14 @@ def plot(records, path):
         picture.subplots(len(sections), squeeze=False)[:, 0], sections.items(), strict=True
     ):
         names = workloads_of(found)
-        for place, (peer, title) in enumerate(LIBRARIES.items()):
-            done = {
-                x: r for x, name in enumerate(names) if "seconds" in (r := found.get((name, "", peer), {}))
-            }
-            if done:
-                positions, heights = (
-                    [x + 0.21 * (place - 1.5) for x in done],
-                    [r["seconds"] for r in done.values()],
-                )
-                bars = axes.bar(positions, heights, 0.2, label=title, color=f"C{place}")
-                axes.bar_label(bars, list(map(figure, heights)), fontsize=7)
+        timed = {(name, peer): r["seconds"] for (name, _, peer), r in found.items() if "seconds" in r}
+        peers = [peer for peer in LIBRARIES if any(key[1] == peer for key in timed)]
+        for place, peer in enumerate(peers):
+            done = {x: timed[name, peer] for x, name in enumerate(names) if (name, peer) in timed}
+            positions = [x + 0.21 * (place - (len(peers) - 1) / 2) for x in done]
+            color = f"C{list(LIBRARIES).index(peer)}"
+            bars = axes.bar(positions, list(done.values()), 0.2, label=LIBRARIES[peer], color=color)
+            axes.bar_label(bars, list(map(figure, done.values())), fontsize=7)
         axes.set(title=TITLES[section], yscale="log", ylabel="seconds (less is better)")
         axes.set_xticks(range(len(names)), names)
         axes.margins(y=0.12)

@@ -5,13 +5,16 @@ import os
 import platform
 import re
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from benchmarks.compare_peers import FITS, workers_for
 from benchmarks.workloads import ITERATIONS, RUN_ROWS, Workload
@@ -66,22 +69,21 @@ def floor(workload, threads):
     return {"seconds": seconds, "flops": flops, "bandwidth": bandwidth}
 
 
-def write_npy(workload, path):
+def write(workload, path, codec):
     workload = Workload(**workload)
-    with open(path, "wb") as file:
-        np.save(file, workload.rows())
-        os.fsync(file.fileno())  # or the write-back would fall into the first trial
+    if codec is None:
+        np.save(path, workload.rows())
+    else:
+        write_zarr(workload, path, codec)
+    os.sync()  # or the write-back would fall into the first trial
     return {}
 
 
 def write_zarr(workload, path, codec):
-    """Returns the time of one bare read, on two threads."""
     import zarr
 
-    workload = Workload(**workload)
-    chunk_rows = min(
-        CHUNK_BYTES // (4 * workload.n_features), RUN_ROWS * -(-workload.n_rows // (8 * RUN_ROWS))
-    )
+    runs_a_chunk = min(CHUNK_BYTES // (4 * workload.n_features), workload.n_rows // 8) // RUN_ROWS or 1
+    chunk_rows = runs_a_chunk * RUN_ROWS
     store = zarr.create_array(
         path,
         shape=(workload.n_rows, workload.n_features),
@@ -90,47 +92,52 @@ def write_zarr(workload, path, codec):
         compressors=zarr.codecs.ZstdCodec() if codec == "zstd" else None,
         overwrite=True,
     )
-    runs, starts = workload.runs(), range(0, workload.n_rows, chunk_rows)
-    for start in starts:
-        chunk = [run for _, run in zip(range(chunk_rows // RUN_ROWS), runs, strict=False)]
-        store[start : start + chunk_rows] = np.concatenate(chunk)
-    os.sync()
-    with ThreadPoolExecutor(2) as pool:
-        seconds, _ = timed(
-            lambda: sum(pool.map(lambda start: len(store[start : start + chunk_rows]), starts))
-        )
-    return {"seconds": seconds}
+    runs = workload.runs()
+    for start in range(0, workload.n_rows, chunk_rows):
+        store[start : start + chunk_rows] = np.concatenate(list(islice(runs, runs_a_chunk)))
 
 
-def exact_labels(rows, centers):
-    """Float64 scores, and the definition itself wherever the best two are near."""
-    shift = centers.mean(axis=0, dtype=np.float64)
-    shifted, targets = rows - shift, centers - shift
-    norms = np.einsum("kd,kd->k", targets, targets)
-    scores = shifted @ (-2 * targets.T)
-    scores += norms
-    labels, everyone = scores.argmin(axis=1), np.arange(len(rows))
-    best = scores[everyone, labels]
-    scores[everyone, labels] = np.inf
-    margin = 2.0**-49 * (rows.shape[1] + 8) * (np.einsum("nd,nd->n", shifted, shifted) + norms.max())
-    near = np.flatnonzero(scores.min(axis=1) - best <= margin)
-    if len(near):
-        labels[near] = oracle.assign(rows[near], centers)[0]
-    return labels
+def read(path):
+    """One bare read of a store with zarr-python, on two threads, after one that warms the page cache."""
+    store = open_rows(path, None)
+
+    def read_all():
+        with ThreadPoolExecutor(2) as pool:
+            return sum(pool.map(lambda chunk: len(store.blocks[chunk]), range(store.nchunks)))
+
+    return {"seconds": min(timed(read_all)[0] for _ in range(2))}
 
 
-def audit(rows, centers, labels):
+def audit(rows, centers, labels, threads):
     """The inertia of the returned centres for each row, in float64, and the labels that are not exact."""
-    inertia, n_wrong, step = 0.0, 0, max(1, 2**21 // max(centers.shape))
-    read_rows = rows.chunks[0] if hasattr(rows, "chunks") else len(rows)
-    for first in range(0, rows.shape[0], read_rows):
-        chunk, given = rows[first : first + read_rows], labels[first : first + read_rows]
-        for start in range(0, len(chunk), step):
-            part = chunk[start : start + step]
-            exact = exact_labels(part, centers)
-            inertia += float(np.square(part.astype(np.float64) - centers[exact]).sum())
-            n_wrong += int((exact != given[start : start + step]).sum())
-    return {"inertia": inertia / rows.shape[0], "wrong_labels": n_wrong}
+    shift = centers.mean(axis=0, dtype=np.float64)
+    targets = centers - shift
+    norms, doubled = np.einsum("kd,kd->k", targets, targets), np.ascontiguousarray(-2 * targets.T)
+    step = max(64, 2**17 // max(centers.shape))
+    run_rows = rows.chunks[0] if hasattr(rows, "chunks") else 16 * step
+
+    def audit_part(part, given):
+        """Float64 scores, and the definition itself wherever the best two are near."""
+        shifted = part - shift
+        scores = shifted @ doubled
+        scores += norms
+        exact, everyone = scores.argmin(axis=1), np.arange(len(part))
+        best = scores[everyone, exact]
+        scores[everyone, exact] = np.inf
+        margin = 2.0**-49 * (part.shape[1] + 8) * (np.einsum("nd,nd->n", shifted, shifted) + norms.max())
+        if len(near := np.flatnonzero(scores.min(axis=1) - best <= margin)):
+            exact[near] = oracle.assign(part[near], centers)[0]
+        shifted -= targets[exact]
+        return np.vdot(shifted, shifted), np.count_nonzero(exact != given)
+
+    def audit_run(first):
+        run, given = rows[first : first + run_rows], labels[first : first + run_rows]
+        parts = (slice(start, start + step) for start in range(0, len(run), step))
+        return np.sum([audit_part(run[part], given[part]) for part in parts], axis=0)
+
+    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
+        inertia, n_wrong = sum(pool.map(audit_run, range(0, rows.shape[0], run_rows)))
+    return {"inertia": inertia / rows.shape[0], "wrong_labels": int(n_wrong)}
 
 
 def open_rows(path, move):
@@ -146,16 +153,27 @@ def open_rows(path, move):
     return rows
 
 
+def warm_up(fit, rows, n_clusters, iterations, threads, seeded, stored):
+    """A small fit of the same kind, which loads imports and compiled code for every library alike."""
+    data = sample = np.array(rows[: max(4 * n_clusters, min(rows.shape[0] // 20, 3 * RUN_ROWS))])
+    if seeded:
+        fit(sample, 3, None, 1, threads)
+    with tempfile.TemporaryDirectory() as folder:
+        if stored and isinstance(rows, np.ndarray):
+            np.save(data := f"{folder}/sample.npy", sample)
+        elif stored:
+            import zarr
+
+            layout = {"chunks": (RUN_ROWS, sample.shape[1]), "compressors": rows.compressors}
+            zarr.create_array(data := f"{folder}/sample.zarr", data=sample, **layout)
+        fit(data, n_clusters, sample[:n_clusters].copy(), iterations, threads)
+
+
 def trial(peer, workload, path, iterations, threads, repeats, seeded=False, move=None, cluster=None):
     workload, fit, rows = Workload(**workload), FITS[peer], open_rows(path, move)
     start = None if seeded else np.array(rows[workload.start_positions(), :])
     with workers_for(peer, **cluster) if cluster else nullcontext() as client:
-        # Imports and compiled code are loaded by a small fit first, for every library alike.
-        sample = np.array(rows[: max(4 * workload.n_clusters, min(workload.n_rows // 20, 3 * RUN_ROWS))])
-        if seeded:
-            fit(sample, 3, None, 1, threads)
-        fit(sample, workload.n_clusters, sample[: workload.n_clusters].copy(), iterations, threads)
-
+        warm_up(fit, rows, workload.n_clusters, iterations, threads, seeded, stored=bool(cluster))
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
         before, results = resident_bytes("VmRSS"), []
         for _ in range(repeats):
@@ -166,10 +184,12 @@ def trial(peer, workload, path, iterations, threads, repeats, seeded=False, move
             if len(results) == 1:
                 peak = max(client.run(resident_bytes).values()) if cluster else resident_bytes() - before
     seconds, (centers, labels, details) = min(results, key=lambda result: result[0])
-    return {"seconds": seconds, "peak_bytes": peak, **details, **audit(rows, np.asarray(centers), labels)}
+    return (
+        {"seconds": seconds, "peak_bytes": peak} | details | audit(rows, np.asarray(centers), labels, threads)
+    )
 
 
-TASKS = {task.__name__: task for task in (machine, first_fit, floor, write_npy, write_zarr, trial)}
+TASKS = {task.__name__: task for task in (machine, first_fit, floor, write, read, trial)}
 
 if __name__ == "__main__":
     print(json.dumps(TASKS[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -1,6 +1,6 @@
 """Inertia and reads of the data on the six workloads, from the given start and with both seedings.
 
-    python -m benchmarks.quality [WORKLOAD ...] [--seeds N]
+    python -m benchmarks.quality [WORKLOAD ...] [--starts START ...] [--seeds N]
 
 Prints a Markdown table, and exits with status 1 if a figure misses its reference. Nothing here is a
 timing, so the machine need not be quiet.
@@ -17,15 +17,16 @@ from daskkm.passes.labelling import keep_labels
 from daskkm.storage import open_data
 
 MAX_SEEDING_READS = 16
-RUN_ROWS = 16_384
+STARTS = ["given", "k-means++", "k-means||"]
 
 
 def inertia_per_row(rows, centers, labels):
     """Recomputed in float64, so that the fit does not mark its own work."""
-    centers, total = centers.astype(np.float64), 0.0
-    for start in range(0, len(rows), RUN_ROWS):
-        run = slice(start, start + RUN_ROWS)
-        total += np.square(rows[run] - centers[labels[run]]).sum()
+    centers, total, step = centers.astype(np.float64), 0.0, 2**15 // rows.shape[1]
+    for start in range(0, len(rows), step):
+        differences = centers[labels[start : start + step]]
+        differences -= rows[start : start + step]
+        total += np.vdot(differences, differences)
     return total / len(rows)
 
 
@@ -44,13 +45,13 @@ def measure(rows, n_clusters, init, seed, backend):
     return inertia_per_row(rows, result.model.centers, np.concatenate(result.labelling.observed)), reads[0]
 
 
-def report(workload, n_seeds, backend):
+def report(workload, starts, n_seeds, backend):
     """Prints one line for each start. Returns whether all met their references."""
     rows = workload.rows()
     # On a grid of 2-D rows exact ties are common, and how they fall decides the outcome.
     given_margin, seeded_margin = (0.004, 0.02) if workload.grid else (1e-4, 0.003)
     all_met = True
-    for name in ("given", "k-means++", "k-means||"):
+    for name in starts:
         given = name == "given"
         init = rows[workload.start_positions()] if given else name
         seeds = range(1 if given else n_seeds)
@@ -78,6 +79,7 @@ def report(workload, n_seeds, backend):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--starts", nargs="+", choices=STARTS, default=STARTS)
     parser.add_argument("--seeds", type=int, default=1, help="report the worst of so many seeds")
     parser.add_argument("--backend", default="auto")
     arguments = parser.parse_args()
@@ -86,7 +88,7 @@ def main():
     print("| Workload | Start | Inertia per row | Reference | Difference | Seeding reads | Met |")
     print("|---|---|---|---|---|---|---|")
     met = [
-        report(WORKLOADS[name], arguments.seeds, arguments.backend)
+        report(WORKLOADS[name], arguments.starts, arguments.seeds, arguments.backend)
         for name in arguments.workloads or WORKLOADS
     ]
     sys.exit(0 if all(met) else 1)
