@@ -1,4 +1,4 @@
-"""k-means|| (Bahmani et al., 2012): draw candidates in a few rounds, weigh them, and cluster those."""
+"""k-means|| (Bahmani et al., 2012): draw candidates in a few rounds, weigh them, and seed from those."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from daskkm.seeding.streams import Streams
 
 ROUNDS = 5
 DRAWS_PER_CLUSTER = 2
-CANDIDATE_ITERATIONS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,14 +47,9 @@ class _ClusterCandidates(HostPass):
         first = np.searchsorted(running[:-1], self.first_uniform * running[-1], side="right")
         nearest = backend.nearest(rows, backend.load_centers(candidates[[first]], dtype), None)
         others = backend.greedy(candidates, value, backend.download(nearest), self.uniforms, 0.0)
-        centers = candidates[np.append(first, others)]
-        for _ in range(CANDIDATE_ITERATIONS):
-            loaded = backend.load_centers(centers, dtype)
-            update = backend.update(backend.step(rows, loaded), loaded, self.preparation.unit_norm)
-            centers = update.centers
-            if update.shift == 0:
-                break
-        return centers
+        # No Lloyd steps on the candidates: in many dimensions a centre that kept a single candidate
+        # loses every other row to those that became means, and never recovers.
+        return candidates[np.append(first, others)]
 
 
 def kmeans_parallel(table: Table, streams: Streams) -> Iterator[np.ndarray]:

@@ -116,3 +116,11 @@ def test_unit_weights_change_nothing(method):
         for weights in (None, np.ones(len(rows)))
     )
     np.testing.assert_array_equal(plain.labels_, weighted.labels_)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_parallel_seeding_strands_no_center_in_many_dimensions(seed):
+    """A centre that is one row loses every other row to centres that are means of many."""
+    rows = np.random.default_rng(0).standard_normal((10_000, 180), np.float32)
+    model = KMeans(17, init="k-means||", max_iter=5, random_state=seed).fit(rows)
+    assert model.cluster_sizes_.min() > 100
