@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.protocols import center_dtype
 from daskkm.seeding import METHODS
 from daskkm.storage.model import METRICS, NAN_POLICIES
 
@@ -34,7 +34,7 @@ def _whole(name: str, value: Any, least: int) -> int:
 
 
 def as_centers(values: Any) -> np.ndarray:
-    """Initial centres as a float64 host array of their own."""
+    """Initial centres as a float32 or float64 host array of their own."""
     if hasattr(values, "compute"):
         values = values.compute()
     if hasattr(values, "__cuda_array_interface__") and hasattr(values, "get"):
@@ -43,7 +43,7 @@ def as_centers(values: Any) -> np.ndarray:
         centers = np.asarray(values)
         if centers.dtype.kind not in "biufO":
             raise TypeError(f"their type is {centers.dtype}")
-        centers = centers.astype(np.float64, order="C")
+        centers = centers.astype(center_dtype(centers.dtype), order="C")
     except (TypeError, ValueError) as error:
         raise InputError(f"init must be a method's name or an array of real numbers: {error}") from None
     if centers.ndim != 2:
@@ -108,7 +108,7 @@ class Parameters:
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if isinstance(self.init, np.ndarray):
-            values["init"] = f"array {hashlib.sha256(self.init.tobytes()).hexdigest()[:16]}"
+            values["init"] = "array"
         elif callable(self.init):
             values["init"] = f"callable {getattr(self.init, '__qualname__', type(self.init).__qualname__)}"
         return values
@@ -117,6 +117,8 @@ class Parameters:
 def _sample_size(value: Any) -> int | float:
     if _is_number(value, Integral):
         return _whole("sample_size", value, 1)
+    if _is_number(value, Real) and value > 1 and float(value).is_integer():  # typed as 1e6
+        return int(value)
     if not _is_number(value, Real) or not 0 < value <= 1:
         raise InputError(f"sample_size must be a whole number of rows or a share from 0 to 1, not {value!r}")
     return float(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import time
 import zlib
@@ -67,8 +68,11 @@ def _from_checkpoint(checkpoint: Checkpoint, shape: tuple[int, int]) -> State:
 
 def identity_of(engine: BaseEngine, dataset: Dataset, parameters: Parameters) -> dict[str, Any]:
     """What must be the same for a checkpoint to be resumed. Workers and back end may differ."""
+    described = parameters.to_json()
+    if isinstance(parameters.init, np.ndarray):
+        described["init"] += f" {hashlib.sha256(parameters.init.astype(np.float64)).hexdigest()[:16]}"
     return {
-        **parameters.to_json(),
+        **described,
         "shape": list(engine.shape),
         "dtype": str(engine.dtype),
         "weighted": dataset.weights is not None,

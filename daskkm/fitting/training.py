@@ -70,7 +70,9 @@ def _initial_centers(
 
     table.measure()  # the user's function must not be the one to trip over a bad row
     if isinstance(values, ArraySource) and table.preparation.is_identity:
-        rows = values.read(0, values.shape[0])
+        rows = values.read(0, values.shape[0]).view()
+        if isinstance(rows, np.ndarray):  # it may be the user's own array, which a fit never changes
+            rows.flags.writeable = False
     else:
         outputs = [(table.center_dtype, (table.n_features,))]
         (rows,) = table.engine.map(PreparedRows(table.preparation), outputs)
@@ -82,8 +84,10 @@ def _initial_centers(
 
 def _adopt(centers: np.ndarray, table: Table) -> np.ndarray:
     """The user's centres as the fit holds them."""
+    if centers.dtype == table.center_dtype == np.float32 and not table.preparation.unit_norm:
+        return centers  # finite already, and their squares cannot overflow float64
     with np.errstate(over="ignore"):
-        norms = np.sqrt(np.square(centers).sum(axis=1, keepdims=True))
+        norms = np.sqrt(np.square(centers, dtype=np.float64).sum(axis=1, keepdims=True))
         refuse_overflow(norms.max())
         if table.preparation.unit_norm:
             if not norms.all():

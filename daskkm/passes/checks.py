@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,7 @@ class BadRowError(InputError):
 
 
 def refuse_overflow(*magnitudes: float) -> None:
-    if not np.isfinite(magnitudes).all():
+    if not all(map(math.isfinite, magnitudes)):
         raise InputError(
             "the values or weights are too large: squared distances overflow float64; "
             "scale the data to well below 1e150"

@@ -24,7 +24,7 @@ def sample_peak_bytes(n_rows: int, row_bytes: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Picked rows on the host. Every field has one entry for each."""
+    """Picked rows on the host, in order of (key, position) while a pass runs."""
 
     keys: np.ndarray
     positions: np.ndarray
@@ -40,7 +40,9 @@ class Sample:
 
 
 def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sample:
-    """The rows with the smallest (key, position), in that order. Each is copied once."""
+    """The rows with the smallest (key, position), in that order. None is copied twice."""
+    if len(pieces) == 1 and not by_position:  # as for data on a device, which is one block
+        return pieces[0][:count]
     keys = np.concatenate([piece.keys for piece in pieces])
     positions = np.concatenate([piece.positions for piece in pieces])
     order = np.lexsort((positions, keys))[:count]

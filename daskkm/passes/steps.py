@@ -80,19 +80,28 @@ def relocate_empty_clusters(table: Table, centers: np.ndarray, update: Update) -
     farthest, labels = table.engine.reduce(FarthestRows(table.preparation, len(empty), centers), blocks)
 
     # A row that only rounding parts from its centre would go from one empty cluster to the next for ever.
-    rows = farthest.rows.astype(np.float64)
-    rounding = mean_error(totals.counts[labels]) + table.preparation.unit_norm * np.finfo(centers.dtype).eps
+    rows, unit_norm = farthest.rows.astype(np.float64), table.preparation.unit_norm
+    rounding = mean_error(totals.counts[labels]) + unit_norm * np.finfo(centers.dtype).eps
     apart = farthest.distances > np.square(rounding[:, None] * rows).sum(axis=1)
     if not apart.any():
         return update
-    donors, moved = labels[apart], farthest.weights[apart]
-    takers, moved_sums = empty[: len(donors)], rows[apart] * moved[:, None]
+    moved = farthest.weights[apart]
+    moved_sums = rows[apart] * moved[:, None]
 
-    sums, weights = totals.sums.copy(), totals.weights.copy()
+    # Only the clusters that give or take a row are worked out again.
+    changed, places = np.unique(np.append(labels[apart], empty[: len(moved)]), return_inverse=True)
+    donors, takers = np.split(places, 2)
+    sums, weights = totals.sums[changed], totals.weights[changed]
     np.subtract.at(sums, donors, moved_sums)
     np.subtract.at(weights, donors, moved)
-    drained = weights <= mean_error(totals.counts) * totals.weights
+    drained = weights <= mean_error(totals.counts[changed]) * totals.weights[changed]
     sums[drained], weights[drained] = 0, 0
     sums[takers], weights[takers] = moved_sums, moved
-    means = replace(totals, sums=sums, weights=weights).means(centers, table.preparation.unit_norm)
-    return replace(update, centers=means, shift=float(np.square(means.astype(np.float64) - centers).sum()))
+    means = update.centers.copy()
+    means[changed] = replace(totals, sums=sums, weights=weights).means(centers[changed], unit_norm)
+    before, after = (_shift(centers[changed], each[changed]) for each in (update.centers, means))
+    return replace(update, centers=means, shift=max(update.shift - before, 0.0) + after)
+
+
+def _shift(old: np.ndarray, new: np.ndarray) -> float:
+    return float(np.square(new.astype(np.float64) - old).sum())

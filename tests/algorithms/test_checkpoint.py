@@ -143,6 +143,13 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(path, change, differenc
     assert path.read_bytes() == before
 
 
+def test_other_given_centers_are_another_fit(path):
+    stop(path, ("iterating", 0, 2), init=ROWS[:8])
+    with pytest.raises(InputError, match="init was array"):
+        run_fit(ROWS, 8, checkpoint=path, init=ROWS[1:9], **OPTIONS)
+    assert run_fit(ROWS, 8, checkpoint=path, init=ROWS[:8].tolist(), **OPTIONS)[0].resumed
+
+
 def test_a_rewritten_store_is_other_data(path, tmp_path):
     store = to_zarr(tmp_path / "x", ROWS, 5000)
     stop(path, data=store)

@@ -170,6 +170,12 @@ def test_a_sample_of_all_rows_is_no_sample(sample_size):
     np.testing.assert_array_equal(sampled.cluster_centers_, whole.cluster_centers_)
 
 
+def test_a_number_of_rows_may_be_typed_as_a_float():
+    rows = blobs(1000, 2, 3)
+    typed, whole = (KMeans(3, sample_size=size, random_state=0).fit(rows) for size in (1e2, 100))
+    assert typed.history_[0]["inertia"] == whole.history_[0]["inertia"] < whole.inertia_ / 2
+
+
 def test_a_share_of_rows_whose_number_is_unknown():
     rows = da.from_array(np.repeat(column(0, -1, 10), 100, axis=0), chunks=70)
     model = KMeans(2, sample_size=0.2, random_state=0).fit(rows[rows[:, 0] >= 0])

@@ -113,6 +113,14 @@ def test_a_callable_init_gets_the_rows_and_a_new_generator_for_each_restart(hold
     np.testing.assert_array_equal(model.cluster_centers_, KMeans(3, init=rows[:3]).fit(rows).cluster_centers_)
 
 
+def test_a_callable_init_cannot_change_the_input():
+    rows = blobs(100, 2, 3)
+    with pytest.raises(ValueError, match="read-only"):
+        KMeans(3, init=lambda given, k, random_state: random_state.shuffle(given)).fit(rows)
+    np.testing.assert_array_equal(rows, blobs(100, 2, 3))
+    assert rows.flags.writeable
+
+
 @pytest.mark.parametrize("make", [int, np.random.RandomState, np.random.default_rng])
 def test_random_state_decides_the_result(make):
     rows = blobs(500, 2, 1)
