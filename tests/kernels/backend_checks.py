@@ -1,6 +1,7 @@
 """Data and comparisons with the oracle, for any back end. Only the Backend protocol is used."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from daskkm.protocols import Preparation, Rows, center_dtype
@@ -10,6 +11,11 @@ IDENTITY = Preparation()
 STORED_TYPES = [f"float{bits}" for bits in (16, 32, 64)] + [
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 ]
+FLOATS = ["float32", "float64"]
+# (rows, features, clusters): low d, small k with large d, and large k × d.
+REGIMES = [(701, 2, 150), (131, 300, 3), (301, 40, 70)]
+each_regime = pytest.mark.parametrize("shape", REGIMES, ids=str)
+each_float = pytest.mark.parametrize("dtype", FLOATS)
 
 
 class DictMemo:
