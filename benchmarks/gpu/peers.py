@@ -1,5 +1,7 @@
-"""The contestants. Each fits from a given start, and can give labels with the centres they belong to."""
+"""The contestants. ``fit`` returns the mean seconds of an iteration; ``result`` gives labels and centres."""
 
+import statistics
+import time
 from importlib.util import find_spec
 
 import cupy
@@ -10,15 +12,33 @@ from daskkm import KMeans
 TILE_SCORES = 1 << 25
 
 
-class CupyMemory:
-    def reset_peak(self):
-        pool = cupy.get_default_memory_pool()
-        pool.free_all_blocks()
-        self._before = pool.total_bytes()
+def seconds_since(began):
+    cupy.cuda.runtime.deviceSynchronize()
+    return time.perf_counter() - began
 
-    def peak_bytes(self):
-        """All that the pool took from the device, fragments included."""
-        return cupy.get_default_memory_pool().total_bytes() - self._before
+
+class PeakHook(cupy.cuda.MemoryHook):
+    name = "peak"
+    held = peak = 0
+
+    def __init__(self):
+        self._sizes = {}
+
+    def malloc_postprocess(self, mem_size, pmem_id, **_):
+        self._sizes[pmem_id] = mem_size
+        self.held += mem_size
+        self.peak = max(self.peak, self.held)
+
+    def free_postprocess(self, pmem_id, **_):
+        self.held -= self._sizes.pop(pmem_id, 0)
+
+
+class CupyMemory:
+    def peak_bytes(self, *arguments):
+        """The most that a fit holds at once, beside the rows."""
+        with PeakHook() as hook:
+            self.fit(*arguments)
+        return hook.peak
 
 
 class Daskkm(CupyMemory):
@@ -26,7 +46,7 @@ class Daskkm(CupyMemory):
 
     def fit(self, rows, start, n_iterations):
         self.model = KMeans(len(start), init=start, max_iter=n_iterations, tol=0, backend="cuda").fit(rows)
-        return self.model.n_iter_
+        return statistics.mean(entry["seconds"] for entry in self.model.history_)
 
     def result(self, rows):
         return self.model.labels_, cupy.asarray(self.model.cluster_centers_)
@@ -46,14 +66,14 @@ class TiledCupy(CupyMemory):
             yield tile, cupy.subtract(halved_norms, scores, out=scores).argmin(axis=1)
 
     def fit(self, rows, start, n_iterations):
-        self.centers = cupy.asarray(start)
+        self.centers, began = cupy.asarray(start), time.perf_counter()
         for _ in range(n_iterations):
             sums, counts = cupy.zeros_like(self.centers), cupy.zeros((len(start), 1), np.float32)
             for tile, labels in self._tiles(rows):
                 cupy.add.at(sums, labels, tile)
                 cupy.add.at(counts, labels, 1)
             self.centers = cupy.where(counts > 0, sums / counts, self.centers)
-        return n_iterations
+        return seconds_since(began) / n_iterations
 
     def result(self, rows):
         return cupy.concatenate([labels for _, labels in self._tiles(rows)]), self.centers
@@ -67,11 +87,9 @@ class FlashKMeans:
 
         self._torch = torch
 
-    def reset_peak(self):
-        self._torch.cuda.empty_cache()
+    def peak_bytes(self, *arguments):
         self._torch.cuda.reset_peak_memory_stats()
-
-    def peak_bytes(self):
+        self.fit(*arguments)
         return self._torch.cuda.max_memory_allocated()
 
     def fit(self, rows, start, n_iterations):
@@ -79,8 +97,9 @@ class FlashKMeans:
 
         rows = self._torch.from_dlpack(rows)[None]
         start = self._torch.from_numpy(start).to(rows)[None]
+        began = time.perf_counter()
         _, self.centers, done = batch_kmeans_Euclid(rows, start.shape[1], n_iterations, 0.0, start)
-        return done
+        return seconds_since(began) / done
 
     def result(self, rows):
         from flash_kmeans.assign_euclid_triton import euclid_assign_triton

@@ -4,7 +4,8 @@ import numpy as np
 
 from daskkm.kernels.cuda import bounds
 from daskkm.kernels.cuda.launcher import Centers, Launcher
-from daskkm.kernels.cuda.products import TILE_ROWS, ProductLabeller
+from daskkm.kernels.cuda.operands import TILE_ROWS
+from daskkm.kernels.cuda.products import ProductLabeller
 
 PATTERNS = ("mixed signs", "one sign", "one large term")
 

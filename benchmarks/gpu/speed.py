@@ -14,10 +14,8 @@ from benchmarks.workloads import ITERATIONS, WORKLOADS
 from daskkm import KMeans
 from daskkm.kernels.cuda.device import Device
 
-SHORT_RUN = 2
 
-
-def timed(function, *arguments, repeats=5, patience=1.0):
+def timed(function, *arguments, repeats=5, patience=0.5):
     """The median seconds of a few calls, fewer if they are slow, and the last result."""
     seconds = []
     while len(seconds) < repeats and sum(seconds) < patience:
@@ -40,14 +38,12 @@ def measure_ceilings():
 
 
 def measure(contestant, rows, start):
-    """Seconds for an iteration, from the difference of two runs; for the long run; memory; wrong labels."""
+    """The mean seconds of an iteration; the seconds of the whole fit; memory; wrong labels."""
     contestant.fit(rows, start, 1)
-    short_seconds, n_short = timed(contestant.fit, rows, start, SHORT_RUN, repeats=9)
-    contestant.reset_peak()
-    seconds, n_long = timed(contestant.fit, rows, start, ITERATIONS, repeats=9)
-    peak = contestant.peak_bytes()
+    peak, iteration_seconds = contestant.peak_bytes(rows, start, 2), []
+    seconds, _ = timed(lambda: iteration_seconds.append(contestant.fit(rows, start, ITERATIONS)), repeats=25)
     n_wrong = count_wrong_labels(rows, *contestant.result(rows))
-    return (seconds - short_seconds) / (n_long - n_short), seconds, peak, n_wrong
+    return statistics.median(iteration_seconds), seconds, peak, n_wrong
 
 
 def run_workload(name, rows, start, entrants, ceilings):

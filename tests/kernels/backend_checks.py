@@ -13,7 +13,7 @@ STORED_TYPES = [f"float{bits}" for bits in (16, 32, 64)] + [
 ]
 FLOATS = ["float32", "float64"]
 # (rows, features, clusters): low d, small k with large d, and large k × d.
-REGIMES = [(701, 2, 150), (131, 300, 3), (301, 40, 70)]
+REGIMES = [(701, 2, 150), (131, 300, 3), (301, 40, 70), (290, 20, 260)]
 each_regime = pytest.mark.parametrize("shape", REGIMES, ids=str)
 each_float = pytest.mark.parametrize("dtype", FLOATS)
 

@@ -10,7 +10,7 @@ from tests.kernels.backend_checks import check_block, upload_rows
 
 def run_cases(native, older):
     backend = CudaBackend(native, fused=True)
-    for shape in [(3, 300), (45, 7), (100, 300), (330, 40)]:
+    for shape in [(3, 300), (109, 7), (36, 100), (100, 300), (330, 260), (57, 20)]:
         check_block(backend, *hard_block(301, *shape), np.linspace(0, 1, 301))
     if older is not None:
         check_block(CudaBackend(older, fused=True), *hard_block(301, 330, 300))

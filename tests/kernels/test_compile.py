@@ -23,7 +23,7 @@ from tests.kernels.backend_checks import STORED_TYPES
 
 ARCHITECTURES = (75, 80, 89, 90)
 FEATURES = (*range(1, 18), 36, 63, 64, 128, 250, 500, 768, 1000, 1500, 2000, 3000, 5000)
-CLUSTERS = (*range(1, 10), 32, 33, 300)
+CLUSTERS = (*range(1, 13), 32, 33, 70, 100, 150, 256, 300)
 
 
 class RecordingDevice(EmulatedDevice):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from benchmarks.gpu import probe
-from daskkm.kernels.cuda import bounds, one_read, products, sums
+from daskkm.kernels.cuda import bounds, few_centers, one_read, products, sums
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import Centers, Launcher
@@ -16,6 +16,7 @@ from tests.kernels.backend_checks import assert_same_bits, check_block, noise, s
 from tests.kernels.conftest import real_device
 
 each_path = pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
+each_product_regime = pytest.mark.parametrize("n_centers", [100, 260])
 each_tensor_kernel = pytest.mark.parametrize("architecture", [None, 89, 80, 75])
 
 
@@ -48,8 +49,25 @@ def test_tensor_kernels_on_every_card(open_device, architecture, n_features):
     check_block(CudaBackend(open_device(architecture), fused=True), *hard_block(700, n_features, 530))
 
 
+@each_tensor_kernel
+@pytest.mark.parametrize("shape", [(13, 33), (32, 100), (100, 129), (95, 256), (700, 20)], ids=str)
+def test_few_centers_on_every_card(open_device, architecture, shape):
+    device, (values, centers) = open_device(architecture), hard_block(1701, *shape)
+    device.n_multiprocessors = 1  # so that a warp takes several tiles of rows
+    assert few_centers.fits(Launcher(device), centers)
+    check_block(CudaBackend(device, fused=True), values, centers)
+
+
+def test_doubtful_rows_past_the_list_go_to_direct_differences(open_device, monkeypatch):
+    values, centers = hard_block(600, 40, 70)
+    in_doubt, _, _ = tier_counts(open_device(), values, centers)
+    monkeypatch.setattr(few_centers, "MAX_LISTED_ROWS", 50)
+    assert tier_counts(open_device(), values, centers)[:2] == (in_doubt, in_doubt - 50)
+    check_block(CudaBackend(open_device(), fused=True), values, centers)
+
+
 @pytest.mark.parametrize("architecture", [80, 75])
-@pytest.mark.parametrize("shape", [(5, 70), (45, 7), (900, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 70), (109, 7), (900, 3)], ids=str)
 def test_direct_kernels_on_older_cards(open_device, architecture, shape):
     check_block(CudaBackend(open_device(architecture), fused=True), *hard_block(301, *shape))
 
@@ -62,14 +80,14 @@ def test_tensor_cores_round_within_the_bound(open_device, architecture, pattern)
 
 @each_path
 def test_chunks_do_not_change_the_bits(open_device, fused, monkeypatch):
-    backend, (values, centers) = CudaBackend(open_device(), fused=fused), hard_block(1000, 70, 90)
+    backend, (values, centers) = CudaBackend(open_device(), fused=fused), hard_block(1000, 70, 290)
     whole = step_totals(backend, values, centers)
     monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
     assert_same_bits(check_block(backend, values, centers), whole)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
-@pytest.mark.parametrize("shape", [(300, 4, 50), (300, 64, 5), (300, 64, 50)], ids=str)
+@pytest.mark.parametrize("shape", [(300, 4, 50), (300, 128, 5), (300, 36, 50), (300, 64, 260)], ids=str)
 def test_alignment_does_not_change_the_bits(open_device, shape, dtype):
     backend, (values, centers) = CudaBackend(open_device(), fused=True), noise(*shape, dtype, 100, 10)
     shifted = backend.upload(np.concatenate([values[0, :1], values.ravel()]))[1:].reshape(values.shape)
@@ -82,9 +100,9 @@ def test_the_sort_is_stable(open_device, n_centers):
     device = open_device()
     labels = np.random.default_rng(0).integers(-1, n_centers, 3001).astype(np.int32)
     keys = np.where(labels < 0, n_centers, labels)
-    sorted_labels, order = sums.sort_by_label(Launcher(device), device.to_device(labels), n_centers)
-    assert_array_equal(device.to_host(order), np.argsort(keys, kind="stable"))
-    assert_array_equal(device.to_host(sorted_labels), np.sort(keys))
+    pairs = device.to_host(sums.sort_by_label(Launcher(device), device.to_device(labels), n_centers))
+    assert_array_equal(pairs[:, 1], np.argsort(keys, kind="stable"))
+    assert_array_equal(pairs[:, 0], np.sort(keys))
 
 
 @pytest.mark.parametrize("n_features", [2, 33, 260])
@@ -99,7 +117,7 @@ def test_one_huge_cluster_among_empty_ones(open_device, n_features, monkeypatch)
     assert totals.counts[0] == len(values) - 1
 
 
-@pytest.mark.parametrize("shape", [(13, 32), (180, 17), (300, 12), (1000, 3), (1400, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(100, 1), (180, 9), (300, 12), (1000, 3), (1400, 2)], ids=str)
 def test_few_centers_take_one_read(open_device, shape, monkeypatch):
     monkeypatch.setattr(one_read, "MAX_THREAD_BLOCKS", 2)
     device, (values, centers) = open_device(), hard_block(331, *shape)
@@ -109,8 +127,9 @@ def test_few_centers_take_one_read(open_device, shape, monkeypatch):
 
 @each_path
 @pytest.mark.parametrize("trap", ["none", "offset", "far centre", "small unit", "large unit"])
-def test_the_first_tier_decides_most_rows(open_device, fused, trap):
-    values, centers = noise(1000, 32, 100, offset=1e4 * (trap == "offset"))
+@each_product_regime
+def test_the_first_tier_decides_most_rows(open_device, fused, trap, n_centers):
+    values, centers = noise(1000, 32, n_centers, offset=1e4 * (trap == "offset"))
     if trap == "far centre":
         centers[0] = 1e20
     unit = np.float32({"small unit": 1e-20, "large unit": 1e20}.get(trap, 1))
@@ -120,8 +139,9 @@ def test_the_first_tier_decides_most_rows(open_device, fused, trap):
 
 
 @each_path
-def test_distant_groups_stop_at_direct_differences(open_device, fused):
-    values, centers = noise(1000, 32, 100)
+@each_product_regime
+def test_distant_groups_stop_at_direct_differences(open_device, fused, n_centers):
+    values, centers = noise(1000, 32, n_centers)
     values[::2] += 1e4
     centers[::2] += 1e4
     check_block(CudaBackend(open_device(), fused=fused), values, centers)
@@ -133,14 +153,15 @@ def test_distant_groups_stop_at_direct_differences(open_device, fused):
 @each_path
 def test_rows_too_long_for_the_product_bound(open_device, fused, monkeypatch):
     monkeypatch.setattr(bounds, "MAX_PRODUCT_FEATURES", 20)
-    values, centers = hard_block(300, 21, 70)
+    values, centers = hard_block(300, 21, 270)
     values[5, 3] = np.inf
     check_block(CudaBackend(open_device(), fused=fused), values, centers)
 
 
 @each_path
-def test_a_center_whose_shift_overflows_can_still_win(open_device, fused):
-    values, centers = noise(50, 20, 40, scale=3e37)
+@each_product_regime
+def test_a_center_whose_shift_overflows_can_still_win(open_device, fused, n_centers):
+    values, centers = noise(50, 20, n_centers, scale=3e37)
     values[:, 0], centers[:, 0], centers[1, 0] = 2.3e38, -1e38, 2.5e38
     assert check_block(CudaBackend(open_device(), fused=fused), values, centers).counts[1] == 50
 

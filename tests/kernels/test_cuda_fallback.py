@@ -56,7 +56,7 @@ def test_a_sound_card_is_checked_once(architecture):
     with warnings.catch_warnings(action="error"):
         description = CudaBackend(device).describe()
     assert (description["kernels"], description["fallback"]) == ("fused", None)
-    assert {"label_low_dim", "label_and_sum", "score", "rank_products"} <= {
+    assert {"label_low_dim", "label_and_sum", "score_few", "score", "rank_products"} <= {
         name for _, name in device.launches
     }
     device.launches.clear()
@@ -84,13 +84,19 @@ def test_a_kernel_that_gives_wrong_labels(tmp_path):
     check_one_warning(unchecked(source_folder=header.parent), "labels wrong", *hard_block(200, 40, 50))
 
 
+def test_a_kernel_whose_scores_are_garbage(tmp_path):
+    kernel = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / "score_few.cu"
+    kernel.write_text(kernel.read_text().replace("= biases[i];", "= infinity<float>();"))
+    check_one_warning(unchecked(source_folder=kernel.parent), "clear rows in doubt", *hard_block(200, 40, 50))
+
+
 def test_the_portable_path_allows_for_tf32():
     device = EmulatedDevice()
     device.matmul_may_use_tf32 = True
     check_block(CudaBackend(device, fused=False), *hard_block(2000, 24, 60))
 
 
-@pytest.mark.parametrize("shape", [(400, 3, 50), (400, 40, 5), (400, 40, 50)], ids=str)
+@pytest.mark.parametrize("shape", [(400, 3, 50), (400, 100, 5), (400, 40, 50), (400, 40, 260)], ids=str)
 def test_a_pass_never_waits_for_the_device_and_reuses_its_buffers(shape):
     device, (values, centers) = EmulatedDevice(), noise(*shape, "float16")
     backend = CudaBackend(device, fused=True)
@@ -116,7 +122,7 @@ def test_a_full_device_is_an_error_that_leaves_the_back_end_usable():
     device, (values, centers) = EmulatedDevice(), noise(400, 40, 50)
     backend = CudaBackend(device, fused=True)
     rows, loaded = upload_rows(backend, values), backend.load_centers(centers, values.dtype)
-    device.total_bytes = device.used_bytes + 50_000
+    device.total_bytes = device.used_bytes + 40_000
     with pytest.raises(DeviceMemoryError):
         backend.step(rows, loaded)
     device.total_bytes = 1 << 30

@@ -62,7 +62,7 @@ def test_an_emulated_fit_from_zarr_agrees_with_the_cpu(tmp_path, monkeypatch, in
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("init", ["k-means++", "k-means||", "random"])
-@pytest.mark.parametrize(("n_features", "n_clusters"), [(2, 200), (40, 9), (70, 300)])
+@pytest.mark.parametrize(("n_features", "n_clusters"), [(2, 200), (40, 9), (120, 5), (70, 300)])
 def test_cupy_in_gives_cupy_out(init, n_features, n_clusters):
     import cupy
 
@@ -94,7 +94,7 @@ def test_options_on_a_users_own_stream():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n_features", "n_clusters"), [(3, 500), (64, 7), (64, 500)])
+@pytest.mark.parametrize(("n_features", "n_clusters"), [(3, 500), (64, 7), (128, 7), (64, 500)])
 def test_residency_does_not_change_the_bits(tmp_path, n_features, n_clusters):
     rows = blobs(600_000, n_features, n_clusters)
     np.save(path := tmp_path / "rows.npy", rows)

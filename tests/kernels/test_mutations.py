@@ -4,12 +4,13 @@ import re
 import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from daskkm.kernels import create_backend
-from daskkm.kernels.cuda import bounds
+from daskkm.kernels.cuda import bounds, few_centers
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.compiler import SOURCE_FOLDER
 from daskkm.kernels.cuda.selfcheck import hard_block
@@ -64,6 +65,13 @@ def a_speck_at_the_origin(backend):
         check_assign(backend, rows * size, centers)
 
 
+def permuted_centers(backend):
+    """The distances to a pair of centres differ only by the order of their sums."""
+    _, centers = noise(0, 70, 80, "float64")
+    centers[40:] = centers[:40, ::-1]
+    check_assign(backend, np.outer(np.linspace(-9, 9, 200), np.ones(70)), centers)
+
+
 def greedy_steps(backend):
     pool, _ = noise(500, 70, 1, "float64")
     arguments = (pool, np.ones(500), np.full(500, 200.0), np.random.default_rng(0).random((6, 4)), 0.0)
@@ -76,12 +84,14 @@ class Check:
     architecture: int = 90
     fused: bool = True
     tf32: bool = False
+    few: bool = False  # whether few centres get their own kernel
 
     def run(self, folder=SOURCE_FOLDER):
         """Returns the files that it launched."""
         device = EmulatedDevice(self.architecture, source_folder=folder)
         device.matmul_may_use_tf32, device.seconds_per_block = self.tf32, 5.0
-        self.function(CudaBackend(device, fused=self.fused))
+        with patch.object(few_centers, "MAX_CENTERS", few_centers.MAX_CENTERS * self.few):
+            self.function(CudaBackend(device, fused=self.fused))
         return {file for file, _ in device.launches}
 
     def fails(self, folder=SOURCE_FOLDER):
@@ -101,11 +111,12 @@ class Check:
 TENSOR_STEP = Check(whole_step(300, 330, 270))
 BARRIER_CHECKS = [
     Check(whole_step(1500, 3, 300)),
-    Check(whole_step(300, 45, 7, unit_norm=True)),
+    Check(whole_step(300, 145, 7, unit_norm=True)),
     TENSOR_STEP,
     replace(TENSOR_STEP, architecture=80),
     Check(on_borders(40, 70), fused=False),
     Check(few_rows_in_doubt, 80),
+    Check(few_rows_in_doubt, few=True),
     Check(greedy_steps),
 ]
 BARRIERS = {
@@ -143,13 +154,15 @@ def test_removing_barriers_fails(tmp_path, file, kind):
     ("bound", "term", "check"),
     [
         pytest.param("direct_errors", 0, Check(on_borders(12, 20)), id="low-dimension"),
-        pytest.param("direct_errors", 0, Check(on_borders(70, 7)), id="one-read"),
+        pytest.param("direct_errors", 0, Check(on_borders(110, 7)), id="one-read"),
         pytest.param("direct_errors", 0, Check(on_borders(40, 20), fused=False), id="tiles"),
         pytest.param("direct_errors", 1, Check(subnormal_distances(12, 20)), id="low-dimension-underflow"),
-        pytest.param("direct_errors", 1, Check(subnormal_distances(70, 7)), id="one-read-underflow"),
+        pytest.param("direct_errors", 1, Check(subnormal_distances(110, 7)), id="one-read-underflow"),
         pytest.param("direct_errors", 1, Check(a_speck_at_the_origin, fused=False), id="tiles-underflow"),
         pytest.param("product_errors", 0, Check(tight_groups), id="wgmma"),
         pytest.param("product_errors", 0, Check(tight_groups, 80), id="mma"),
+        pytest.param("product_errors", 0, Check(tight_groups, few=True), id="few-centres"),
+        pytest.param("direct_errors", 0, Check(permuted_centers), id="candidates"),
         pytest.param("product_errors", 0, Check(tight_groups, fused=False), id="portable"),
         pytest.param("product_errors", 1, Check(a_speck_at_the_origin, fused=False), id="portable-underflow"),
     ],
@@ -174,11 +187,12 @@ def test_a_bound_that_ignores_tf32_fails(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("file", "pattern", "replacement"),
+    ("file", "pattern", "replacement", "few"),
     [
-        pytest.param("judge.cu", r"\+ margin\(", "+ 0 * margin(", id="margin"),
-        pytest.param("operands.cu", r"residual = fma\([^;]*;", ";", id="residuals"),
+        pytest.param("judge.cu", r"\+ margin\(", "+ 0 * margin(", False, id="margin"),
+        pytest.param("score_few.cu", r"\+ margin\(", "+ 0 * margin(", True, id="few-centres-margin"),
+        pytest.param("operands.cuh", r"residual = fma\([^;]*;", ";", False, id="residuals"),
     ],
 )
-def test_a_margin_that_ignores_float16_rounding_fails(tmp_path, file, pattern, replacement):
-    assert Check(on_borders(40, 70)).fails(mutated(tmp_path, file, pattern, replacement))
+def test_a_margin_that_ignores_float16_rounding_fails(tmp_path, file, pattern, replacement, few):
+    assert Check(on_borders(40, 70), few=few).fails(mutated(tmp_path, file, pattern, replacement))

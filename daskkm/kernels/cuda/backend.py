@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from daskkm.errors import KernelFallbackWarning
-from daskkm.kernels.cuda import partials, products, seeding, sums
+from daskkm.kernels.cuda import operands, partials, products, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
 from daskkm.kernels.cuda.labelling import label_rows
@@ -83,7 +83,7 @@ class CudaBackend:
 
     def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
         slots = (min(block_rows // 32 + 1, sums.most_runs(n_features)) + n_clusters) * (n_features + 2) * 8
-        centers = (n_clusters + products.TILE_CENTERS) * (n_features + products.SLAB_FEATURES) * 20
+        centers = (n_clusters + operands.TILE_CENTERS) * (n_features + operands.SLAB_FEATURES) * 20
         return products.WORKSPACE_BYTES + block_rows * BYTES_PER_ROW + slots + centers
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -139,9 +139,11 @@ class CudaBackend:
 
     def update(self, partial: Partial | Totals, centers: Centers, unit_norm: bool) -> Update:
         launcher = self._launcher
-        update, values = partials.update(launcher, partials.on_device(launcher, partial), centers, unit_norm)
+        update, following = partials.update(
+            launcher, partials.on_device(launcher, partial), centers, unit_norm
+        )
         # The next step then needs no upload, unless the host is about to move empty clusters.
-        self._latest = Centers(update.centers, values) if update.totals is None else None
+        self._latest = following if update.totals is None else None
         return update
 
     def pairwise(self, rows: Rows, centers: Centers) -> Array:

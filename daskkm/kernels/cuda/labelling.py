@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from daskkm.kernels.cuda import bounds
+from daskkm.kernels.cuda import bounds, few_centers
 from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, THREADS, Centers, Launcher, ceil_div
 from daskkm.kernels.cuda.one_read import OneRead
 from daskkm.kernels.cuda.products import ProductLabeller
@@ -15,9 +15,7 @@ TILE_SIDE = 64
 
 
 def plan_one_read(launcher: Launcher, rows: Array, centers: Centers, fused: bool) -> OneRead | None:
-    if not fused or rows.shape[1] <= MAX_LOW_DIM_FEATURES:
-        return None
-    return OneRead.plan(launcher, rows, centers.values)
+    return OneRead.plan(launcher, rows, centers.values) if fused else None
 
 
 def label_rows(launcher: Launcher, rows: Array, centers: Centers, fused: bool) -> tuple[Array, Array]:
@@ -38,7 +36,10 @@ def label_rows(launcher: Launcher, rows: Array, centers: Centers, fused: bool) -
             ceil_div(n_rows, 256), 128, rows, n_rows, values, len(values), *errors, labels, for_scan, counters
         )
     else:
-        if n_features <= bounds.MAX_PRODUCT_FEATURES:
+        if fused and few_centers.fits(launcher, values):
+            for_tiles = device.empty(n_rows, np.int32)
+            counters = few_centers.label(launcher, rows, centers, labels, for_tiles)
+        elif n_features <= bounds.MAX_PRODUCT_FEATURES:
             labeller = ProductLabeller(launcher, rows, centers, fused)
             for_tiles, counters = device.empty(n_rows, np.int32), device.zeros(labeller.n_counters, np.int32)
             labeller.label(labels, for_tiles, counters)

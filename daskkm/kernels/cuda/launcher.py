@@ -25,6 +25,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def row_lanes(n_features: int) -> int:
+    """How many lanes share a row: a power of two, with about eight features each."""
+    return min(32, 1 << (n_features // 16).bit_length())
+
+
 @dataclass(eq=False)
 class Centers:
     """Centres on the device."""

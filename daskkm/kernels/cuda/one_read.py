@@ -8,7 +8,8 @@ from daskkm.kernels.cuda import bounds
 from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div, round_up
 from daskkm.protocols import Array
 
-MAX_CENTERS = 32
+# Beyond these, the tensor cores are faster although the sums then take a second read.
+MAX_CENTERS, MIN_FEATURES = 12, 100
 MAX_THREAD_BLOCKS = 792  # the order of the sums follows from it, so it must not depend on the card
 STATIC_SHARED_BYTES = 1024
 PREFERRED_SHARED_BYTES = 74_000  # three thread blocks on a multiprocessor of an H100
@@ -24,9 +25,9 @@ class OneRead:
 
     @staticmethod
     def plan(launcher: Launcher, rows: Array, centers: Array) -> OneRead | None:
-        """None if the centres and their sums do not fit in shared memory."""
+        """None for another regime's shape, or if the centres and their sums do not fit in shared memory."""
         n_centers, n_features = centers.shape
-        if n_centers > MAX_CENTERS:
+        if n_centers > MAX_CENTERS or n_features < MIN_FEATURES:
             return None
         group = max(3, ceil_div(n_centers, ceil_div(n_centers, 8)))
         fixed = (

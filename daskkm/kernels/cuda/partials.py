@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.kernels.cuda.launcher import THREADS, Centers, Launcher, ceil_div
+from daskkm.kernels.cuda.launcher import THREADS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.operands import center_operands
 from daskkm.protocols import Array, Totals, Update
 
 
@@ -68,26 +69,36 @@ def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
     return Partial(left.words, peaks, left.n_centers)
 
 
-def update(launcher: Launcher, partial: Partial, previous: Centers, unit_norm: bool) -> tuple[Update, Array]:
-    """The step's outcome, and its centres on the device."""
-    device, host = launcher.device, previous.host
-    values = device.empty(host.shape, previous.values.dtype)
-    outputs = (
-        (previous.values, values, None, None)
-        if values.dtype == np.float32
-        else (None, None, previous.values, values)
-    )
+def update(
+    launcher: Launcher, partial: Partial, previous: Centers, unit_norm: bool
+) -> tuple[Update, Centers]:
+    """The step's outcome, and its centres ready for the next step."""
+    host, real = previous.host, previous.values.dtype
+    # A copy of the header and then the centres, so that one download brings both.
+    first_word = round_up(partial.n_header_words, 4)
+    outcome = launcher.device.empty(first_word + ceil_div(host.size * real.itemsize, 8), np.float64)
+
+    def centers_in(words: Array) -> Array:
+        return words[first_word:].view(real)[: host.size].reshape(host.shape)
+
+    values = centers_in(outcome)
+    pair = (previous.values, values)
     launcher.kernel("partials.cu", "update_centers")(
         ceil_div(32 * len(host), THREADS), THREADS, partial.words, *host.shape, int(unit_norm),
-        int(host.dtype == np.float32), *outputs,
+        int(host.dtype == np.float32), *((*pair, None, None) if real == np.float32 else (None, None, *pair)),
+        outcome,
     )  # fmt: skip
-    centers = device.to_host(values).astype(host.dtype, copy=False)
-    header = device.to_host(partial.words[: partial.n_header_words])
-    inertia, n_rechecked, counts, weights, shifts = _read_header(header, len(host))
+    following = Centers(host, values)
+    if previous.operands is not None:  # queued now, these launches cost the next step no time
+        center_operands(launcher, following, previous.operands.halves)
+
+    words = launcher.device.to_host(outcome)
+    following.host = centers_in(words).astype(host.dtype, copy=False)
+    inertia, n_rechecked, counts, weights, shifts = _read_header(words, len(host))
     totals = None if weights.all() else on_host(launcher, partial)
-    return Update(centers, float(shifts.sum()), counts, inertia, n_rechecked, totals), values
+    return Update(following.host, float(shifts.sum()), counts, inertia, n_rechecked, totals), following
 
 
 def _read_header(words: np.ndarray, n_centers: int) -> tuple[float, int, np.ndarray, np.ndarray, np.ndarray]:
     counts, weights, shifts = words[2 : 2 + 3 * n_centers].reshape(3, n_centers)
-    return float(words[0]), int(words[1:2].view(np.int64)[0]), counts.view(np.int64), weights, shifts
+    return float(words[0]), int(words[1:2].view(np.int64)[0]), counts.view(np.int64).copy(), weights, shifts

@@ -8,14 +8,17 @@ import numpy as np
 
 from daskkm.kernels.cuda import bounds
 from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, THREADS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.operands import (
+    MAX_CANDIDATES,
+    SLAB_FEATURES,
+    TILE_CENTERS,
+    TILE_ROWS,
+    center_operands,
+    empty_operands,
+    settle_candidates,
+)
 from daskkm.protocols import Array
 
-# As in layout.cuh.
-SLAB_FEATURES = 64
-TILE_ROWS = 128
-TILE_CENTERS = 256
-MAX_CANDIDATES = 16
-FIRST_SHIFT = 8
 STAGE_BYTES = (TILE_ROWS + TILE_CENTERS) * SLAB_FEATURES * 2
 WARPGROUP_SHARED_BYTES = 4 * (STAGE_BYTES + 4 * TILE_CENTERS + 16)
 
@@ -23,15 +26,6 @@ WORKSPACE_BYTES = 180_000_000
 MAX_SPLITS = 4
 LIST_BYTES_PER_ROW = 8 + 4 + 4 + 4 * (1 + MAX_CANDIDATES)  # terms, doubtful, threshold, candidates
 PART_BYTES_PER_ROW = 12
-
-
-@dataclass(frozen=True, eq=False)
-class CenterOperands:
-    halves: bool
-    frame: Array
-    extremes: Array
-    operands: Array
-    biases: Array
 
 
 @dataclass(eq=False)
@@ -59,9 +53,7 @@ class ProductLabeller:
         self._n_slabs = ceil_div(self._n_features, SLAB_FEATURES)
         self._center_tiles = ceil_div(self._n_centers, TILE_CENTERS)
         self._by_warpgroup = self._device.architecture == 90
-        if centers.operands is None or centers.operands.halves != fused:
-            centers.operands = self._convert_centers()
-        self._prepared: CenterOperands = centers.operands
+        self._prepared = center_operands(launcher, centers, fused)
 
         if fused:
             self._split_tiles = ceil_div(self._center_tiles, self._choose_splits())
@@ -94,7 +86,7 @@ class ProductLabeller:
     def allocate(self) -> Scratch:
         empty, size = self._device.empty, self._chunk_rows
         scratch = Scratch(
-            operands=self._empty_operands(size),
+            operands=empty_operands(self._launcher, size, self._n_features, self._fused),
             terms=empty((size, 2), np.float32),
             scores=empty((self._n_parts * size, 2), np.float32),
             indices=empty(self._n_parts * size, np.int32),
@@ -127,35 +119,13 @@ class ProductLabeller:
         # Few rows are in doubt, so the centres are split finely to keep the GPU full.
         split_tiles = min(ceil_div(self._center_tiles, 4), ceil_div(16, self._n_slabs))
         self._score(scratch.operands, most, n_doubtful, split_tiles, scratch.thresholds, scratch.candidates)
-        self._launcher.kernel("recheck.cu", "settle_candidates", self._rows.dtype, self._centers.dtype)(
-            self._launcher.strided_grid(ceil_div(4 * most, THREADS)), THREADS, self._rows, self._n_features,
-            self._centers, scratch.doubtful, n_doubtful, scratch.candidates, labels, for_tiles, counters,
-        )  # fmt: skip
+        doubts = (scratch.doubtful, n_doubtful, scratch.candidates)
+        settle_candidates(self._launcher, self._rows, self._centers, *doubts, labels, for_tiles, counters)
 
     def _choose_splits(self) -> int:
         """Splitting the centres fills the GPU with few rows, and keeps long rows in the cache."""
         to_fill = ceil_div(2 * self._device.n_multiprocessors, ceil_div(self._n_rows, TILE_ROWS))
         return min(MAX_SPLITS, self._center_tiles, max(to_fill, self._n_slabs // 3))
-
-    def _empty_operands(self, n_rows: int) -> Array:
-        if self._fused:
-            return self._device.empty((n_rows, self._n_slabs * SLAB_FEATURES), np.float16)
-        return self._device.empty((n_rows, self._n_features), np.float32)
-
-    def _convert_centers(self) -> CenterOperands:
-        empty, real = self._device.empty, self._centers.dtype
-        height = TILE_CENTERS if self._fused else 4
-        padded = round_up(self._n_centers, height)
-        frame, extremes = empty(FIRST_SHIFT + round_up(self._n_features, 8), real), empty(2, np.int32)
-        operands, biases = self._empty_operands(padded), empty(padded, np.float32)
-        self._launcher.kernel("frame.cu", "find_frame", real=real)(
-            1, THREADS, self._centers, self._n_centers, self._n_features, frame, extremes
-        )
-        self._launcher.kernel("operands.cu", "make_operands", real, real, HALVES=int(self._fused))(
-            ceil_div(8 * padded, THREADS), THREADS, self._centers, self._n_centers, self._n_features,
-            None, None, frame, height, operands, None, biases, extremes,
-        )  # fmt: skip
-        return CenterOperands(self._fused, frame, extremes, operands, biases)
 
     def _convert_rows(
         self, rows: Array, count: int, listed: Array, n_listed: Array, operands: Array, terms: Array

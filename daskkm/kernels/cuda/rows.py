@@ -8,16 +8,11 @@ import numpy as np
 
 from daskkm.kernels.cuda import partials
 from daskkm.kernels.cuda.labelling import TILE_SIDE
-from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div
+from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div, row_lanes
 from daskkm.protocols import Array, Moments, Preparation, Totals, center_dtype
 
-PREPARED_ROWS = 128
+PREPARED_ROWS = 32
 MOMENT_THREADS = 1 << 18
-
-
-def _lanes(n_features: int) -> int:
-    """How many lanes share a row: a power of two, with about eight features each."""
-    return min(32, 1 << (n_features // 16).bit_length())
 
 
 def prepare(launcher: Launcher, rows: Array, preparation: Preparation) -> Array:
@@ -31,7 +26,7 @@ def prepare(launcher: Launcher, rows: Array, preparation: Preparation) -> Array:
     )
     nodata = math.nan if preparation.nodata is None else float(preparation.nodata)
     launcher.kernel("rows.cu", "prepare_rows", rows.dtype, prepared.dtype)(
-        ceil_div(len(rows), PREPARED_ROWS), PREPARED_ROWS, rows, *rows.shape, nodata, offset, scale,
+        ceil_div(len(rows), PREPARED_ROWS), THREADS, rows, *rows.shape, nodata, offset, scale,
         int(preparation.unit_norm), prepared,
     )  # fmt: skip
     return prepared
@@ -47,7 +42,7 @@ def gather(launcher: Launcher, rows: Array, offsets: np.ndarray) -> Array:
 
 
 def measure(launcher: Launcher, rows: Array, centers: Array, labels: Array, previous: Array) -> Array:
-    distances, lanes = launcher.device.empty(len(rows), np.float64), _lanes(rows.shape[1])
+    distances, lanes = launcher.device.empty(len(rows), np.float64), row_lanes(rows.shape[1])
     launcher.kernel("rows.cu", "measure_rows", rows.dtype, centers.dtype)(
         ceil_div(lanes * len(rows), THREADS),
         THREADS,
@@ -75,7 +70,7 @@ def pairwise(launcher: Launcher, rows: Array, centers: Array) -> Array:
 def mark_finite(launcher: Launcher, rows: Array) -> tuple[Array, Array]:
     """One or NaN for each row, and how far from the block's end the first NaN is."""
     marks, last = launcher.device.empty(len(rows), np.float64), launcher.device.zeros(1, np.int32)
-    lanes = _lanes(rows.shape[1])
+    lanes = row_lanes(rows.shape[1])
     launcher.kernel("rows.cu", "mark_finite_rows", rows.dtype, center_dtype(rows.dtype))(
         ceil_div(lanes * len(rows), THREADS), THREADS, rows, *rows.shape, lanes, marks, last
     )

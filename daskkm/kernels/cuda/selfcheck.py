@@ -10,7 +10,8 @@ from daskkm.kernels.cuda.launcher import Centers, Launcher
 
 OLDEST_ARCHITECTURE = 75
 # Whole tiles of centres: a kernel that mixes up their order must not send a later one out of bounds.
-SHAPES = {"low-dimension": (3, 41), "one-read": (45, 7), "tensor-core": (72, 512)}  # features, centres
+SHAPES = {"low-dimension": (3, 41), "one-read": (109, 7), "few-centres": (40, 128), "tensor-core": (72, 512)}
+N_HARD_ROWS, N_CLEAR_ROWS = 203, 100
 
 
 def hard_block(n_rows: int, n_features: int, n_centers: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +31,8 @@ def why_not_fused(launcher: Launcher) -> str | None:
             f"its compute capability is {device.architecture / 10}, and they need {OLDEST_ARCHITECTURE / 10}"
         )
     for regime, shape in SHAPES.items():
-        host_rows, host_centers = hard_block(203, *shape)
+        host_rows, host_centers = hard_block(N_HARD_ROWS, *shape)
+        host_rows = np.concatenate([host_rows, np.resize(host_centers[1:-1], (N_CLEAR_ROWS, shape[0]))])
         rows, centers = device.to_device(host_rows), Centers(host_centers, device.to_device(host_centers))
         labels, counters = label_rows(launcher, rows, centers, fused=False)
         expected = partials.on_host(
@@ -45,4 +47,7 @@ def why_not_fused(launcher: Launcher) -> str | None:
             return f"the {regime} kernel got {n_wrong} of {len(host_rows)} labels wrong in the self-check"
         if not np.allclose(found.sums, expected.sums, rtol=1e-12, atol=0):
             return f"the {regime} kernel got the sums wrong in the self-check"
+        # Rechecks put garbage scores right, and so would only make a broken kernel slow.
+        if found.n_rechecked > N_HARD_ROWS:
+            return f"the {regime} kernel left clear rows in doubt in the self-check"
     return None

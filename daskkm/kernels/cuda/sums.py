@@ -35,56 +35,47 @@ def sum_by_label(
     device = launcher.device
     n_rows, n_features = rows.shape
     n_centers = len(centers)
-    sorted_labels, order = sort_by_label(launcher, labels, n_centers)
+    by_label = sort_by_label(launcher, labels, n_centers)
 
+    packet = 4 if n_features % 4 == 0 and n_features > 8 else 1
+    team = next((lanes for lanes in (8, 16) if n_features <= lanes * packet), 32)
     run_rows = round_up(ceil_div(n_rows, most_runs(n_features)), 32)
     n_runs = ceil_div(n_rows, run_rows)
-    packet = 4 if n_features % 4 == 0 and n_features > 32 else 1
+    n_warps = ceil_div(n_runs * team, 32)
     aligned = device.address(rows) % min(16, packet * rows.dtype.itemsize) == 0
-    carried = device.empty(n_rows, np.float64) if n_features > 32 * packet else None
+    carried = device.empty(n_rows, np.float64) if n_features > team * packet else None
     slots = device.empty((n_runs + n_centers, n_features + 2), np.float64)
-    spans, tallies = device.zeros((n_centers, 2), np.int32), device.empty((n_runs, 2), np.float64)
-    launcher.kernel("sums.cu", "sum_runs", rows.dtype, centers.dtype, PACKET=packet, ALIGNED=int(aligned))(
-        ceil_div(n_runs, 4), 128, rows, weights, n_rows, n_features, centers, n_centers, sorted_labels, order,
-        run_rows, carried, slots, spans, tallies,
+    spans, tallies = device.zeros((n_centers, 2), np.int32), device.empty((n_warps, 2), np.float64)
+    sizes = {"TEAM": team, "PACKET": packet, "ALIGNED": int(aligned)}
+    launcher.kernel("sums.cu", "sum_runs", rows.dtype, centers.dtype, **sizes)(
+        ceil_div(n_warps, 4), 128, rows, weights, n_rows, n_features, centers, n_centers, by_label, run_rows,
+        carried, slots, spans, tallies,
     )  # fmt: skip
-    return combine_slots(launcher, centers.shape, slots, spans, tallies, n_runs, counters)
+    return combine_slots(launcher, centers.shape, slots, spans, tallies, n_warps, counters)
 
 
 def most_runs(n_features: int) -> int:
     return min(MAX_RUNS, max(MIN_RUNS, SLOT_BYTES // (8 * (n_features + 2))))
 
 
-def sort_by_label(launcher: Launcher, labels: Array, n_centers: int) -> tuple[Array, Array]:
-    """The labels in order, omitted rows last as label ``n_centers``, and the rows they came from."""
+def sort_by_label(launcher: Launcher, labels: Array, n_centers: int) -> Array:
+    """Pairs of label and row, in order. Omitted rows come last, as label ``n_centers``."""
     empty, n_rows = launcher.device.empty, len(labels)
     key_bits = n_centers.bit_length()
     digit_bits = ceil_div(key_bits, ceil_div(key_bits, MAX_DIGIT_BITS))
-    order = None
+    pairs = None
     for shift in range(0, key_bits, digit_bits):
         n_bins = min(1 << digit_bits, (n_centers >> shift) + 1)
-        chunk_rows = round_up(ceil_div(n_rows, min(2048, MAX_TABLE_ENTRIES // n_bins)), 512)
+        chunk_rows = round_up(ceil_div(n_rows, min(2048, MAX_TABLE_ENTRIES // n_bins)), 256)
         n_chunks = ceil_div(n_rows, chunk_rows)
-        digit = (n_rows, chunk_rows, n_centers, shift, (1 << digit_bits) - 1, n_bins)
+        digit = (labels, pairs, n_rows, chunk_rows, n_centers, shift, (1 << digit_bits) - 1, n_bins)
         table, totals = empty((n_chunks, n_bins), np.int32), empty(n_bins, np.int32)
-        sorted_labels, sorted_order = empty(n_rows, np.int32), empty(n_rows, np.int32)
-        launcher.kernel("sort.cu", "count_digits")(
-            n_chunks, 32, labels, *digit, table, shared_bytes=4 * n_bins
-        )
+        pairs = empty((n_rows, 2), np.int32)
+        launcher.kernel("sort.cu", "count_digits")(n_chunks, 32, *digit, table, shared_bytes=4 * n_bins)
         launcher.kernel("sort.cu", "accumulate_chunks")(
             ceil_div(n_bins, 32), 1024, table, n_chunks, n_bins, totals
         )
         launcher.kernel("sort.cu", "place_rows")(
-            n_chunks,
-            32,
-            labels,
-            order,
-            *digit,
-            table,
-            totals,
-            sorted_labels,
-            sorted_order,
-            shared_bytes=4 * n_bins,
+            n_chunks, 32, *digit, table, totals, pairs, shared_bytes=4 * n_bins
         )
-        labels, order = sorted_labels, sorted_order
-    return labels, order
+    return pairs

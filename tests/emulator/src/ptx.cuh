@@ -8,6 +8,7 @@ inline unsigned shared_address(const void* pointer, CALL_SITE) {
 
 inline float half_to_float(unsigned short bits) { return emulator::half_values[bits]; }
 inline unsigned short float_to_half(float value) { return emulator::round_to_half(value); }
+inline float quick_sqrt(float value) { return __builtin_sqrtf(value) * (1 - 0x1p-23f); }
 
 inline void copy_async(void* target, const void* source, CALL_SITE) {
   emulator::copy_async(site, target, source);

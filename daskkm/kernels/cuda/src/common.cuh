@@ -52,6 +52,10 @@ struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Packet {
   T values[COUNT];
 };
 
+struct alignas(8) LabelledRow {
+  int label, row;
+};
+
 // The sum over each aligned team of lanes, in all of them.
 template <class T>
 __device__ inline T team_sum(T value, int lanes = 32) {
@@ -59,7 +63,8 @@ __device__ inline T team_sum(T value, int lanes = 32) {
   return value;
 }
 
-// Sums COUNT values over the warp with about COUNT shuffles. Lane l gets sum number l / (32 / COUNT).
+// Sums COUNT values over each team of 2 * OFFSET lanes with about COUNT shuffles. Its lane l gets sum number
+// l / (2 * OFFSET / COUNT).
 template <int COUNT, int OFFSET = 16, class T>
 __device__ inline T warp_sums(T* values) {
   if constexpr (COUNT == 1) {
@@ -76,12 +81,24 @@ __device__ inline T warp_sums(T* values) {
 }
 
 template <class T>
-__device__ inline T warp_running_sum(T value) {
-  for (int offset = 1; offset < 32; offset *= 2) {
+__device__ inline T warp_running_sum(T value, int lanes = 32) {
+  for (int offset = 1; offset < lanes; offset *= 2) {
     const T earlier = __shfl_up_sync(ALL_LANES, value, offset);
-    if (lane_index() >= offset) value += earlier;
+    if (lane_index() % lanes >= offset) value += earlier;
   }
   return value;
+}
+
+// This lane's part of a float64 squared distance that a team of lanes shares.
+template <class Row, class Center>
+__device__ inline double distance_share(const Row* row, const Center* center, i64 n_features, int lanes) {
+  double sum = 0;
+#pragma unroll 8
+  for (i64 feature = threadIdx.x % lanes; feature < n_features; feature += lanes) {
+    const double difference = (double)row[feature] - (double)center[feature];
+    sum = fma(difference, difference, sum);
+  }
+  return sum;
 }
 
 __device__ inline double warp_max(double value) {

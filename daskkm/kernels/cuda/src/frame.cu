@@ -52,6 +52,7 @@ KERNEL(THREADS) find_frame(const Real* __restrict__ centers, i64 n_centers, i64 
   // Unshifted, float16 and 8-bit rows become operands with no rounding at all.
   if (shift_norm < typical / 2)
     for (i64 feature = threadIdx.x; feature < n_features; feature += THREADS) frame[FIRST_SHIFT + feature] = 0;
+  if (threadIdx.x < (8 - n_features % 8) % 8) frame[FIRST_SHIFT + n_features + threadIdx.x] = 0;
   if (threadIdx.x == 0) {
     const int exponent = typical > 0 && isfinite(typical) ? TYPICAL_NORM_EXPONENT - ilogb(typical) / 2 : 0;
     frame[SCALE] = (Real)ldexp(1.0, max(-LARGEST_EXPONENT, min(exponent, LARGEST_EXPONENT)));

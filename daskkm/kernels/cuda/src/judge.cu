@@ -1,5 +1,5 @@
 // From the scores of a matrix product to certain labels and lists of doubtful rows.
-#include "layout.cuh"
+#include "margin.cuh"
 #include "ranking.cuh"
 
 constexpr int THREADS = 256;
@@ -18,23 +18,6 @@ KERNEL(THREADS) rank_products(const float* __restrict__ products, i64 n_rows, co
   scores[2 * row] = ranked.best;
   scores[2 * row + 1] = ranked.second;
   indices[row] = ranked.index;
-}
-
-// How far above the best score the exact label's score can lie; infinite if an operand may have been clamped.
-// docs/gpu.md derives it. Every factor 1.01 pays for the rounding of these lines.
-__device__ inline float margin(float best, float squared_norm, float squared_residual, const int* extremes,
-                               float sum_error, float underflow) {
-  const float SHIFT_ERROR = 0x1p-23f, HALF_ERROR = 0x1p-11f;
-  const float norm = 1.01f * sqrt(squared_norm);
-  const float distance = 1.01f * sqrt(fmax(squared_norm * (1 + 11 * sum_error) + 2 * best, 0.0f) / (1 - 2 * sum_error));
-  const float row_error = 1.01f * sqrt(squared_residual) + SHIFT_ERROR * norm + underflow;
-  // No centre farther from the origin than this can win, so a far centre widens no other row's margin.
-  const float reach = 1.01f * (norm + distance + 2 * row_error + 3 * underflow);
-  if (!(reach < 0.9f * LARGEST_OPERAND)) return infinity<float>();
-  const float radius = fmin(reach, 1.01f * sqrt(__int_as_float(extremes[LARGEST_NORM])));
-  const float residual = fmin(sqrt(__int_as_float(extremes[LARGEST_RESIDUAL])), HALF_ERROR * radius + underflow);
-  const float error = row_error + 1.01f * residual + SHIFT_ERROR * radius + underflow;
-  return 2.02f * (error * (distance + error) + sum_error * radius * (norm + radius / 2));
 }
 
 // Rows in doubt go to `doubtful`, with a threshold and an empty list of candidates, if that is given and their
@@ -58,8 +41,7 @@ KERNEL(THREADS) judge(const float* __restrict__ scores, const int* __restrict__ 
                                                (float)sum_error, (float)underflow);
   if (ranked.second > threshold) return;
 
-  atomicAdd(counters + RECHECKED, 1);
-  if (!doubtful || !isfinite(threshold)) return append(for_tiles, counters + FOR_TILES, row);
+  if (!doubtful || !isfinite(threshold)) return leave_to_tiles(row, for_tiles, counters);
   const int place = atomicAdd(n_doubtful, 1);
   doubtful[place] = row;
   thresholds[place] = threshold;

@@ -1,4 +1,4 @@
-// At most 32 centres: labels, recheck and sums from one read of the rows, through shared memory.
+// Few centres: labels, recheck and sums from one read of the rows, through shared memory.
 // A warp labels WARP_ROWS rows against GROUP centres at a time; then each thread sums the features it owns.
 #include "ranking.cuh"
 

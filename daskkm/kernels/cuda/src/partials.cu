@@ -78,10 +78,10 @@ KERNEL(THREADS) merge_partials(double* left, const double* __restrict__ right, i
 }
 
 // A warp for each cluster. The centres lie in the 32-bit or the 64-bit pair of arrays; float32 centres lie in
-// the wider one if the rows need it.
-KERNEL(THREADS) update_centers(double* partial, i64 n_centers, i64 n_features, i64 unit_norm, i64 narrow,
+// the wider one if the rows need it. `header` gets the partial's words before the sums, with the shifts.
+KERNEL(THREADS) update_centers(const double* partial, i64 n_centers, i64 n_features, i64 unit_norm, i64 narrow,
                                const float* previous32, float* centers32, const double* previous64,
-                               double* centers64) {
+                               double* centers64, double* header) {
   const Layout layout{n_centers};
   const i64 center = thread_index() / 32;
   if (center >= n_centers) return;
@@ -104,5 +104,10 @@ KERNEL(THREADS) update_centers(double* partial, i64 n_centers, i64 n_features, i
     shift += (after - before) * (after - before);
   }
   shift = team_sum(shift);
-  if (lane_index() == 0) partial[layout.shifts() + center] = shift;
+  if (lane_index()) return;
+  const auto copy = [&](i64 word) { ((i64*)header)[word] = ((const i64*)partial)[word]; };
+  for (i64 word = 0; center == 0 && word < layout.counts(); ++word) copy(word);
+  copy(layout.counts() + center);
+  copy(layout.weights() + center);
+  header[layout.shifts() + center] = shift;
 }

@@ -22,6 +22,13 @@ __device__ inline unsigned short float_to_half(float value) {
   return bits;
 }
 
+// Within two units in the last place, for subnormal numbers too.
+__device__ inline float quick_sqrt(float value) {
+  float root;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(value));
+  return root;
+}
+
 // Copies of 16 aligned bytes from global to shared memory. Before sm_80 they finish at once.
 __device__ inline void copy_async(void* target, const void* source) {
 #if __CUDA_ARCH__ >= 800

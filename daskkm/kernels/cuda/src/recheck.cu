@@ -3,28 +3,40 @@
 #include "ranking.cuh"
 
 constexpr int THREADS = 256;
-constexpr int LANES = 4;
 
-// Each doubtful row among its candidates. A row with too many to list goes on to `for_tiles`.
-KERNEL(THREADS) settle_candidates(const Stored* __restrict__ rows, i64 n_features, const Real* __restrict__ centers,
-                                  const int* __restrict__ doubtful, const int* n_doubtful,
-                                  const int* __restrict__ candidates, int* labels, int* for_tiles, int* counters) {
-  const int count = *n_doubtful, stride = gridDim.x * (THREADS / LANES);
-  for (int first = blockIdx.x * (THREADS / LANES); first < count; first += stride) {
-    const int place = first + threadIdx.x / LANES;
+// Each doubtful row among its candidates, by a team of `lanes`. Its sums are in another order than the defining
+// one, which decides only if they lie within the errors. A row with too many candidates goes on to `for_tiles`.
+KERNEL(THREADS, 3) settle_candidates(const Stored* __restrict__ rows, i64 n_features,
+                                     const Real* __restrict__ centers, i64 team_lanes, double relative_error,
+                                     double absolute_error, const int* __restrict__ doubtful, const int* n_doubtful,
+                                     i64 capacity, const int* __restrict__ candidates, int* labels, int* for_tiles,
+                                     int* counters) {
+  const int count = min(*n_doubtful, (int)capacity), lanes = (int)team_lanes, member = threadIdx.x % lanes;
+  if (thread_index() == 0) atomicAdd(counters + RECHECKED, count);
+  for (int first = blockIdx.x * (THREADS / lanes); first < count; first += gridDim.x * (THREADS / lanes)) {
+    const int place = first + threadIdx.x / lanes;
     const int* own = candidates + (i64)place * (1 + MAX_CANDIDATES);
-    const int row = place < count ? doubtful[place] : 0, found = place < count ? own[0] : 0;
+    const int position = place < count ? doubtful[place] : 0;
+    const int found = place < count && own[0] <= MAX_CANDIDATES ? own[0] : 0;
+    const Stored* row = rows + position * n_features;
+
+    BestTwo<double> ranked;
+    for (int i = 0; __any_sync(ALL_LANES, i < found); ++i) {
+      const int center = i < found ? own[1 + i] : 0;
+      const double share = i < found ? distance_share(row, centers + center * n_features, n_features, lanes) : 0;
+      const double distance = team_sum(share, lanes);
+      if (i < found) ranked.add(distance, center);
+    }
+    const bool certain = ranked.is_certain(relative_error, absolute_error);
     Nearest nearest;
-    if (found <= MAX_CANDIDATES)
-      for (int i = threadIdx.x % LANES; i < found; i += LANES)
-        nearest.add(exact_distance(rows + row * n_features, centers + own[1 + i] * n_features, (int)n_features),
-                    own[1 + i]);
-    nearest.merge_lanes(LANES);
-    if (place >= count || threadIdx.x % LANES) continue;
-    if (found && found <= MAX_CANDIDATES)
-      labels[row] = nearest.index;
+    for (int i = member; i < found && !certain; i += lanes)
+      nearest.add(exact_distance(row, centers + own[1 + i] * n_features, (int)n_features), own[1 + i]);
+    nearest.merge_lanes(lanes);
+    if (place >= count || member) continue;
+    if (found)
+      labels[position] = certain ? ranked.index : nearest.index;
     else
-      append(for_tiles, counters + FOR_TILES, row);
+      append(for_tiles, counters + FOR_TILES, position);
   }
 }
 

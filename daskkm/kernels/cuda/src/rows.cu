@@ -2,41 +2,53 @@
 #include "common.cuh"
 
 constexpr int THREADS = 256;
-constexpr int PREPARED_ROWS = 128;
+constexpr int PREPARED_ROWS = 32;
+constexpr int PANEL = 128;
+
+// Calls `use` with this thread's values in one panel of `count` rows, which are all loaded first.
+template <class Use>
+__device__ inline void visit_panel(const Stored* rows, int count, i64 n_features, i64 panel, Use use) {
+  constexpr int WARPS = THREADS / 32, WARP_ROWS = PREPARED_ROWS / WARPS, COUNT = WARP_ROWS * PANEL / 32;
+  const auto row_of = [](int i) { return (int)threadIdx.x / 32 + i % WARP_ROWS * WARPS; };
+  const auto feature_of = [&](int i) { return panel + lane_index() + i / WARP_ROWS * 32; };
+  Stored values[COUNT] = {};
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i)
+    if (row_of(i) < count && feature_of(i) < n_features) values[i] = rows[row_of(i) * n_features + feature_of(i)];
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i)
+    if (row_of(i) < count && feature_of(i) < n_features) use(row_of(i), feature_of(i), (double)values[i]);
+}
 
 // Applies a Preparation. `nodata` is NaN if there is none. A thread sums its row's squares in feature order.
-KERNEL(PREPARED_ROWS) prepare_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, double nodata,
-                                   const double* __restrict__ offset, const double* __restrict__ scale,
-                                   i64 unit_norm, Real* __restrict__ prepared) {
-  __shared__ double staged[PREPARED_ROWS][33], divisors[PREPARED_ROWS];
+KERNEL(THREADS, 2) prepare_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, double nodata,
+                                const double* __restrict__ offset, const double* __restrict__ scale,
+                                i64 unit_norm, Real* __restrict__ prepared) {
+  __shared__ double staged[PREPARED_ROWS][PANEL + 1], divisors[PREPARED_ROWS];
   const i64 first = (i64)blockIdx.x * PREPARED_ROWS;
-  const int count = (int)min(n_rows - first, (i64)PREPARED_ROWS), warp = threadIdx.x / 32;
-  const auto standardized = [&](int row, i64 feature) {
-    const double value = (double)rows[(first + row) * n_features + feature];
+  const int count = (int)min(n_rows - first, (i64)PREPARED_ROWS);
+  const auto standardized = [&](double value, i64 feature) {
     return value == nodata ? not_a_number() : offset ? (value - offset[feature]) / scale[feature] : value;
   };
 
   double squares = 0;
-  bool missing = false;
-  for (i64 panel = 0; panel < n_features; panel += 32) {
-    const int width = (int)min(n_features - panel, 32ll);
+  for (i64 panel = 0; panel < n_features; panel += PANEL) {
     __syncthreads();
+    visit_panel(rows + first * n_features, count, n_features, panel, [&](int row, i64 feature, double stored) {
+      const double value = standardized(stored, feature);
+      staged[row][feature - panel] = __dmul_rn(value, value);
+    });
+    __syncthreads();
+    const int width = threadIdx.x < count ? (int)min(n_features - panel, (i64)PANEL) : 0;
 #pragma unroll 8
-    for (int row = warp; row < count; row += PREPARED_ROWS / 32)
-      if (lane_index() < width) staged[row][lane_index()] = standardized(row, panel + lane_index());
-    __syncthreads();
-    for (int i = 0; i < width && threadIdx.x < count; ++i) {
-      const double value = staged[threadIdx.x][i];
-      missing |= value != value;
-      squares = __dadd_rn(squares, __dmul_rn(value, value));
-    }
+    for (int i = 0; i < width; ++i) squares = __dadd_rn(squares, staged[threadIdx.x][i]);
   }
-  divisors[threadIdx.x] = missing ? not_a_number() : unit_norm ? sqrt(squares) : 1.0;
+  if (threadIdx.x < count) divisors[threadIdx.x] = unit_norm || squares != squares ? sqrt(squares) : 1.0;
   __syncthreads();
-  for (int row = warp; row < count; row += PREPARED_ROWS / 32)
-#pragma unroll 4
-    for (i64 feature = lane_index(); feature < n_features; feature += 32)
-      prepared[(first + row) * n_features + feature] = (Real)(standardized(row, feature) / divisors[row]);
+  for (i64 panel = 0; panel < n_features; panel += PANEL)
+    visit_panel(rows + first * n_features, count, n_features, panel, [&](int row, i64 feature, double stored) {
+      prepared[(first + row) * n_features + feature] = (Real)(standardized(stored, feature) / divisors[row]);
+    });
 }
 
 KERNEL(THREADS) gather_rows(const Stored* __restrict__ rows, i64 n_features, const i64* __restrict__ offsets,
@@ -51,14 +63,9 @@ KERNEL(THREADS) measure_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_
                              const double* __restrict__ previous, double* distances) {
   const i64 row = thread_index() / lanes;
   const int label = row < n_rows ? labels[row] : OMITTED;
-  double sum = 0;
-  if (label != OMITTED)
-#pragma unroll 8
-    for (i64 feature = threadIdx.x % lanes; feature < n_features; feature += lanes) {
-      const double difference = (double)rows[row * n_features + feature] - centers[label * n_features + feature];
-      sum = fma(difference, difference, sum);
-    }
-  sum = team_sum(sum, (int)lanes);
+  const double share =
+      label == OMITTED ? 0 : distance_share(rows + row * n_features, centers + label * n_features, n_features, (int)lanes);
+  const double sum = team_sum(share, (int)lanes);
   if (row < n_rows && threadIdx.x % lanes == 0)
     distances[row] = label == OMITTED ? not_a_number() : previous ? fmin(sum, previous[row]) : sum;
 }

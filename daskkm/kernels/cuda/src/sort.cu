@@ -2,20 +2,35 @@
 // A thread block is one warp and owns a fixed chunk of rows, so the order never depends on timing.
 #include "common.cuh"
 
-constexpr int AHEAD = 4;  // loads in flight for each lane
+constexpr int AHEAD = 8;  // loads in flight for each lane
 
-__device__ inline int key_of(int label, i64 n_centers) { return label == OMITTED ? (int)n_centers : label; }
+// The first digit is sorted from `labels`, and later ones from the `earlier` digit's result.
+__device__ inline LabelledRow entry_at(const int* labels, const LabelledRow* earlier, i64 position, i64 n_centers) {
+  if (earlier) return earlier[position];
+  const int label = labels[position];
+  return {label == OMITTED ? (int)n_centers : label, (int)position};
+}
+
+// The lanes with the same bin. match.any is slower, as it takes a turn for each distinct value.
+__device__ inline u32 peers_of(int bin, bool present, int n_bins) {
+  u32 peers = __ballot_sync(ALL_LANES, present);
+  for (int bit = 1; bit < n_bins; bit *= 2) {
+    const u32 set = __ballot_sync(ALL_LANES, bin & bit);
+    peers &= bin & bit ? set : ~set;
+  }
+  return peers;
+}
 
 // Fills `table` (chunk, bin) with counts.
-KERNEL(32) count_digits(const int* __restrict__ labels, i64 n_rows, i64 chunk_rows, i64 n_centers, i64 shift,
-                        i64 mask, i64 n_bins, int* table) {
+KERNEL(32) count_digits(const int* __restrict__ labels, const int* __restrict__ earlier, i64 n_rows, i64 chunk_rows,
+                        i64 n_centers, i64 shift, i64 mask, i64 n_bins, int* table) {
   int* counts = (int*)dynamic_shared();
   for (int bin = threadIdx.x; bin < n_bins; bin += 32) counts[bin] = 0;
   __syncwarp();
   const i64 end = min(n_rows, (blockIdx.x + 1) * chunk_rows);
 #pragma unroll 8
   for (i64 row = blockIdx.x * chunk_rows + threadIdx.x; row < end; row += 32)
-    atomicAdd(counts + (key_of(labels[row], n_centers) >> shift & mask), 1);
+    atomicAdd(counts + (entry_at(labels, (const LabelledRow*)earlier, row, n_centers).label >> shift & mask), 1);
   __syncwarp();
   for (int bin = threadIdx.x; bin < n_bins; bin += 32) table[blockIdx.x * n_bins + bin] = counts[bin];
 }
@@ -45,11 +60,9 @@ KERNEL(1024) accumulate_chunks(int* table, i64 n_chunks, i64 n_bins, int* totals
   if (warp == 31 && bin < n_bins) totals[bin] = sum;
 }
 
-// Without `order`, the rows are still in their stored order.
-KERNEL(32) place_rows(const int* __restrict__ labels, const int* __restrict__ order, i64 n_rows, i64 chunk_rows,
+KERNEL(32) place_rows(const int* __restrict__ labels, const int* __restrict__ earlier, i64 n_rows, i64 chunk_rows,
                       i64 n_centers, i64 shift, i64 mask, i64 n_bins, const int* __restrict__ table,
-                      const int* __restrict__ totals, int* __restrict__ sorted_labels,
-                      int* __restrict__ sorted_order) {
+                      const int* __restrict__ totals, int* __restrict__ sorted) {
   int* places = (int*)dynamic_shared();
   int earlier_bins = 0;
   for (int first = 0; first < n_bins; first += 32 * AHEAD) {
@@ -71,23 +84,20 @@ KERNEL(32) place_rows(const int* __restrict__ labels, const int* __restrict__ or
 
   const i64 end = min(n_rows, (blockIdx.x + 1) * chunk_rows);
   for (i64 first = blockIdx.x * chunk_rows; first < end; first += 32 * AHEAD) {
-    int keys[AHEAD], rows[AHEAD];
+    LabelledRow entries[AHEAD];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      entries[i] = entry_at(labels, (const LabelledRow*)earlier, min(first + 32 * i + threadIdx.x, end - 1), n_centers);
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
-      const i64 position = first + 32 * i + threadIdx.x;
-      keys[i] = position < end ? key_of(labels[position], n_centers) : -1;
-      rows[i] = order && position < end ? order[position] : (int)position;
-    }
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) {
-      const int bin = keys[i] < 0 ? -1 : keys[i] >> shift & (int)mask;
-      const u32 peers = __match_any_sync(ALL_LANES, bin);
-      const int rank = __popc(peers & ((1u << threadIdx.x) - 1)), place = bin < 0 ? 0 : places[bin] + rank;
+      const bool present = first + 32 * i + threadIdx.x < end;
+      const int bin = entries[i].label >> shift & (int)mask;
+      const u32 peers = peers_of(bin, present, (int)n_bins);
+      const int rank = __popc(peers & ((1u << threadIdx.x) - 1)), place = places[bin] + rank;
       __syncwarp();
-      if (bin >= 0) {
+      if (present) {
         if (rank == 0) places[bin] = place + __popc(peers);
-        sorted_labels[place] = keys[i];
-        sorted_order[place] = rows[i];
+        ((LabelledRow*)sorted)[place] = entries[i];
       }
       __syncwarp();
     }

@@ -1,24 +1,24 @@
-// Float64 sums of rows sorted by label. A warp takes a fixed run of them, whatever the clusters' sizes, and a
-// lane takes PACKET adjacent features. The part of cluster c in run r goes to slot r + c (see partials.cu):
-// both only grow along the sorted rows, so no two parts share a slot.
+// Float64 sums of rows sorted by label. A TEAM of lanes takes a fixed run of them, whatever the clusters' sizes,
+// and a lane takes PACKET adjacent features. The part of cluster c in run r goes to slot r + c (see
+// partials.cu): both only grow along the sorted rows, so no two parts share a slot.
 #include "common.cuh"
 
 constexpr int THREADS = 128;
 constexpr int BATCH = 8;
 
 // `spans` (cluster, 2) starts at zero and gets the number of a cluster's runs and the end of them.
-// `carried` holds a row's distance from one panel of features to the next.
+// `tallies` has an entry for each warp. `carried` holds a row's distance from one panel of features to the next.
 KERNEL(THREADS, 3) sum_runs(const Stored* __restrict__ rows, const double* __restrict__ weights, i64 n_rows,
                             i64 n_features, const Real* __restrict__ centers, i64 n_centers,
-                            const int* __restrict__ sorted_labels, const int* __restrict__ order, i64 run_rows,
+                            const int* __restrict__ sorted, i64 run_rows,
                             double* carried, double* __restrict__ slots, int* spans, double* tallies) {
-  const int run = (int)(thread_index() / 32), lane = lane_index(), none = (int)n_centers;
+  const int run = (int)(thread_index() / TEAM), lane = threadIdx.x % TEAM, none = (int)n_centers;
   const i64 first = run * run_rows, end = min(n_rows, first + run_rows);
-  if (first >= n_rows) return;
+  if (!__any_sync(ALL_LANES, first < n_rows)) return;
   double inertia = 0, peak = 0;
 
-  for (i64 panel = 0; panel < n_features; panel += 32 * PACKET) {
-    const bool active = panel + lane * PACKET < n_features, last_panel = panel + 32 * PACKET >= n_features;
+  for (i64 panel = 0; panel < n_features; panel += TEAM * PACKET) {
+    const bool active = panel + lane * PACKET < n_features, last_panel = panel + TEAM * PACKET >= n_features;
     const i64 feature = active ? panel + lane * PACKET : 0;
     int current = none, count = 0;
     double sums[PACKET] = {}, center[PACKET] = {}, total_weight = 0;
@@ -45,18 +45,23 @@ KERNEL(THREADS, 3) sum_runs(const Stored* __restrict__ rows, const double* __res
       }
     };
 
-    for (i64 position = first + lane; position - lane < end; position += 32) {
+    const auto entry_at = [&](i64 position) {
+      return position < end ? ((const LabelledRow*)sorted)[position] : LabelledRow{none, 0};
+    };
+    LabelledRow next = entry_at(first + lane);
+    for (i64 position = first + lane; position - lane < first + run_rows; position += TEAM) {
       const bool present = position < end;
-      const int own_row = present ? order[position] : 0, own_label = present ? sorted_labels[position] : none;
+      const int own_row = next.row, own_label = next.label;
+      next = entry_at(position + TEAM);
       const double own_weight = weights ? weights[own_row] : 1.0;
       double own_distance = panel && present ? carried[position] : 0;
 
 #pragma unroll 1
-      for (int batch = 0; batch < 32; batch += BATCH) {
+      for (int batch = 0; batch < TEAM; batch += BATCH) {
         Packet<Stored, PACKET> packets[BATCH];
 #pragma unroll
         for (int r = 0; r < BATCH; ++r) {
-          const i64 row = __shfl_sync(ALL_LANES, own_row, batch + r);
+          const i64 row = __shfl_sync(ALL_LANES, own_row, batch + r, TEAM);
           const Stored* source = rows + row * n_features + feature;
           if (ALIGNED)
             packets[r] = *(const Packet<Stored, PACKET>*)source;
@@ -67,9 +72,9 @@ KERNEL(THREADS, 3) sum_runs(const Stored* __restrict__ rows, const double* __res
         double squares[BATCH];
 #pragma unroll
         for (int r = 0; r < BATCH; ++r) {
-          const int label = __shfl_sync(ALL_LANES, own_label, batch + r);
+          const int label = __shfl_sync(ALL_LANES, own_label, batch + r, TEAM);
+          const double weight = weights ? __shfl_sync(ALL_LANES, own_weight, batch + r, TEAM) : 1.0;
           if (label != current) change_cluster(label);
-          const double weight = weights ? __shfl_sync(ALL_LANES, own_weight, batch + r) : 1.0;
           double square = 0;
 #pragma unroll
           for (int i = 0; i < PACKET; ++i) {
@@ -81,7 +86,8 @@ KERNEL(THREADS, 3) sum_runs(const Stored* __restrict__ rows, const double* __res
           total_weight += weight;
           ++count;
         }
-        const double distance = __shfl_sync(ALL_LANES, warp_sums<BATCH>(squares), lane % BATCH * (32 / BATCH));
+        const double distance =
+            __shfl_sync(ALL_LANES, warp_sums<BATCH, TEAM / 2>(squares), lane % BATCH * (TEAM / BATCH), TEAM);
         if (lane / BATCH == batch / BATCH) own_distance += distance;
       }
 
@@ -97,8 +103,8 @@ KERNEL(THREADS, 3) sum_runs(const Stored* __restrict__ rows, const double* __res
 
   inertia = team_sum(inertia);
   peak = warp_max(peak);
-  if (lane == 0) {
-    tallies[2 * run] = inertia;
-    tallies[2 * run + 1] = peak;
+  if (lane_index() == 0) {
+    tallies[thread_index() / 32 * 2] = inertia;
+    tallies[thread_index() / 32 * 2 + 1] = peak;
   }
 }
