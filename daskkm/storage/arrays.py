@@ -114,6 +114,52 @@ class FrameSource:
         """A frame holds nothing open."""
 
 
+class VectorSource:
+    """A ``Source`` over a column whose cells are vectors, as pandas holds embeddings."""
+
+    in_memory = True
+
+    def __init__(self, cells: np.ndarray, subject: str) -> None:
+        self._cells = cells
+        self.shape = (len(cells), len(cells[0]))
+        dtypes = set()
+        for row, vector in enumerate(map(np.asarray, cells)):
+            if vector.shape != self.shape[1:]:
+                raise InputError(
+                    f"row {row} of {subject} is not a vector of {self.shape[1]} values, as row 0 is"
+                )
+            dtypes.add(vector.dtype)
+        check_table_shape(self.shape, subject)
+        self.dtype = np.result_type(*(row_dtype(dtype, subject) for dtype in dtypes))
+
+    def block_edges(self, target_rows: int) -> np.ndarray:
+        return even_edges(self.shape[0], target_rows)
+
+    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            out = np.empty((stop - start, self.shape[1]), self.dtype)
+        for row, vector in enumerate(self._cells[start:stop]):
+            out[row] = vector
+        return out
+
+    def read_overhead_bytes(self, rows: int) -> int:
+        return 0
+
+    def fingerprint(self) -> str:
+        rows = range(0, self.shape[0], max(1, prod(self.shape) // _SAMPLED_VALUES))
+        return digest(self.shape, [self.read(row, row + 1).tobytes() for row in rows])
+
+    def close(self) -> None:
+        """A column holds nothing open."""
+
+
+def _holds_vectors(cells: Any) -> bool:
+    if not isinstance(cells, np.ndarray) or cells.dtype != object or cells.ndim != 1 or not len(cells):
+        return False
+    is_vector = isinstance(cells[0], np.ndarray | list | tuple)
+    return is_vector and all(np.isscalar(value) and is_numeric(np.asarray(value).dtype) for value in cells[0])
+
+
 class MemoryGrid:
     """A ``Grid`` over a NumPy array."""
 
@@ -178,7 +224,17 @@ def open_frame(frame: Any, selection: Selection) -> Table:
         positions = [names.index(name) for name in selection.columns]
     check_table_shape((len(frame), len(positions)), subject)
     chosen = tuple(frame.columns[position] for position in positions)
-    values = FrameSource(frame, positions)
+    columns = [frame.iloc[:, at] for at in positions]
+    vectors = [
+        column
+        for column in columns
+        if column.dtype.kind == "O" and _holds_vectors(column.iloc[:1].to_numpy())
+    ]
+    values: VectorSource | FrameSource
+    if len(vectors) == 1 and (selection.columns is None or len(columns) == 1):
+        values, chosen = VectorSource(vectors[0].to_numpy(), f"column {vectors[0].name!r}"), (None,)
+    else:
+        values = FrameSource(frame, positions)
     weights, ids = (
         per_row_array(frame.iloc[:, names.index(name)], role) if name in names else None
         for role, name in (("weights", selection.weights), ("ids", selection.ids))
@@ -197,6 +253,9 @@ def open_frame(frame: Any, selection: Selection) -> Table:
 def open_array(data: Any, selection: Selection) -> Table:
     selection.allow("an array")
     array = _as_array(data, "the input")
+    if _holds_vectors(array):
+        vectors = VectorSource(array, "the input")
+        return Table(vectors, "column of vectors", nodata=as_stored(selection.nodata, vectors.dtype))
     check_table_shape(array.shape, "the input")
     dtype = row_dtype(array.dtype, "the input")
     nodata = as_stored(selection.nodata, dtype)
@@ -243,6 +302,10 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         )
     try:
         array = np.asarray(data)
-        return array.astype(np.float64) if array.dtype == object and not text else array
+        is_boxed = array.dtype == object and not text and not _holds_vectors(array)
+        return array.astype(np.float64) if is_boxed else array
     except (TypeError, ValueError) as error:
-        raise InputError(f"{subject} is not an array of numbers: {one_line(error)}") from None
+        hint = "; pass only the columns to cluster" if hasattr(data, "schema") else ""  # Arrow and Polars
+        raise InputError(
+            f"{subject} is not an array of numbers: {one_line(error).rstrip('.')}{hint}"
+        ) from None

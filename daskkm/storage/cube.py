@@ -42,7 +42,7 @@ def open_xarray(data: Any, selection: Selection) -> Table:
         [str(name) for name in data.coords],
     )
     names = variables.choose(selection)
-    return with_coordinates(variables.open(names, selection, as_cube=True), arrays[names[0]])
+    return _with_coordinates(variables.open(names, selection, as_cube=True), arrays[names[0]])
 
 
 def _load(variable: Any, subject: str, lazy: bool) -> Any:
@@ -55,7 +55,7 @@ def _load(variable: Any, subject: str, lazy: bool) -> Any:
     return MemoryGrid(variable.values, subject)
 
 
-def with_coordinates(table: Table, array: Any) -> Table:
+def _with_coordinates(table: Table, array: Any) -> Table:
     """Give the table's cube those coordinates of a DataArray that do not run along the features."""
     if table.cube is None:
         return table

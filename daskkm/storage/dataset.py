@@ -88,7 +88,7 @@ class Dataset(Table):
             data = np.broadcast_to(float(data), n_rows)
         if is_instance(data, "xarray", "DataArray"):
             data = data.data if self.cube is None else flatten_like(self.cube, data)
-        if stored := _open_stored(data, Selection(per_row=True), storage_options):
+        if stored := _open_stored(data, Selection(per_row=role), storage_options):
             column, locations = stored.values, locations + stored.locations
             if column.shape[1] != 1 or (role == "weights" and column.dtype == object):
                 raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,52 @@ from daskkm.storage.layout import even_edges
 from daskkm.storage.location import REMOTE_REQUESTS, Entry, Location, for_each
 from daskkm.storage.table import digest
 
-_SUFFIXES = {"npy": "npy", "parquet": "parquet", "parq": "parquet", "pq": "parquet"}
+_SHARD_NAME = re.compile(r".\.(?:(npy)|(?:parquet|parq|pq)(?:\.(?:gzip|snappy|zstd|zst|lz4|brotli))?)$", re.I)
+_HIVE_NAME = re.compile(r"(?:^|/)\d+_\d+[^./]*$")
 
 
 def format_by_name(key: str) -> str | None:
-    stem, _, suffix = key.rpartition(".")
-    return _SUFFIXES.get(suffix.lower()) if stem else None
+    match = _SHARD_NAME.search(key)
+    return match and ("npy" if match[1] else "parquet")
+
+
+def _is_hidden(name: str) -> bool:
+    """Markers and unfinished work, by Hadoop's rule: ``_SUCCESS`` is one, the partition ``_day=1`` is not."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _shards_among(entries: Iterable[Entry]) -> list[Entry]:
+    shown = [entry for entry in entries if not any(map(_is_hidden, entry.key.split("/")))]
+    # Hive and Trino give their Parquet files no suffix.
+    shards = [entry for entry in shown if format_by_name(entry.key) or _HIVE_NAME.search(entry.key)]
+    return shards or [entry for entry in shown if "." not in entry.key.rpartition("/")[2]]
+
+
+def _glob(root: Location, pattern: str, prefix: str = "") -> list[Entry]:
+    """The files that match. A folder that matches stands for its files, as Spark's ``x.parquet`` does."""
+    from fsspec.utils import glob_translate
+
+    def matches(text: str) -> Callable[[str], Any]:
+        return re.compile(glob_translate(text)).match
+
+    head, _, rest = pattern.partition("/")
+    if "**" in head:
+        is_match, is_within = matches(pattern), matches(f"{pattern}/**" if rest else pattern)
+        found = [
+            entry
+            for entry in root.listing()
+            if is_match(entry.key) or (is_within(entry.key) and format_by_name(entry.key))
+        ]
+        return [entry._replace(key=prefix + entry.key) for entry in found]
+    is_match = matches(head)
+    files = {entry.key: entry for entry in root.listing(1) if is_match(entry.key)}
+    folders = [name for name in root.names() if is_match(name) and name not in files and not _is_hidden(name)]
+    found = [] if rest else [entry._replace(key=prefix + name) for name, entry in files.items()]
+    if any(format_by_name(entry.key) for entry in found):
+        folders = [name for name in folders if format_by_name(name)]
+    for name in folders:
+        found += _glob(root / name, rest or "**", f"{prefix}{name}/")
+    return found
 
 
 def natural_order(key: str) -> tuple[list[Any], str]:
@@ -56,18 +96,7 @@ class FileSet:
         if self._pattern is None:
             entry = self.root.stat()
             return [entry._replace(key="")] if entry else []
-        from fsspec.utils import glob_translate
-
-        matches = re.compile(glob_translate(self._pattern)).match
-        depth = None if "**" in self._pattern else self._pattern.count("/") + 1
-        shown = [
-            entry
-            for entry in self.root.listing(depth)
-            if matches(entry.key) and not any(part.startswith((".", "_")) for part in entry.key.split("/"))
-        ]
-        shards = [entry for entry in shown if format_by_name(entry.key)]
-        # Hive and Trino give their Parquet files no suffix.
-        shards = shards or [entry for entry in shown if "." not in entry.key.rpartition("/")[2]]
+        shards = _shards_among(_glob(self.root, self._pattern))
         return sorted(shards, key=lambda entry: natural_order(entry.key))
 
     def inspect(self, function: Callable[[Location, int], Any]) -> list[Any]:
@@ -110,6 +139,8 @@ class ShardSource:
                 raise InputError(
                     f"{files[index]} has {shapes[index][1]} features, but {files[filled[0]]} has {width}"
                 )
+            if dtypes[index].hasobject != dtypes[filled[0]].hasobject:
+                raise InputError(f"of {files[filled[0]]} and {files[index]}, one holds text and one numbers")
         self.shape = (int(self._offsets[-1]), width)
         self.dtype = np.result_type(*{dtypes[index] for index in filled})
 

@@ -92,7 +92,7 @@ class GridSource:
 
     def read_overhead_bytes(self, rows: int) -> int:
         block = block_shape(self.row_shape, (1,) * len(self.row_shape), rows)
-        masks = max(rows * layer.width if layer.decoding.nodata else 0 for layer in self._layers)
+        masks = max(rows * layer.width if layer.decoding != Decoding() else 0 for layer in self._layers)
         return masks + sum(
             layer.grid.overhead_bytes(tuple((*block, layer.width)[axis] for axis in layer.axes))
             for layer in self._layers

@@ -5,25 +5,27 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.storage.coordinates import with_stored_coordinates
 from daskkm.storage.damage import blaming, decoding
 from daskkm.storage.files import FileSet
 from daskkm.storage.layout import Box, Shape, cover
 from daskkm.storage.location import Location
-from daskkm.storage.table import Absent, Cube, Selection, Table, digest, require
+from daskkm.storage.table import Absent, Selection, Table, digest, require
 from daskkm.storage.variables import Variable, Variables
 
 _CACHE_BYTES = 96 * 2**20
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
-_BOOKKEEPING = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST")
+_BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+# What NetCDF stores for a masked value when no _FillValue is set. Its unsigned ones are also real values.
+_NETCDF_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63}
 
 
 class _Handle:
@@ -44,6 +46,8 @@ class _Handle:
         with self._lock:
             if not self._nodes:
                 h5py = require("h5py", "hdf5", "reading HDF5")
+                with suppress(ImportError):
+                    import hdf5plugin  # noqa: F401 (this registers its filters)
                 # Through a Python file HDF5 takes no lock, which another reader's settings could clash with.
                 stream = self._open.enter_context(self._files[0].open(int(self._files.sizes[0])))
                 file = h5py.File(stream, "r", rdcc_nbytes=self._cache_bytes, rdcc_nslots=10007, rdcc_w0=1)
@@ -70,6 +74,7 @@ class Hdf5Grid:
             raise InputError(
                 f"{self.name} lies in other files, whose loss would read as fill; copy it into one"
             )
+        _check_filters(dataset, self.name)
         self.shape: Shape = dataset.shape
         self.chunks: Shape = dataset.chunks or (1,) * dataset.ndim
         self.dtype = np.dtype(dataset.dtype.str)
@@ -134,20 +139,30 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Ta
         group = handle.node(group_path)
         paths: list[str] = []
         group.visit(paths.append)
-        paths += [name.strip("/") for name in (selection.array,) if name and name in group]  # a link
-        datasets = {path: group[path] for path in paths if getattr(group[path], "shape", None) is not None}
-        variables = Variables(
-            str(files),
-            {
-                path: Variable(
-                    each.shape, each.dtype, _dims(each), _attrs(each), partial(Hdf5Grid, files, each)
-                )
-                for path, each in datasets.items()
-            },
-        )
+        for name in filter(None, (selection.array, *(selection.variables or ()))):
+            link = group.get(name, getlink=True)
+            if hasattr(link, "filename"):
+                raise InputError(f"{name!r} in {files} is a link to {link.filename}; open that file instead")
+            paths += [name.strip("/")] if name in group else []  # visit follows no link
+        arrays = {path: _variable(files, group[path]) for path in paths if _holds_values(group[path])}
+        variables = Variables(str(files), arrays, str(group.attrs.get("coordinates", "")).split())
         names = variables.choose(selection)
         table = replace(variables.open(names, selection), locations=files.locations)
-        return replace(table, cube=table.cube and _with_scales(table.cube, datasets[names[0]]))
+        found = variables.coordinates(names[0], table.cube)
+        return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _holds_values(node: Any) -> bool:
+    return getattr(node, "shape", None) is not None and _BARE_DIMENSION not in str(node.attrs.get("NAME"))
+
+
+def _check_filters(dataset: Any, name: str) -> None:
+    """HDF5 would report a missing decompressor as it does damage."""
+    h5py, settings = require("h5py", "hdf5", "reading HDF5"), dataset.id.get_create_plist()
+    for number, *_, label in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            codec = label.decode(errors="replace").partition(";")[0] or number
+            raise InputError(f"{name} is compressed with HDF5 filter {codec}: pip install hdf5plugin")
 
 
 def _dims(dataset: Any) -> tuple[str, ...] | None:
@@ -158,30 +173,23 @@ def _dims(dataset: Any) -> tuple[str, ...] | None:
 
 
 def _attrs(dataset: Any) -> dict[str, Any]:
-    values = {name: dataset.attrs[name] for name in dataset.attrs if name not in _BOOKKEEPING}
-    return {
-        name: value.decode(errors="replace") if isinstance(value, bytes) else value
-        for name, value in values.items()
-    }
+    """The attributes that are numbers or text."""
+    attrs: dict[str, Any] = {}
+    for name in dataset.attrs.keys() - _BOOKKEEPING:
+        value = dataset.attrs[name]
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
+        if np.asarray(value).dtype.kind in "iufU":
+            attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]
+    default = _NETCDF_FILLS.get(dataset.dtype.str[1:])
+    if default is not None and dataset.fillvalue == default:
+        attrs.setdefault("_FillValue", dataset.fillvalue)
+    return dict(sorted(attrs.items()))
 
 
-def _with_scales(cube: Cube, dataset: Any) -> Cube:
-    """Add the dimension scales and the grid mapping as coordinates."""
+def _variable(files: FileSet, dataset: Any) -> Variable:
+    def load() -> Any:
+        if dataset.shape:
+            return Hdf5Grid(files, dataset)
+        return dataset.asstr(errors="replace")[()] if dataset.dtype.kind in "OS" else dataset[()]
 
-    def coordinate(dims: tuple[str, ...], source: Any) -> tuple[Any, ...]:
-        plain = {
-            name: np.squeeze(value).tolist()
-            for name, value in _attrs(source).items()
-            if not name.startswith("_") and np.asarray(value).dtype.kind in "iufU"
-        }
-        return dims, source.asstr()[()] if source.dtype.kind in "OS" else source[()], plain
-
-    coords = {
-        name: coordinate((name,), dim[0])
-        for name, dim in zip(_dims(dataset) or (), dataset.dims, strict=False)
-        if name in cube.dims and len(dim) and _BARE_DIMENSION not in str(dim[0].attrs.get("NAME"))
-    }
-    mapping = _attrs(dataset).get("grid_mapping")
-    if mapping and mapping in dataset.parent and dataset.parent[mapping].shape == ():
-        coords[mapping] = coordinate((), dataset.parent[mapping])
-    return replace(cube, coords=coords, grid_mapping=mapping if mapping in coords else None)
+    return Variable(dataset.shape, dataset.dtype, _dims(dataset), _attrs(dataset), load)

@@ -157,7 +157,7 @@ class Location:
 
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if there is no such folder."""
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
                 return sorted(os.listdir(self.path))
             with self.filesystem() as (fs, path):

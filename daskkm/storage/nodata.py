@@ -21,22 +21,28 @@ class Decoding:
     nodata: tuple[float, ...] = ()
     scale: Any = None
     offset: Any = None
+    wrap: float | None = None  # added to negative numbers, which NetCDF's _Unsigned declares to be large ones
 
     @classmethod
     def declared(cls, attrs: Mapping[str, Any], dtype: np.dtype, nodata: float | None) -> Decoding:
         """What the attributes say. A ``nodata`` given by the user counts beside theirs."""
         marks = [mark for name in _NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
         stored = {as_stored(mark, dtype) for mark in [*marks, nodata]}
+        is_unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
+        wrap = 256.0**dtype.itemsize if is_unsigned else None
+        if wrap:
+            stored = {mark + wrap if mark and mark < 0 else mark for mark in stored}
         scale, offset = (next(iter(_numbers(attrs, name)), None) for name in ("scale_factor", "add_offset"))
         return cls(
             tuple(sorted(mark for mark in stored if mark is not None)),
             None if scale == 1 else scale,
             None if offset == 0 else offset,
+            wrap,
         )
 
     @property
     def is_packed(self) -> bool:
-        return self.scale is not None or self.offset is not None
+        return any(term is not None for term in (self.scale, self.offset, self.wrap))
 
     def dtype(self, stored: np.dtype) -> np.dtype:
         """The type of the decoded values: as in CF, packed numbers take that of their scale."""
@@ -47,6 +53,8 @@ class Decoding:
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Decode, in place, values that are already of the decoded type."""
+        if self.wrap:
+            np.add(values, self.wrap, out=values, where=values < 0)
         for mark in self.nodata:
             values[values == mark] = np.nan
         if self.scale is not None:
@@ -73,7 +81,7 @@ def as_stored(mark: float | None, dtype: np.dtype) -> float | None:
 
 
 def _numbers(attrs: Mapping[str, Any], name: str) -> list[Any]:
-    values = [value for value in np.ravel(attrs.get(name, [])) if value is not None]
+    values = [value for value in np.ravel(attrs.get(name, [])) if str(value) not in ("None", "")]
     try:
         return [value if isinstance(value, np.floating) else float(value) for value in values]
     except (TypeError, ValueError):

@@ -17,6 +17,7 @@ from daskkm.storage.table import Selection, Table, check_table_shape, digest, ro
 _LONGEST_HEADER = 4096
 _STEP_BYTES = 8 * 2**20  # of rows that are converted, or requested from an object store, at a time
 _COLUMNS_AT_ONCE = 16  # of a Fortran-order file: enough to fill a cache line of each row
+_BFLOAT16 = np.dtype("V2")
 
 
 class _Header(NamedTuple):
@@ -32,7 +33,7 @@ class NpySource(ShardSource):
 
     def __init__(self, files: FileSet, per_row: bool = False) -> None:
         self._headers: list[_Header] = files.inspect(lambda file, size: _read_header(file, size, per_row))
-        dtypes = [row_dtype(header.dtype, "", per_row) for header in self._headers]
+        dtypes = [_row_dtype(header.dtype, per_row) for header in self._headers]
         super().__init__(files, [header[:2] for header in self._headers], dtypes)
         self._requests = 1 if files.root.is_local else REMOTE_REQUESTS
 
@@ -48,14 +49,14 @@ class NpySource(ShardSource):
             if len(data) != length:
                 raise ValueError("it is shorter than its header says")
             if not np.may_share_memory(data, target):
-                target[...] = data.view(header.dtype).reshape(target.shape)
+                _copy(data.view(header.dtype).reshape(target.shape), target)
 
         if header.fortran:
             for low in range(0, header.width, _COLUMNS_AT_ONCE):
                 columns = np.empty((min(_COLUMNS_AT_ONCE, header.width - low), len(out)), header.dtype)
                 parts = [((low + at) * header.n_rows + start, column) for at, column in enumerate(columns)]
                 for_each(lambda part: fill(*part), parts, self._requests)
-                out[:, low : low + len(columns)] = columns.T
+                _copy(columns.T, out[:, low : low + len(columns)])
         else:
             step = max(1, _STEP_BYTES // (header.width * header.dtype.itemsize))
             parts = [
@@ -71,6 +72,8 @@ class NpySource(ShardSource):
             elif header.dtype != self.dtype or self._requests > 1:
                 row_bytes = header.width * header.dtype.itemsize
                 most = max(most, min(rows * row_bytes, max(row_bytes, _STEP_BYTES) * self._requests))
+        if any(header.dtype == _BFLOAT16 for header in self._headers):
+            most *= 3  # with its float32 copy
         return most if self._requests == 1 else 2 * most  # a response is gathered, then joined
 
     def fingerprint(self) -> str:
@@ -80,6 +83,16 @@ class NpySource(ShardSource):
         """No file stays open between reads."""
 
 
+def _row_dtype(stored: np.dtype, text: bool) -> np.dtype:
+    return np.dtype(np.float32) if stored == _BFLOAT16 else row_dtype(stored, "", text)
+
+
+def _copy(values: np.ndarray, target: np.ndarray) -> None:
+    if values.dtype == _BFLOAT16 and target.dtype != _BFLOAT16:  # the upper half of a float32
+        values = np.left_shift(values.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    target[...] = values
+
+
 def _read_header(file: Location, size: int, per_row: bool) -> _Header:
     stream = io.BytesIO(file.fetch("", 0, min(size, _LONGEST_HEADER)).tobytes())
     is_first_version = np.lib.format.read_magic(stream) == (1, 0)
@@ -87,7 +100,9 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
     shape, fortran, dtype = read(stream)
     if dtype.hasobject:
         raise InputError(f"{file} holds pickled objects, which are never loaded; save it with a plain dtype")
-    row_dtype(dtype, str(file), per_row)
+    # NumPy saves bfloat16 as "<V2", and two bytes of no type as "|V2".
+    if dtype != _BFLOAT16 or b"'<V2'" not in stream.getvalue()[: stream.tell()]:
+        row_dtype(dtype, str(file), per_row)
     expected = stream.tell() + prod(shape) * dtype.itemsize
     if size != expected:
         raise ValueError(f"it has {size} bytes, but its header, of shape {shape}, calls for {expected}")
@@ -102,7 +117,7 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
 
 def open_npy(files: FileSet, selection: Selection) -> Table:
     selection.allow(".npy files")
-    values = NpySource(files, selection.per_row)
+    values = NpySource(files, selection.per_row is not None)
     check_table_shape(values.shape, str(files))
     return Table(
         values, str(files), nodata=as_stored(selection.nodata, values.dtype), locations=files.locations

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from daskkm.errors import InputError
+from daskkm.errors import InputError, StoreError
 from daskkm.storage.location import Location, PathLike, remove_temporaries, write_file
 
 RECORD = "run.json"
@@ -15,6 +16,7 @@ CHECKPOINT = "checkpoint.npz"
 _RESULTS = ("model.npz", "labels.zarr", "labels.parquet", "report.html")
 _STAGING = ".daskkm-staging"
 _REPLACED = ".replaced"
+_CLAIM = ".claim-"
 
 
 class OutputFolder:
@@ -32,7 +34,10 @@ class OutputFolder:
         self.location = Location(path, storage_options)
         self.checkpoint = self.location / CHECKPOINT
         self._staging = self.location / _STAGING
-        self._resume = resume
+        # A folder for each run, so that the workers of an earlier or rival one cannot write into it.
+        self._own = self._staging / uuid.uuid4().hex
+        self._claim = self._staging / f"{_CLAIM}{self._own.name}"
+        self._resume, self._overwrite = resume, overwrite
         try:
             self._check_place([Location(each) for each in inputs])
             self._existed = self.location.exists()
@@ -79,37 +84,44 @@ class OutputFolder:
         return (self.location / RECORD).exists()
 
     def begin(self) -> Location:
-        """An empty folder for the results. Unless resuming, an old checkpoint goes."""
+        """An empty folder for the results. Any other run's goes, and unless resuming the checkpoint too."""
         try:
+            self._check_still_unused()
             self._staging.make_folder()
             # The record stays, as the mark of a publication that was cut short.
             for name in self._staging.names():
                 if name != RECORD:
                     (self._staging / name).remove()
             remove_temporaries(self.location)
-            probe = self._staging / "probe"
-            write_file(probe, b"")
-            probe.remove()
+            write_file(self._claim, b"")
+            self._own.make_folder()
             if not self._resume:
                 self.checkpoint.remove()
         except OSError as error:
             raise self._unusable(error) from None
-        return self._staging
+        return self._own
+
+    def _check_still_unused(self) -> None:
+        if not self._overwrite and self.is_complete:
+            raise InputError(f"another run has put its result in {self.location}; choose another output")
 
     def publish(self, record: bytes) -> None:
         """Replace the old result by the staged one, with ``record`` as its ``run.json``."""
-        staged = self._staging.names()
+        if not self._claim.exists():
+            raise StoreError(f"another run has taken over {self.location}; give each run its own output")
+        self._check_still_unused()
+        staged = self._own.names()
+        had_result = self.is_complete or (self._staging / RECORD).exists()
         # All that needs space is written before anything old is touched.
         write_file(self._staging / RECORD, record)
-        had_result = self.is_complete or RECORD in staged
-        (self._staging / _REPLACED).make_folder()
+        (self._own / _REPLACED).make_folder()
         (self.location / RECORD).remove()
         self._sync()
         for name in _RESULTS:
             if had_result or name in staged:
                 self._discard(name)
             if name in staged:
-                (self._staging / name).move(self.location / name)
+                (self._own / name).move(self.location / name)
         self._sync()
         (self._staging / RECORD).move(self.location / RECORD)
         self._sync()
@@ -122,7 +134,7 @@ class OutputFolder:
         if not old.is_local:
             old.remove()
         elif os.path.lexists(old.path):
-            old.move(self._staging / _REPLACED / name)  # at once, where deleting could take minutes
+            old.move(self._own / _REPLACED / name)  # at once, where deleting could take minutes
 
     def _sync(self) -> None:
         """Keep the order of the renames across a power cut."""
@@ -135,7 +147,10 @@ class OutputFolder:
     def abandon(self) -> None:
         """Clear up after a failure. The checkpoint and an old result stay."""
         with suppress(OSError):
-            if self.is_complete or not (self._staging / RECORD).exists():
+            rivals = {name for name in self._staging.names() if name.startswith(_CLAIM)} - {self._claim.name}
+            if rivals:
+                self._own.remove()
+            elif self.is_complete or not (self._staging / RECORD).exists():
                 self._staging.remove()
             if self.location.is_local and not self._existed:
                 os.rmdir(self.location.path)  # only if empty

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ def arrow() -> Any:
 
 def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0) -> Any:
     """With a buffer, Arrow holds one page of a column at a time and not its whole row group."""
-    source = arrow().OSFile(file.path) if file.is_local else file.open(size)
+    source = arrow().OSFile(os.fsencode(file.path)) if file.is_local else file.open(size)
     return arrow().parquet.ParquetFile(
         source, buffer_size=buffer_bytes, pre_buffer=False, page_checksum_verification=True
     )

@@ -20,7 +20,7 @@ _READERS: dict[str, Callable[[FileSet, Selection], Table]] = {
     "parquet": open_parquet,
     "hdf5": open_hdf5,
 }
-_SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"\x89HDF": "hdf5"}
+_SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"\x89HDF": "hdf5", b"CDF": "netcdf3"}
 _HDF5_SUFFIXES = (".h5", ".hdf5")  # their signature may come after a block of the user's
 _WILDCARD = re.compile(r"[*?\[]")
 _FORMATS = "Zarr, .npy, Parquet or HDF5"
@@ -61,9 +61,21 @@ def _open_path(location: Location, selection: Selection) -> Table:
 
 def _open_folder(folder: Location, selection: Selection) -> Table:
     names = folder.names()
-    if "_delta_log" in names:
+    is_iceberg = "metadata" in names and any(
+        name.endswith(".metadata.json") for name in (folder / "metadata").names()
+    )
+    for kind, found in (
+        ("a Delta", "_delta_log" in names),
+        ("a Hudi", ".hoodie" in names),
+        ("an Iceberg", is_iceberg),
+    ):
+        if found:
+            raise InputError(
+                f"{folder} is {kind} table, whose files may hold deleted rows; export it to Parquet"
+            )
+    if "dataset_dict.json" in names or {"dataset_info.json", "state.json"} <= set(names):
         raise InputError(
-            f"{folder} is a Delta table, whose files may hold deleted rows; export it to Parquet"
+            f"{folder} is a Hugging Face dataset in Arrow files; export it with its to_parquet()"
         )
     files = FileSet(folder, "**")
     if not files or _format_of(files) is None:
@@ -75,18 +87,20 @@ def _open_folder(folder: Location, selection: Selection) -> Table:
 
 def _open_files(files: FileSet, selection: Selection) -> Table:
     kind = _format_of(files)
-    if kind is None or (kind == "hdf5" and len(files) > 1):
-        raise InputError(
-            f"{files[0]} is not {_FORMATS}" if kind is None else f"{files} is several HDF5 files"
-        )
+    if kind is None:
+        raise InputError(f"{files[0]} is not {_FORMATS}")
+    if kind == "netcdf3":
+        raise InputError(f"{files[0]} is NetCDF-3; convert it to NetCDF-4, or pass xarray.open_dataset of it")
+    if kind == "hdf5" and len(files) > 1:
+        raise InputError(f"{files} is several HDF5 files; name one")
     return _READERS[kind](files, selection)
 
 
 def _format_of(files: FileSet) -> str | None:
-    kinds = {format_by_name(key or files.root.name) for key in files.keys}
+    kinds = {format_by_name(key or files.root.name) for key in files.keys} - {None}
     if len(kinds) > 1:
         raise InputError(f"{files} holds both .npy and Parquet files; choose with a glob, such as *.npy")
-    if kinds != {None}:
+    if kinds:
         return kinds.pop()
     if files[0].name.lower().endswith(_HDF5_SUFFIXES):
         return "hdf5"

@@ -29,7 +29,7 @@ class Selection:
     weights: str | None = None  # a reader that has nothing of this name leaves it to be tried as a path
     ids: str | None = None
     nodata: float | None = None
-    per_row: bool = False  # the input is one value for each row of another: weights or ids
+    per_row: str | None = None  # "weights" or "ids", if the input is one of those for each row of another
 
     def allow(self, subject: str, *options: str) -> None:
         """Refuse the options that mean nothing for this kind of input."""
@@ -100,12 +100,19 @@ def check_known(wanted: Sequence[str], known: Sequence[str], kind: str, subject:
             raise InputError(f"the {kind} {name!r} is chosen twice")
 
 
+def _is_ml_type(dtype: np.dtype) -> bool:
+    """bfloat16, the 8-bit floats and their likes, all of whose values float32 holds."""
+    return dtype.type.__module__ == "ml_dtypes" and np.can_cast(dtype, np.float32)
+
+
 def is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuf" and dtype.itemsize <= 8
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or _is_ml_type(dtype)
 
 
 def row_dtype(dtype: np.dtype, subject: str, text: bool = False) -> np.dtype:
     """The type in which stored values are handed out. With ``text``, strings become objects."""
+    if _is_ml_type(dtype):
+        return np.dtype(np.float32)
     if is_numeric(dtype):
         return np.dtype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("=").str)
     if text and dtype.kind in "OSTU":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -39,7 +40,7 @@ class Variable:
     dtype: np.dtype
     dims: tuple[str, ...] | None
     attrs: Mapping[str, Any]
-    load: Callable[[], Any]  # gives a Grid or a Dask array
+    load: Callable[[], Any]  # gives a Grid or a Dask array, or the value of a stored scalar
 
 
 class Variables:
@@ -90,7 +91,8 @@ class Variables:
         """The chosen arrays as rows. The result's cube has no coordinates yet."""
         chosen = [self._arrays[name] for name in names]
         if selection.per_row:
-            return Table(self._per_row(names[0], _dims(chosen[0]), chosen[0].shape, text=True), self._subject)
+            column = self._per_row(names[0], _dims(chosen[0]), chosen[0].shape, selection.per_row == "ids")
+            return Table(column, self._subject)
         feature_dim = self._feature_dim(names, selection, as_cube)
         sizes = {
             dim: length
@@ -117,14 +119,43 @@ class Variables:
             self._label(names[0]) if len(names) == 1 else f"{self._subject} ({listed(names)})",
             weights=self._per_row(weights, dims, shape) if weights and weights in self._arrays else None,
             ids=self._per_row(ids, dims, shape, text=True) if ids and ids in self._arrays else None,
-            feature_names=tuple(names) if feature_dim is None else None,
+            feature_names=tuple(names)
+            if feature_dim is None
+            else self._band_names(names, feature_dim, width),
             nodata=nodata,
             cube=Cube(dims, shape) if is_cube else None,
             names=tuple(name for name in self._arrays if name),
         )
 
+    def coordinates(self, name: str, cube: Cube | None) -> dict[str, Variable]:
+        """Those coordinates of an array, in its group or one above, that lie along the cube's dimensions."""
+        found: dict[str, Variable] = {}
+        sizes = {} if cube is None else dict(zip(cube.dims, cube.shape, strict=True))
+        for path in sorted(self._coordinates & {*self._arrays}, key=len):  # the nearest comes last
+            folder, slash, leaf = path.rpartition("/")
+            variable = self._arrays[path]
+            lengths = zip(_dims(variable), variable.shape, strict=True)
+            fits = all(sizes.get(dim) == length for dim, length in lengths) and variable.dtype.kind != "V"
+            if fits and name.startswith(folder + slash) and (variable.dims or not variable.shape):
+                found[leaf] = variable
+        return found
+
     def _label(self, name: str) -> str:
         return f"{self._subject} ({name!r})" if name else self._subject
+
+    def _band_names(self, names: Sequence[str], dim: str, width: int) -> tuple[str, ...] | None:
+        """The coordinate of the feature dimension, if it is text."""
+        folder, slash, _ = names[0].rpartition("/")
+        bands = self._arrays.get(folder + slash + dim)
+        if bands is None or bands.shape != (width,) or bands.dtype.kind not in "OSTU":
+            return None
+        column = self._per_row(folder + slash + dim, (dim,), (width,), text=True)
+        if is_dask(column):
+            found = column.compute(scheduler="synchronous")
+        else:
+            with closing(column):
+                found = column.read(0, width)[:, 0]
+        return tuple(map(str, found)) if all(isinstance(name, str) for name in found) else None
 
     def _default_ids(self, names: Sequence[str], shape: Shape) -> str | None:
         folder, slash, _ = names[0].rpartition("/")
@@ -173,12 +204,9 @@ class Variables:
             axes: Shape = (*range(len(shape)), -1)
         else:
             axes = self._axes(name, dims, shape)
-        decoding = (
-            Decoding()
-            if text and not is_numeric(variable.dtype)
-            else Decoding.declared(variable.attrs, variable.dtype, None)
-        )
-        rows = _rows([variable.load()], [axes], [decoding if decoding.is_packed else Decoding()], text)
+        # An id stays what it is; a weight that is declared missing must not count as a number.
+        decoding = Decoding() if text else Decoding.declared(variable.attrs, variable.dtype, None)
+        rows = _rows([variable.load()], [axes], [decoding], text)
         return rows[:, 0] if is_dask(rows) else rows
 
 

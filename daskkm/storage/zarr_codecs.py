@@ -18,6 +18,12 @@ _CHECKSUM_BYTES = 4
 _ABSENT = 2**64 - 1
 
 
+def refuse_pickle(metadata: dict[str, Any], name: str) -> None:
+    codecs = repr([metadata.get(key) for key in ("codecs", "filters", "compressor")])
+    if "pickle" in codecs.lower():
+        raise InputError(f"{name} is stored with the pickle codec, which could run any code")
+
+
 class ChunkCodec:
     """The encoding of an array's smallest chunks. Any exception from ``decode`` means damage."""
 
@@ -25,8 +31,7 @@ class ChunkCodec:
         self.sharding: Sharding | None = None
         self.dtype = dtype  # as stored, once decoded
         steps = self._plan_v2(metadata) if metadata["zarr_format"] == 2 else self._plan_v3(metadata)
-        if '"pickle"' in json.dumps(self._lone_chunk).replace("numcodecs.", ""):
-            raise InputError(f"{name} is stored with the pickle codec, which could run any code")
+        refuse_pickle(metadata, name)
         self._ends_in_blosc = steps[-1:] == ["blosc"]
         self._checksum = steps[-1:] == ["crc32c"]
         steps = steps[:-1] if self._checksum else steps

@@ -32,7 +32,10 @@ class StoreFolder:
     is_http = False
 
     def __init__(self, store: Any, path: str) -> None:
-        if getattr(store, "mode", "r") != "r":  # a worker would open it in that mode too, and so empty it
+        from zarr.storage import ZipStore
+
+        # A worker would open it in that mode too, and so empty it.
+        if isinstance(store, ZipStore) and store._zmode != "r":
             raise InputError(f"{store} is open for writing; close it and pass its path")
         self._store = store
         self._prefix = f"{path}/" if path else ""

@@ -9,16 +9,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
 from daskkm.errors import InputError, StoreError
-from daskkm.storage.cube import with_coordinates
-from daskkm.storage.damage import one_line
+from daskkm.storage.coordinates import with_stored_coordinates
+from daskkm.storage.damage import blaming, decoding, one_line
 from daskkm.storage.location import Location
-from daskkm.storage.table import Selection, Table, require
+from daskkm.storage.table import ID_NAMES, Selection, Table
 from daskkm.storage.variables import Variable, Variables
+from daskkm.storage.zarr_codecs import refuse_pickle
 from daskkm.storage.zarr_folder import StoreFolder, location_of
 from daskkm.storage.zarr_grid import ZarrGrid
 
@@ -51,13 +52,25 @@ def _open_node(location: Location) -> Any:
     with location.guard():
         try:
             # Consolidated metadata can be out of date, so it serves only where nothing can be listed.
-            store = location.zarr_store()
+            store, path = location.zarr_store(), _folder_in_zip(location)
             try:
-                return zarr.open_array(store, mode="r")
+                return zarr.open_array(store, path=path, mode="r")
             except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
-                return zarr.open_group(store, mode="r", use_consolidated=None if location.is_http else False)
+                return zarr.open_group(
+                    store, path=path, mode="r", use_consolidated=None if location.is_http else False
+                )
         except _BAD_METADATA as error:
             raise StoreError(f"{location} has unreadable Zarr metadata: {location.scrub(error)}") from None
+
+
+def _folder_in_zip(location: Location) -> str:
+    """``zip -r x.zip x.zarr`` puts the store one level down."""
+    if not (location.is_local and location.stat()):
+        return ""
+    with ZipFile(location.path) as archive:
+        keys = [name.rpartition("/") for name in archive.namelist()]
+    folders = {folder for folder, _, leaf in keys if leaf in METADATA_FILES and "/" not in folder}
+    return folders.pop() if len(folders) == 1 else ""
 
 
 def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> Table:
@@ -76,47 +89,53 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
     )
     names = variables.choose(selection)
     table = replace(variables.open(names, selection), locations=() if place is None else (place,))
-    if table.cube is None or not is_group or _dims(arrays[names[0]]) is None:
-        return table
-    xarray = require("xarray", "xarray", f"the coordinates of the cube {subject}")
-    group, _, leaf = arrays[names[0]].path.rpartition("/")
-    unnamed = [  # xarray refuses a group that has any such array
-        array.basename
-        for array in arrays.values()
-        if array.path.rpartition("/")[0] == group and array.ndim and not _dims(array)
-    ]
-    try:
-        cube = xarray.open_zarr(
-            node.store,
-            group=group or None,
-            chunks={},
-            consolidated=bool(root and root.is_http),
-            decode_coords="all",
-            drop_variables=unnamed,
-        )[leaf]
-    except (KeyError, ValueError) as error:
-        raise InputError(f"xarray cannot read the coordinates of {subject}: {one_line(error)}") from None
-    return with_coordinates(table, cube)
+    found = variables.coordinates(names[0], table.cube)
+    return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
 
 
 def _arrays_in(group: Any, selection: Selection, place: Location | None) -> dict[str, Any]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as .DS_Store
+    named = [name.strip("/") for name in (selection.array, *(selection.variables or ())) if name]
+    members: dict[str, Any] = {}
+    try:
         try:
-            members = dict(group.members(max_depth=None))
-        except _BAD_METADATA as error:
-            raise StoreError(
-                f"an array in {place or 'the group'} has unreadable metadata: {one_line(error)}"
-            ) from None
-    for name in (selection.array, *(selection.variables or ()), selection.weights, selection.ids):
-        if name and name not in members and place is not None and place.is_http and name in group:
-            members[name] = group[name]
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as .DS_Store
+                members = dict(group.members(max_depth=None))
+        except _BAD_METADATA:
+            if not named:  # the unreadable one may be the one that is meant
+                raise
+        if not members or (place is not None and place.is_http):
+            members |= _look_up(group, named, selection)
+    except _BAD_METADATA as error:
+        hint = "" if named else "; if another is meant, choose it with 'array'"
+        raise StoreError(
+            f"an array in {place or 'the group'} has unreadable metadata: {one_line(error)}{hint}"
+        ) from None
     return {name: member for name, member in sorted(members.items()) if hasattr(member, "shape")}
+
+
+def _look_up(group: Any, named: list[str], selection: Selection) -> dict[str, Any]:
+    """The named arrays and those that belong to them, in a group that cannot be listed."""
+    found = {name: group[name] for name in named if name in group}
+    related = [name for name in (selection.weights, selection.ids) if name and ".." not in name]
+    for name, array in found.items():
+        folder, slash, _ = name.rpartition("/")
+        referred = f"{array.attrs.get('coordinates', '')} {array.attrs.get('grid_mapping', '')}".split()
+        dims = _dims(array) if hasattr(array, "shape") else None
+        related += [folder + slash + leaf for leaf in (*ID_NAMES, *(dims or ()), *referred)]
+    return found | {name: group[name] for name in related if name in group}
 
 
 def _dims(array: Any) -> tuple[str, ...] | None:
     dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(_DIMENSIONS_V2)
     return tuple(dims) if dims and all(dims) and len(dims) == array.ndim else None
+
+
+def _scalar(array: Any) -> Any:
+    refuse_pickle(array.metadata.to_dict(), array.name)
+    with blaming(f"the array {array.name}"), decoding():
+        value = np.asarray(array[...])
+    return value.astype(object) if value.dtype.kind == "T" else value
 
 
 def _variable(array: Any, root: Location | None) -> Variable:
@@ -127,5 +146,5 @@ def _variable(array: Any, root: Location | None) -> Variable:
     if isinstance(attrs.get("_FillValue"), str):
         with suppress(ValueError, struct.error):
             (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(attrs["_FillValue"], validate=True))
-    load = partial(ZarrGrid, array, root)
+    load = partial(ZarrGrid, array, root) if array.ndim else partial(_scalar, array)
     return Variable(tuple(array.shape), np.dtype(array.dtype), _dims(array), attrs, load)

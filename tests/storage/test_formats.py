@@ -93,7 +93,7 @@ def test_every_format_gives_the_same_bits(inputs, expected):
 
 
 def test_every_format_gives_the_same_bits_on_workers(inputs, expected):
-    with start_cluster({"kind": "local", "workers": 2, "threads_per_worker": 1}):
+    with start_cluster({"kind": "local", "workers": 2, "threads": 1}):
         check_all(inputs, expected)
 
 

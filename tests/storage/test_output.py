@@ -67,7 +67,22 @@ def test_only_resuming_keeps_the_checkpoint(tmp_path):
     assert OutputFolder(tmp_path, resume=True).begin().names() == []
     assert (tmp_path / "checkpoint.npz").exists()
     OutputFolder(tmp_path, overwrite=True).begin()
-    assert contents(tmp_path) == {"slurm.log": b"requeued"}
+    assert sorted(os.listdir(tmp_path)) == [".daskkm-staging", "slurm.log"]
+    assert set(contents(tmp_path).values()) == {b"requeued", b""}
+
+
+def test_two_runs_into_one_folder_never_mix(tmp_path):
+    first, second, third = (OutputFolder(tmp_path) for _ in range(3))
+    displaced = first.begin()
+    stage(second, b"second")
+    write_atomic(displaced / "labels.zarr/labels/c.0", b"a late worker of the first")
+    with pytest.raises(InputError, match="another run has taken over"):
+        first.publish(b"first")
+    first.abandon()
+    second.publish(b"second")
+    with pytest.raises(InputError, match="another run has put its result"):
+        third.begin()
+    assert contents(tmp_path) == result(b"second")
 
 
 def test_overwrite_keeps_the_old_result_until_the_end_and_foreign_files_for_good(tmp_path):

@@ -124,6 +124,9 @@ def test_paths_that_hold_no_data_are_refused(tmp_path):
     save(tmp_path / "mixed/a.npy", X)
     save(tmp_path / "mixed/a.parquet", X)
     save(tmp_path / "delta/_delta_log/a.parquet", X)
+    for marker in ("hudi/.hoodie/x", "iceberg/metadata/v1.metadata.json", "saved/dataset_dict.json"):
+        save(tmp_path / f"{marker}.npy", X).rename(tmp_path / marker)
+    (tmp_path / "x.nc").write_bytes(b"CDF\1" + bytes(28))
     (tmp_path / "empty").mkdir()
     (tmp_path / "x.zip").write_text("no archive")
     for path, message in [
@@ -134,6 +137,10 @@ def test_paths_that_hold_no_data_are_refused(tmp_path):
         ("x.zip", "unreadable Zarr metadata"),
         ("mixed", "both .npy and Parquet"),
         ("delta", "Delta table"),
+        ("hudi", "Hudi table"),
+        ("iceberg", "Iceberg table"),
+        ("saved", "export it with its to_parquet"),
+        ("x.nc", "is NetCDF-3"),
         ("empty", "has no Zarr metadata"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -214,8 +221,15 @@ def test_a_leftover_pandas_index_is_no_feature(tmp_path):
         ({"v": [[1, 2], [3, None]]}, {}, "row 1 of .*x.parquet has a null"),
         ({"v": pa.array([[1, 2], None], pa.list_(pa.int8(), 2))}, {}, "x.parquet"),
         ({"v": [1, None]}, {}, "row 1 of .*x.parquet has a null"),
-        ({"v": [[1], [2]], "id": ["a", None]}, {}, "row 1 of .*x.parquet has a null in column 'id'"),
+        (
+            {"v": [[1], [2]], "id": ["a", None]},
+            {"ids": "id"},
+            "row 1 of .*x.parquet has a null in column 'id'",
+        ),
         ({"v": [[1]], "u": [[2]]}, {}, "several list columns: 'v', 'u'"),
+        ({"v": ["[1, 2]"], "label": [1]}, {}, "'v' cannot be features; to cluster 'label' alone"),
+        ({"v": [[[1]]], "label": [1]}, {}, "'v' cannot be features"),
+        ({"s": [{"v": [1]}, None]}, {}, "row 1 of .*x.parquet is null in column 's.v'"),
         ({"v": ["a"]}, {}, "no column of numbers"),
         ({"v": [[1]], "s": ["a"]}, {"columns": "s"}, "'s' of .*x.parquet holds string"),
         ({"v": [[1]], "s": ["a"]}, {"weights": "s"}, "cannot be weights"),
