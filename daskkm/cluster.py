@@ -46,6 +46,8 @@ __all__ = [
 
 LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 15
+# Dask gives a killed worker's nanny 15 s to bring another, and then goes on without it for good.
+_RESTART_PATIENCE = {"distributed.deploy.lost-worker-timeout": "10m"}
 
 
 def _count_gpus() -> int:
@@ -287,6 +289,7 @@ def start_cluster(config: ClusterSource = None) -> Iterator[Client]:
     each GPU of this machine, or CPU workers if there is none. Only what is started here is stopped after.
     """
     settings = load_cluster_config(config)
+    import dask
     from distributed import Client
 
     with ExitStack() as stack:
@@ -294,6 +297,7 @@ def start_cluster(config: ClusterSource = None) -> Iterator[Client]:
             client = _connect(settings)
         else:
             kind = settings.kind if settings.kind != "auto" else "local-cuda" if _count_gpus() else "local"
+            stack.enter_context(dask.config.set(_RESTART_PATIENCE))
             with _interrupts_held():
                 try:
                     cluster = _STARTERS[kind](settings)

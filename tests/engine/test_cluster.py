@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import dask
 import psutil
 import pytest
 from dask_jobqueue.slurm import SLURMJob
@@ -108,6 +109,7 @@ def test_started_clusters_listen_on_loopback_only_and_leave_malloc_alone(client)
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert set(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values()) == {None}
     assert client.cluster.scheduler.worker_ttl == 60
+    assert dask.config.get("distributed.deploy.lost-worker-timeout") == "10m"
     assert describe_cluster(client).startswith("3 CPU workers (LocalCluster at tcp://127.0.0.1:")
 
 
@@ -134,6 +136,7 @@ def test_gpu_workers_need_a_gpu(monkeypatch):
 
 
 def test_a_script_needs_no_main_guard_and_ctrl_c_closes_its_workers_quietly(tmp_path):
+    """Nor does the workers' environment stay in it, but for the mark by which Dask titles its children."""
     script = tmp_path / "script.py"
     script.write_text(
         textwrap.dedent("""
@@ -149,7 +152,7 @@ def test_a_script_needs_no_main_guard_and_ctrl_c_closes_its_workers_quietly(tmp_
             except KeyboardInterrupt:
                 time.sleep(0.5)
                 print(*client.run(os.getpid).values())
-        print(before == dict(os.environ))
+        print(sorted({name for name, _ in before.items() ^ os.environ.items()} - {"__DASK_PARENT_PID"}))
         """)
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -159,7 +162,7 @@ def test_a_script_needs_no_main_guard_and_ctrl_c_closes_its_workers_quietly(tmp_
     ) as job:
         worker = job.stdout.readline().strip()
         os.killpg(job.pid, signal.SIGINT)
-        assert job.communicate(timeout=120) == (f"{worker}\nTrue\n", "")
+        assert job.communicate(timeout=120) == (f"{worker}\n[]\n", "")
     assert not psutil.pid_exists(int(worker))
 
 
