@@ -37,7 +37,7 @@ def _rows_or_share(value: Any) -> int | float:
     try:
         number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        number = 0
+        number = 0.0
     if number.is_integer() and not text.endswith("%") and (number > 1 or text == "1"):
         return int(number)
     if 0 < number <= 1:

@@ -84,7 +84,7 @@ class Display:
         self._show(self._figures or figures if self._console.is_interactive else figures, line=overdue)
 
     def _rate(self, rows: int, seconds: float) -> str:
-        return f"{rows * self._row_bytes / max(seconds, 1e-9) / 1e9:.3g} GB/s"
+        return f"{round(rows * self._row_bytes / max(seconds, 1e-9) / 1e9, 3):g} GB/s"
 
     def _charge_phase(self) -> None:
         now = monotonic()

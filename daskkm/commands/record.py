@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 from daskkm.engine import BaseEngine
 from daskkm.fitting import Parameters
 from daskkm.job import Job
@@ -46,6 +48,8 @@ def describe_request(job: Job, dataset: Dataset, task: Parameters | Model) -> di
     """The part of the record that is known beforehand, and that tells one job from another."""
     if isinstance(task, Parameters):
         command, parameters = "fit", task.to_json()
+        if isinstance(task.init, np.ndarray):
+            parameters["init"] += f" {_digest(task.init.astype(np.float64).tobytes())}"
     else:
         command = "predict"
         parameters = {

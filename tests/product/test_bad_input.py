@@ -29,6 +29,7 @@ def no_cluster(command, monkeypatch):
         ("fit data.zarr -k 3001 -o out", ["3001", "3000"]),
         ("fit data.zarr -k 9 -o out --sample-size 5", ["9", "5 rows"]),
         ("fit data.zarr -k 2 -o out --sample-size 1.5", ["sample_size"]),
+        ("fit data.zarr -k 2 -o out --sample-size 10k", ["sample_size"]),
         ("fit data.zarr -k 2 -o out --tol -1", ["tol"]),
         ("fit data.zarr -k 2 -o out --tol nan", ["tol"]),
         ("fit data.zarr -k 2 -o out --seed -1", ["seed"]),

@@ -75,6 +75,11 @@ def test_given_centres_and_weights(on_cluster):
     assert centers("out").tolist() == [[100], [1]]
     assert record("out")["inertia"] == 12
 
+    again = ("fit", "rows.npy", "-k", 2, "-o", "out", *flags, "--resume")
+    assert "already holds" in on_cluster(*again).succeeded()
+    np.save("start.npy", np.array([[2.0], [90.0]]))
+    on_cluster(*again).refused("its init is")
+
 
 def test_every_fit_flag_reaches_the_fit(on_cluster, data, rows):
     flags = "--init random --n-init 2 --max-iter 3 --tol 0 --seed 7 --metric cosine --standardize"
