@@ -69,7 +69,7 @@ def report(workload, starts, n_seeds, backend):
             "" if reference is None else f"{reference:.7g}",
             "" if reference is None else f"{excess:+.3%}",
             str(max(reads)),
-            "yes" if met else "NO",
+            "" if reference is None and name != "k-means++" else "yes" if met else "NO",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
         all_met = all_met and met

@@ -70,7 +70,7 @@ def identity_of(engine: BaseEngine, dataset: Dataset, parameters: Parameters) ->
     """What must be the same for a checkpoint to be resumed. Workers and back end may differ."""
     described = parameters.to_json()
     if isinstance(parameters.init, np.ndarray):
-        described["init"] += f" {hashlib.sha256(parameters.init.astype(np.float64)).hexdigest()[:16]}"
+        described["init"] += f" {hashlib.sha256(parameters.init.astype(np.float64).data).hexdigest()[:16]}"
     return {
         **described,
         "shape": list(engine.shape),
