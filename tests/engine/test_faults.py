@@ -13,6 +13,7 @@ import zarr
 
 from daskkm import fitting
 from daskkm.engine import open_engine
+from daskkm.engine.crew import POLL_SECONDS
 from daskkm.errors import ClusterError
 from daskkm.storage import ArraySource, create_label_writer, open_data
 from tests.engine.helpers import Doomed, Stored, Sum, is_clean, noise, pause, strike_once, until, write_zarr
@@ -33,9 +34,13 @@ def run_fit(store, folder, on_progress=None, checkpoint=None, **options):
         outputs = {"write": writer.write, "on_progress": on_progress, "checkpoint": checkpoint}
         model = fitting.fit(engine, dataset, PARAMETERS, **outputs).model
         writer.finish()
+    arrays = model.centers, model.sizes, np.float64(model.inertia)
+    return engine, [array.tobytes() for array in arrays] + written_labels(folder)
+
+
+def written_labels(folder):
     group = zarr.open_group(folder / "labels.zarr", mode="r")
-    arrays = model.centers, model.sizes, np.float64(model.inertia), group["labels"][:], group["distances"][:]
-    return engine, [array.tobytes() for array in arrays]
+    return [group[name][:].tobytes() for name in ("labels", "distances")]
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +48,16 @@ def undisturbed(store, tmp_path_factory):
     return run_fit(store, tmp_path_factory.mktemp("undisturbed"), client=None)[1]
 
 
+def resize(client, n_workers):
+    scheduler = client.cluster.scheduler
+    client.cluster.scale(n_workers)
+    until(lambda: len(scheduler.workers) == len(scheduler.running) == n_workers, 300)
+
+
 @pytest.fixture
 def workers(client):
     """The cluster, once its nannies have replaced what the last test killed."""
-    client.wait_for_workers(3, timeout=120)
+    resize(client, 3)
     return client
 
 
@@ -63,16 +74,33 @@ def test_a_killed_worker_changes_nothing(workers, store, undisturbed, tmp_path, 
     until(lambda: is_clean(workers))
 
 
-def test_a_frozen_worker_changes_nothing(workers, store, undisturbed, tmp_path):
-    doomed = partial(Doomed, "step", 6, tmp_path / "struck", signal.SIGSTOP)
+@pytest.mark.parametrize(
+    ("method", "n_calls"),
+    [("draw", 2), ("step", 6), ("assign", 2)],
+    ids=["seeding", "iteration", "label writing"],
+)
+def test_a_frozen_worker_changes_nothing(workers, store, undisturbed, tmp_path, method, n_calls):
+    doomed = partial(Doomed, method, n_calls, tmp_path / "struck", signal.SIGSTOP)
     try:
-        with dask.config.set({"daskkm.worker-silence": "5s"}):
+        with dask.config.set({"daskkm.worker-silence": "4s"}):
             engine, result = run_fit(store, tmp_path / "out", _backend_factory=doomed)
     finally:
         os.kill(int((tmp_path / "struck").read_text()), signal.SIGCONT)
     assert engine.stats.workers_lost >= 1
     assert result == undisturbed
     until(lambda: is_clean(workers))
+    assert written_labels(tmp_path / "out") == undisturbed[-2:]  # also after the worker has woken
+
+
+def test_all_workers_killed_at_once_and_replaced_change_nothing(workers, store, undisturbed, tmp_path):
+    def kill_all(progress):
+        if progress.phase == "iterating" and progress.iteration == 2:
+            for pid in workers.run(os.getpid).values():
+                os.kill(pid, signal.SIGKILL)
+
+    engine, result = run_fit(store, tmp_path, kill_all)
+    assert engine.stats.workers_lost == 3
+    assert result == undisturbed
 
 
 @dataclass
@@ -115,37 +143,38 @@ def test_work_that_kills_every_worker_is_given_up(workers, monkeypatch):
         engine.reduce(Strike(block=1))
 
 
-def test_an_added_worker_takes_a_share_and_changes_nothing(workers, store, undisturbed, tmp_path):
-    def add_worker(progress):
-        if progress.phase == "iterating" and progress.iteration == 2:
-            workers.cluster.scale(4)
-            workers.wait_for_workers(4, timeout=120)
+def test_a_worker_added_in_each_phase_takes_a_share_and_changes_nothing(client, store, undisturbed, tmp_path):
+    sizes = {("seeding", 0): 2, ("iterating", 2): 3, ("labelling", 0): 4}
 
+    def add_worker(progress):
+        if n_workers := sizes.pop((progress.phase, progress.iteration), None):
+            resize(client, n_workers)
+            pause(2 * POLL_SECONDS)  # until the engine looks again
+
+    resize(client, 1)
     engine, result = run_fit(store, tmp_path, add_worker)
     assert result == undisturbed
+    assert not sizes
     assert len(engine.plan.workers) == 4
     assert min(worker.rows for worker in engine.plan.workers) > 0
     assert engine.stats.bytes_read > 100_000 * 24
 
 
-def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(
-    threaded_client, store, undisturbed, tmp_path
-):
-    client, checkpoint = threaded_client(2), tmp_path / "checkpoint.npz"
+def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(client, store, undisturbed, tmp_path):
+    checkpoint = tmp_path / "checkpoint.npz"
 
     def remove_workers(progress):
         if progress.phase == "iterating" and progress.iteration == 3:
-            client.cluster.scale(0)
-            until(lambda: not client.cluster.scheduler.workers)
+            resize(client, 0)
 
     with (
         dask.config.set({"daskkm.worker-wait": "1s"}),
-        pytest.raises(ClusterError, match="no worker.* for 1 s"),
+        pytest.raises(ClusterError, match=r"no worker.* for 1 s"),
     ):
-        run_fit(store, tmp_path / "first", remove_workers, checkpoint, client=client)
+        run_fit(store, tmp_path / "first", remove_workers, checkpoint)
     assert checkpoint.exists()
-    client.cluster.scale(1)
-    engine, result = run_fit(store, tmp_path / "second", None, checkpoint, client=client)
+    resize(client, 1)
+    engine, result = run_fit(store, tmp_path / "second", None, checkpoint)
     assert engine.stats.passes <= 4
     assert result == undisturbed
 
