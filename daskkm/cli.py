@@ -67,6 +67,17 @@ _run_options = _options(
 )
 
 
+class _OneInput(click.Command):
+    """Explains a glob that the shell has expanded, where click would list every file."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if extra := super().parse_args(ctx, args):
+            ctx.fail(f"{extra[0]!r} is one argument too many; for shards, give their folder or a quoted glob")
+        return []
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="daskkm", prog_name="daskkm")
 def cli() -> None:
@@ -76,7 +87,7 @@ def cli() -> None:
     """
 
 
-@cli.command()
+@cli.command(cls=_OneInput)
 @click.argument("input")
 @click.option("-k", "--n-clusters", required=True, metavar="K", help="Number of clusters.")
 @_output
@@ -103,7 +114,7 @@ def fit(**flags: Any) -> None:
         _execute(job_from_flags(FitJob, flags))
 
 
-@cli.command()
+@cli.command(cls=_OneInput)
 @click.argument("model")
 @click.argument("input")
 @_output

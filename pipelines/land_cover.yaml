@@ -10,3 +10,5 @@ output: ../demo/land-cover
 n_clusters: 5
 n_init: 3
 seed: 0
+
+resume: true                    # a second run carries on, or finds the result complete

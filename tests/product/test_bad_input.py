@@ -22,6 +22,7 @@ def no_cluster(command, monkeypatch):
         ("fit data.zarr -o out", ["-k"]),
         ("fit data.zarr -k 2", ["--output"]),
         ("fit data.zarr -k 2 -o out --max-itr 3", ["--max-itr", "--max-iter"]),
+        ("fit part-0.npy part-1.npy part-2.npy -k 2 -o out", ["part-1.npy", "quoted glob"]),
         ("fitt", ["fitt"]),
         ("fit data.zarr -k many -o out", ["n_clusters", "many"]),
         ("fit data.zarr -k 0 -o out", ["n_clusters"]),

@@ -159,7 +159,7 @@ def test_absent_chunks_give_one_warning_and_are_recorded(on_cluster, data):
     assert outcome.status == 0
     assert outcome.err.splitlines() == [f"daskkm: warning: {record('out')['warnings'][0]}"]
     assert "2 absent chunk(s)" in outcome.err
-    assert record("out")["absent_chunks"] == {"count": 2, "first_key": "c/2/0"}
+    assert record("out")["absent_chunks"] == {"count": 2, "first_key": str(data / "c/2/0")}
 
 
 def test_dry_run_prints_the_plan_and_writes_nothing(on_cluster, data, tmp_path):
