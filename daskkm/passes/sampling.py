@@ -59,6 +59,15 @@ def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sam
     return Sample(keys[order], positions[order], rows, weights[order], distances[order])
 
 
+def largest_positive(values: np.ndarray, count: int) -> np.ndarray:
+    """The offsets of up to ``count`` values above zero, from the largest down; the first wins a tie."""
+    # Each run's maximum is one of the values, so ``count`` of them give a floor after one quick scan.
+    maxima = np.fmax.reduceat(values, np.arange(0, len(values), max(1, len(values) // (8 * count))))
+    floor = np.sort(maxima[maxima > 0])[-count:]
+    offsets = np.flatnonzero(values >= floor[0] if len(floor) == count else values > 0)
+    return offsets[np.argsort(-values[offsets], kind="stable")[:count]]
+
+
 def gather(backend: Backend, rows: Rows, offsets: np.ndarray) -> np.ndarray:
     if len(offsets) == 0:
         return np.empty((0, rows.values.shape[1]), center_dtype(rows.values.dtype))
@@ -186,12 +195,9 @@ class FarthestRows(Pick):
         rows = rows_of(block, self.preparation)
         distances = backend.download(backend.assign(rows, context, block.memo).distances)
         weights = host_weights(backend, block)
-        offsets = np.flatnonzero(distances > 0 if weights is None else (distances > 0) & (weights > 0))
-        if len(offsets) > self.count:
-            offsets = offsets[
-                distances[offsets] >= np.partition(distances[offsets], -self.count)[-self.count]
-            ]
-        offsets = offsets[np.argsort(-distances[offsets], kind="stable")[: self.count]]
+        offsets = largest_positive(
+            distances if weights is None else np.where(weights > 0, distances, 0), self.count
+        )
         weights = np.ones(len(offsets)) if weights is None else weights[offsets]
         picked = gather(backend, rows, offsets)
         return [Sample(-distances[offsets], block.start + offsets, picked, weights, distances[offsets])]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sklearn.exceptions import ConvergenceWarning
 
 from daskkm import KMeans
+from daskkm.passes.sampling import largest_positive
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, assert_exact
 
@@ -82,3 +83,11 @@ def test_float32_values_whose_squares_leave_float32(scale):
     model = KMeans(5, random_state=0).fit(rows)
     assert_exact(model, rows)
     assert model.inertia_ <= model.history_[-1]["inertia"] * (1 + 1e-6) < np.inf
+
+
+@given(
+    st.lists(st.sampled_from([0.0, np.nan, 1.0, 2.0, 3.0, 7.5]), min_size=1, max_size=200), st.integers(1, 9)
+)
+def test_the_farthest_rows_are_those_of_a_plain_sort(values, count):
+    expected = sorted((i for i, value in enumerate(values) if value > 0), key=lambda i: -values[i])[:count]
+    assert largest_positive(np.array(values), count).tolist() == expected

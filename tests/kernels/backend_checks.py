@@ -12,7 +12,7 @@ STORED_TYPES = [f"float{bits}" for bits in (16, 32, 64)] + [
     f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 ]
 FLOATS = ["float32", "float64"]
-# (rows, features, clusters): low d, small k with large d, and large k × d.
+# (rows, features, clusters): low d, small k with large d, few centres, and many.
 REGIMES = [(701, 2, 150), (131, 300, 3), (301, 40, 70), (290, 20, 260)]
 each_regime = pytest.mark.parametrize("shape", REGIMES, ids=str)
 each_float = pytest.mark.parametrize("dtype", FLOATS)
