@@ -207,7 +207,8 @@ def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
     if slurm.log_directory:
         pattern = f"{slurm.log_directory.replace('%', '%%')}/daskkm-%j.log"
         directives.append(f"--output={shlex.quote(pattern)}")
-    untrimmed = "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON__MALLOC_TRIM_THRESHOLD_=None"
+    # A mapping, since Dask would put the key in lower case if it were part of the variable's name.
+    untrimmed = "export DASK_DISTRIBUTED__NANNY__PRE_SPAWN_ENVIRON=\"{'MALLOC_TRIM_THRESHOLD_': None}\""
     return {
         "job_name": "daskkm",
         "queue": slurm.partition,
@@ -245,11 +246,18 @@ def _start_slurm(config: ClusterConfig) -> Any:
 def _queue_jobs(config: ClusterConfig, cluster: Any, client: Client) -> None:
     """Wait for the first worker only. The others join the fit as their jobs begin."""
     slurm = config.slurm or SlurmConfig()
-    cluster.scale(jobs=math.ceil((config.workers or 1) / max(1, slurm.gpus_per_job)))
+    # Not ``scale``: it submits in the background, where a refusal by sbatch would only be logged.
+    for _ in range(math.ceil((config.workers or 1) / max(1, slurm.gpus_per_job))):
+        cluster.worker_spec.update(cluster.new_worker_spec())
     try:
-        cluster.sync(cluster._correct_state)  # a refusal by sbatch would otherwise only be logged
+        cluster.sync(cluster._correct_state)
         client.wait_for_workers(1, timeout=slurm.queue_wait)
     except RuntimeError as error:
+        from distributed.core import Status
+
+        for job in cluster.workers.values():
+            if job.job_id is None:
+                job.status = Status.failed  # or closing the cluster trips over it
         raise InputError(f"sbatch refused the job: {str(error).strip().splitlines()[-1]}") from None
     except TimeoutError:
         raise ClusterError(f"no SLURM job brought a worker within {slurm.queue_wait:g} s") from None
