@@ -204,6 +204,11 @@ def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
         directives.append(":".join(filter(None, ["--gres=gpu", slurm.gpu_type, str(slurm.gpus_per_job)])))
     if slurm.gpus_per_job and config.rmm_pool_size:
         arguments += ["--rmm-pool-size", str(config.rmm_pool_size), "--set-rmm-allocator-for-libs", "cupy"]
+    python = shlex.quote(slurm.python or sys.executable)
+    if config.host not in (None, "0.0.0.0", "::"):
+        # Dask would listen on every interface of the node, not only the one that faces the scheduler.
+        find_address = f'from distributed.utils import get_ip; print(get_ip("{config.host}"))'
+        arguments += ["--host", f'"$({python} -c {shlex.quote(find_address)})"']
     if slurm.log_directory:
         pattern = f"{slurm.log_directory.replace('%', '%%')}/daskkm-%j.log"
         directives.append(f"--output={shlex.quote(pattern)}")
@@ -219,7 +224,7 @@ def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
         "job_cpu": n_workers * slurm.cores_per_worker,
         "memory": n_workers * (config.memory_limit or 0),
         "interface": config.interface,
-        "python": shlex.quote(slurm.python or sys.executable),
+        "python": python,
         "worker_command": "dask_cuda.cli" if slurm.gpus_per_job else "distributed.cli.dask_worker",
         "worker_extra_args": arguments,
         "local_directory": config.local_directory and shlex.quote(config.local_directory),
