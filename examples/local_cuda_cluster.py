@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import logging
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from daskkm import KMeans
 
 
 def make_cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
     if importlib.util.find_spec("dask_cuda"):
         import cupy
 

@@ -48,7 +48,7 @@ def open_xarray(data: Any, selection: Selection) -> Table:
 def _load(variable: Any, subject: str, lazy: bool) -> Any:
     if lazy:
         if variable.chunks is None:
-            variable = variable.to_base_variable().chunk(-1 if variable.dtype == object else "auto")
+            variable = variable.to_base_variable().chunk(-1 if variable.dtype.kind in "OT" else "auto")
         return variable.data
     if is_on_device(variable.data):
         raise InputError(f"{subject} is on a GPU: pass its data as a 2-D CuPy array, or chunk it with Dask")

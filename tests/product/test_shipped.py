@@ -107,11 +107,8 @@ def test_land_cover(pipeline, tmp_path):
     np.testing.assert_allclose(guide["spectra"], means, rtol=1e-4)
 
 
-def test_local_cuda_cluster(tmp_path):
-    script = ROOT / "examples/local_cuda_cluster.py"
-    outcome = run_process(sys.executable, script, "--rows", 70_000, "-k", 8, cwd=tmp_path)
-    assert outcome.status == 0, outcome.err  # on a busy machine, Dask itself logs that workers stop slowly
-    assert "70000 rows in clusters of" in outcome.out
+def test_local_cuda_cluster(example):
+    assert "70000 rows in clusters of" in example("local_cuda_cluster", "--rows", 70_000, "-k", 8)
 
 
 def test_image_cube(example, tmp_path):

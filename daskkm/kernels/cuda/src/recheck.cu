@@ -41,8 +41,8 @@ KERNEL(THREADS, 3) settle_candidates(const Stored* __restrict__ rows, i64 n_feat
 }
 
 // The last tier: a thread block takes a row through all centres.
-KERNEL(THREADS) scan_centers(const Stored* __restrict__ rows, i64 n_features, const Real* __restrict__ centers,
-                             i64 n_centers, const int* __restrict__ for_scan, const int* counters, int* labels) {
+KERNEL(THREADS, 3) scan_centers(const Stored* __restrict__ rows, i64 n_features, const Real* __restrict__ centers,
+                                i64 n_centers, const int* __restrict__ for_scan, const int* counters, int* labels) {
   __shared__ double distances[THREADS / 32];
   __shared__ int indices[THREADS / 32];
   for (int place = blockIdx.x; place < counters[FOR_SCAN]; place += gridDim.x) {
