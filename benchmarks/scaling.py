@@ -105,15 +105,14 @@ def saved(folder, workload):
 def network(scale):
     workload = WORKLOADS["k1024-d128"]
     workload = replace(workload, n_rows=int(workload.n_rows * scale))
-    with tempfile.TemporaryDirectory() as folder, cluster(8) as client:
+    with tempfile.TemporaryDirectory() as folder, cluster(8):
 
         def counters(engine):
-            sent = client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
-            return engine.stats.bytes_moved, engine.stats.bytes_broadcast, sum(sent.values())
+            return engine.stats.bytes_moved, engine.stats.bytes_broadcast
 
         seen = observe_fit(*saved(folder, workload), 4, counters)
     partial = workload.n_clusters * (workload.n_features + 2) * 8
-    names = ["Partials between workers", "Centres to workers", "All that workers sent, by Dask's count"]
+    names = ["Partials between workers", "Centres to workers"]
     print_table(
         [f"One iteration of {workload.name} on 8 workers", "MB", "In partials for each worker"],
         [
