@@ -220,7 +220,7 @@ class Backend(Protocol):
         """
 
     def merge(self, left: Any, right: Any) -> Any:
-        """Add two partials with the bits of ``Totals.__add__``. Either may be ``Totals``; both are used up."""
+        """Add two partials with the bits of ``Totals.__add__``. Either may be ``Totals``. Both are spent."""
 
     def totals(self, partial: Any) -> Totals: ...
 

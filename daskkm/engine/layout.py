@@ -18,6 +18,7 @@ Column = Any
 """The values or the weights of a table: a ``Source``, ``Chunked``, or on a worker ``Pieces``."""
 
 VALUES, WEIGHTS = 0, 1
+NARROW_ROWS, NARROW_BYTES = 2**15, 2**19  # with fewer of both, a block is done before it repays its Python
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class _BlockRule:
 
     def target_rows(self, n_rows: int, row_bytes: int) -> int:
         """A power of two, so that chunks of 2**n rows give the blocks, and bits, of a plain array."""
-        wanted = max(-(-n_rows // self.max_blocks), self.min_rows)
+        wanted = max(
+            -(-n_rows // self.max_blocks), self.min_rows, min(NARROW_ROWS, NARROW_BYTES // row_bytes)
+        )
         allowed = max(1, int(min(self.max_rows, self.max_bytes / row_bytes)))
         return 1 << min((wanted - 1).bit_length(), allowed.bit_length() - 1)
 

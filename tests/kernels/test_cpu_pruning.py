@@ -177,3 +177,49 @@ def test_cells_with_ties_and_hard_scales(n_features, dtype, log_scale, offset, g
     )
     values[5, 0] = values[9, -1] = spoiler
     check_block(CpuBackend(), values, centers)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(("n_features", "n_clusters"), [(1, 200), (3, 301), (5, 420)])
+def test_neighbours_save_most_scans_at_once(n_features, n_clusters, dtype):
+    """In the second iteration, when the centres move too far for carried floors."""
+    values = np.random.default_rng(0).random((40_000, n_features)).astype(dtype)
+    centers = values[:n_clusters].astype(np.result_type(dtype, "float32"))
+    values[::50] = np.nan
+    _, shares = Twins().iterate(Rows(values), centers, 2)
+    assert shares[0] >= 1
+    assert shares[1] < 0.25
+
+
+def test_neighbours_of_a_wrong_label_only_cost_work():
+    twins, (values, centers) = Twins(), noise(10_000, 3, 300)
+    twins.step(Rows(values), centers)
+    assert twins.step(Rows(values), centers[::-1].copy())[1] > 0.8
+
+
+def test_neighbours_are_not_searched_where_rows_outrun_their_lists():
+    twins, (values, centers) = Twins(), noise(10_000, 3, 300)
+    for shrink in (0.01, 0.02):
+        share = twins.step(Rows(values), centers * np.float32(shrink))[1]
+    assert share < 1.05
+
+
+@settings(max_examples=30)
+@given(
+    n_features=st.sampled_from([1, 3]),
+    dtype=st.sampled_from(["float32", "float64"]),
+    log_scale=st.integers(-44, 28),
+    offset=st.sampled_from([0, 1e3, 1e7]),
+    grid=st.sampled_from([1, 10, 1e6]),
+    spoiler=st.sampled_from([0, 1e38, np.inf, np.nan]),
+    seed=st.integers(0, 2**16),
+)
+def test_neighbours_with_ties_and_hard_scales(n_features, dtype, log_scale, offset, grid, spoiler, seed):
+    points = np.random.default_rng(seed).standard_normal((7000, n_features))
+    centers, values = np.split(
+        (((points * grid).round() / grid + offset) * 10.0**log_scale).astype(dtype), [200]
+    )
+    values[5, 0], twins = spoiler, Twins()
+    for row in range(6, 9):
+        centers[row] = values[row] if row < 8 else 3e38
+        twins.step(Rows(values), centers)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.kernels.cpu import bounds
+from daskkm.kernels.cpu import bounds, neighbours
 from daskkm.kernels.cpu.cells import search_cells
 from daskkm.kernels.cpu.centers import Centers
 from daskkm.kernels.cpu.compiler import CPU_NAME, VECTOR_UNIT
@@ -52,7 +52,9 @@ class CpuBackend:
         itemsize = center_dtype(dtype).itemsize
         converted = 3 * min(block_rows * n_features * itemsize, max(PIECE_BYTES, n_features * itemsize))
         per_row = 48 * block_rows + 104 * min(block_rows, MOST_PIECE_ROWS)
-        centers = (n_clusters + STRIP) * (n_features + STRIP) * (8 * itemsize + 24)
+        centers = (n_clusters + STRIP) * (n_features + STRIP) * (8 * itemsize + 28)
+        if neighbours.list_length(n_clusters, n_features, np.dtype(np.float32)):
+            centers += 2 * neighbours.MOST_BYTES
         return 2**17 + converted + per_row + centers
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -81,45 +83,63 @@ class CpuBackend:
     def moments(self, rows: Rows) -> Moments:
         return block_moments(rows)
 
-    def _label(
-        self, rows: Rows, centers: Centers, tally: Tally, plan: bounds.Plan | None = None
-    ) -> tuple[Labelling, int]:
+    def _label(self, rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -> tuple[Labelling, int]:
         """Returns the labelling, and the number of rows that needed the definition."""
         _check_width(rows, centers)
         (n_rows, n_features), layout = rows.values.shape, centers.layout
+        plan = last_labels = None
+        if memo is not None and centers.neighbours is not None:
+            lists = centers.neighbours.finished()
+            last_labels = neighbours.recall(memo, n_rows, lists)
+        if memo is not None and last_labels is None:
+            plan = bounds.plan_hints(memo, rows, centers)
         labelling = Labelling(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
         room = min(n_rows, layout.tile_rows if plan is None else MOST_PIECE_ROWS)
         found = empty_proposals(room, 0 if layout.by_rows else n_features, centers.dtype)
         pending = np.empty(min(n_rows, layout.tile_rows), np.int64)
         n_scanned = n_rechecked = 0
+        n_pairs = n_rows * len(plan.movers) if plan else 0
         for span, values, weights in pieces(rows, centers.dtype):
             out = Labelling(*(array[span] for array in labelling))
-            if plan is not None:
+            if last_labels is not None:
+                n_pairs += neighbours.search_neighbours(values, last_labels[span], lists, layout, out)
+            elif plan is not None:
                 bounds.write_hints(plan, values, span, found, out)
             elif centers.cells is not None:
                 search_cells(values, centers.cells, layout, out)
-            hinted = plan is not None or centers.cells is not None
-            scanned, rechecked = sweep(values, weights, layout, hinted, pending, found, out, tally)
+            hinted = last_labels is not None or plan is not None or centers.cells is not None
+            scanned, rechecked = sweep(
+                values, weights, layout, centers.grid, hinted, pending, found, out, tally
+            )
             n_scanned, n_rechecked = n_scanned + scanned, n_rechecked + rechecked
         with self._lock:
-            self.pairs_scanned += n_scanned * len(centers.values) + (n_rows * len(plan.movers) if plan else 0)
+            self.pairs_scanned += n_scanned * len(centers.values) + n_pairs
         return labelling, n_rechecked
 
     def assign(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Assignment:
         """What steps left in ``memo`` may save work, and stays as it is."""
-        plan = None if memo is None else bounds.plan_hints(memo, rows, centers)
-        labelling, _ = self._label(rows, centers, empty_tally(0, 0), plan)
+        labelling, _ = self._label(rows, centers, empty_tally(0, 0), memo)
         return Assignment(labelling.labels, labelling.distances)
 
     def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Totals:
         n_clusters, n_features = centers.values.shape
-        plan = None if memo is None else bounds.plan_hints(memo, rows, centers)
         tally = empty_tally(n_clusters, n_features)
-        labelling, n_rechecked = self._label(rows, centers, tally, plan)
+        labelling, n_rechecked = self._label(rows, centers, tally, memo)
         if memo is not None and self.prune:
-            bounds.carry(memo, rows, centers, labelling)
+            self._remember(memo, rows, centers, labelling)
         sums, (inertia, peak) = np.ascontiguousarray(tally.sums[:, :n_features]), tally.inertia_and_peak
         return Totals(sums, tally.weights, tally.counts, float(inertia), n_rechecked, np.array([peak]))
+
+    def _remember(self, memo: Memo, rows: Rows, centers: Centers, labelling: Labelling) -> None:
+        with self._lock:
+            centers.n_rows_stepped += len(rows.values)
+        if centers.lists_neighbours:
+            neighbours.remember(memo, labelling)
+        lists = centers.neighbours
+        if lists is None or neighbours.recall(memo, len(rows.values), lists.finished()) is None:
+            bounds.carry(memo, rows, centers, labelling)
+        else:
+            memo.drop(bounds.MEMO_KEY)
 
     def merge(self, left: Totals, right: Totals) -> Totals:
         return left + right

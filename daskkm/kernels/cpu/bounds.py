@@ -14,6 +14,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.centers import Centers
 from daskkm.kernels.cpu.compiler import kernel
+from daskkm.kernels.cpu.quantized import Grid, part_of, scan_grid
 from daskkm.kernels.cpu.scan import GROUP, Proposals, Targets, difference_targets, scan_panels
 from daskkm.kernels.cpu.sweep import Labelling
 from daskkm.protocols import Memo, Preparation, Rows
@@ -22,9 +23,11 @@ MEMO_KEY = "cpu-floors"
 BYTES_PER_ROW = 12
 SAMPLE_ROWS = 256
 FEWEST_COORDINATES = 512  # of all centres; a smaller scan costs little more than the bookkeeping
+COARSEST_GRID = 1e-3  # its error as a share of a typical distance; a coarser one would spoil the floors
 
 # Work for one row, in centres of a scan.
 PACK_COST = 8
+GRID_COST = 0.65
 MOVER_COST = 1.3
 WASTED_DISTANCE_COST = 4
 ROW_OPERATIONS = 160  # scalar work on a hint, in lane operations, of which a centre takes d + 3
@@ -39,6 +42,7 @@ class Carried:
     labels: np.ndarray
     floors: np.ndarray
     headroom: np.ndarray  # sorted, of a sample of rows: how much drift each could stand
+    typical_distance: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,7 @@ class Plan:
     carried: Carried
     drift: float  # the most that a centre moved, the movers aside
     movers: np.ndarray
-    targets: Targets | None  # of the movers
+    targets: Targets | Grid | None  # of the movers
 
 
 def _identity(preparation: Preparation) -> tuple[Any, ...]:
@@ -67,9 +71,13 @@ def carry(memo: Memo, rows: Rows, centers: Centers, found: Labelling) -> None:
         memo.drop(MEMO_KEY)
         return
     sample = slice(None, None, max(1, len(found.labels) // SAMPLE_ROWS))
-    headroom = np.sqrt(found.floors[sample]) - np.sqrt(found.distances[sample])
-    headroom = np.sort(headroom[~np.isnan(headroom)])
-    carried = Carried(centers.stamp, _identity(rows.preparation), found.labels, found.floors, headroom)
+    distances = np.sqrt(found.distances[sample])
+    present = ~np.isnan(distances)
+    headroom, distances = np.sort((np.sqrt(found.floors[sample]) - distances)[present]), distances[present]
+    typical = float(np.sort(distances)[len(distances) // 2]) if len(distances) else 0.0
+    carried = Carried(
+        centers.stamp, _identity(rows.preparation), found.labels, found.floors, headroom, typical
+    )
     memo.keep(MEMO_KEY, carried, memo_bytes(len(found.labels)))
 
 
@@ -83,16 +91,21 @@ def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Plan | None:
     order, drifts = centers.drifts[carried.stamp]
     n_movers = np.arange(0, 1 if centers.layout.by_rows else len(order), GROUP)
     unsettled = carried.headroom.searchsorted(drifts[n_movers], side="right") / len(carried.headroom)
-    scan_cost, row_cost = len(order) + PACK_COST, ROW_OPERATIONS / (centers.values.shape[1] + 3)
-    work = row_cost + MOVER_COST * n_movers + PACK_COST * (n_movers > 0)
+    grid = centers.grid
+    if grid is not None and grid.error > COARSEST_GRID * grid.scale * carried.typical_distance:
+        grid = None
+    scan_cost = len(order) * (1 if grid is None else GRID_COST) + PACK_COST
+    row_cost = ROW_OPERATIONS / (centers.values.shape[1] + 3)
+    work = row_cost + (MOVER_COST if grid is None else GRID_COST) * n_movers + PACK_COST * (n_movers > 0)
     work += unsettled * (scan_cost + WASTED_DISTANCE_COST + row_cost)
     if work.min() > 0.9 * scan_cost:
         return None
     count = n_movers[work.argmin()]
     movers = order[:count]
-    return Plan(
-        carried, float(drifts[count]), movers, difference_targets(centers.points[movers]) if count else None
-    )
+    if not count:
+        return Plan(carried, float(drifts[0]), movers, None)
+    targets = difference_targets(centers.points[movers]) if grid is None else part_of(grid, movers)
+    return Plan(carried, float(drifts[count]), movers, targets)
 
 
 @kernel
@@ -112,5 +125,6 @@ def _lower_floors(
 def write_hints(plan: Plan, rows: np.ndarray, span: slice, found: Proposals, out: Labelling) -> None:
     """``rows`` are the block's rows in ``span``; ``found`` has room for all of them."""
     if plan.targets is not None:
-        scan_panels(rows, np.arange(len(rows), dtype=np.int64), len(rows), plan.targets, found)
+        scan = scan_grid if isinstance(plan.targets, Grid) else scan_panels
+        scan(rows, np.arange(len(rows), dtype=np.int64), len(rows), plan.targets, found)
     _lower_floors(plan.carried.labels[span], plan.carried.floors[span], plan.drift, plan.movers, found, out)

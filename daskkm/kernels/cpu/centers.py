@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from daskkm.kernels.cpu.cells import Cells, build_cells
 from daskkm.kernels.cpu.compiler import round_up
 from daskkm.kernels.cpu.exact import STRIP, as_strips, widened
+from daskkm.kernels.cpu.neighbours import ROWS_PER_CENTER, Lists, list_length
+from daskkm.kernels.cpu.quantized import build_grid
 from daskkm.kernels.cpu.scan import (
     GROUP,
     TALLEST_PANEL,
@@ -43,7 +47,7 @@ def _tile_rows(n_clusters: int, row_bytes: int, by_rows: bool) -> int:
 
 
 class Centers:
-    """What ``load_centers`` returns. Nothing in it changes afterwards."""
+    """What ``load_centers`` returns. Only its count of rows changes afterwards."""
 
     def __init__(self, values: np.ndarray, stored: np.dtype, prune: bool, previous: Centers | None) -> None:
         self.values, self.stored = np.array(values, order="C"), stored
@@ -62,7 +66,13 @@ class Centers:
             by_rows,
             _tile_rows(n_clusters, points[0].nbytes, by_rows),
         )
-        self.cells: Cells | None = build_cells(points) if prune else None
+        self.grid = build_grid(points, expansion)
+        self._prune = prune
+        self.lists_neighbours = prune and not by_rows and list_length(n_clusters, n_features, self.dtype) > 0
+        self.n_rows_stepped = 0
+        self.neighbours: Lists | None = None
+        if self.lists_neighbours and previous and previous.n_rows_stepped >= ROWS_PER_CENTER * n_clusters:
+            self.neighbours = Lists(points, differences)
 
         self.stamp = object()
         # By the stamp of other centres: the indices by falling drift from those, and the drifts, rounded up.
@@ -73,6 +83,10 @@ class Centers:
                 squares = np.einsum("kd,kd->k", moves, moves) * (1 + (n_features + 16) * 2.0**-51)
             order = np.argsort(-squares)
             self.drifts[previous.stamp] = order, np.sqrt(squares[order] + 1e-290)
+
+    @cached_property
+    def cells(self) -> Cells | None:
+        return build_cells(self.points) if self._prune else None
 
     def equals(self, values: np.ndarray, stored: np.dtype) -> bool:
         same_types = stored == self.stored and values.dtype == self.values.dtype

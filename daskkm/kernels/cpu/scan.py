@@ -28,6 +28,7 @@ from daskkm.kernels.cpu.vectors import (
     minimum,
     multiply_add,
     panel_zeros,
+    prefetch,
     register_zeros,
     reinterpret,
     store,
@@ -127,14 +128,14 @@ def pack_panel(rows: Any, starts: Any, height: int, shift: Any, panel: Any, at: 
 
 
 @inlined
-def _rank(score: Any, index: int, best: Any, second: Any) -> Any:
+def rank(score: Any, index: int, best: Any, second: Any) -> Any:
     """Scores that are not negative order as their bits do, so one integer holds both score and index."""
-    key = (reinterpret(score) & ~INDEX_MASK) | index
+    key = (score & ~INDEX_MASK) | index
     return minimum(best, key), minimum(second, maximum(best, key))
 
 
 @inlined
-def _add_square(column: Any, coordinate: Any, total: Any) -> Any:
+def add_square(column: Any, coordinate: Any, total: Any) -> Any:
     difference = column - coordinate
     return multiply_add(difference, difference, total)
 
@@ -151,10 +152,11 @@ def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Pr
         pack_panel(rows, found.starts, height, targets.shift, panel, np.intp(0))
         row_norms = zeros
         if targets.expanded:
-            for feature in range(n_features):
-                column = load(zeros, panel, feature * height)
-                row_norms = multiply_add(column, column, row_norms)
-            row_norms = row_norms * targets.keep
+            odd_norms = zeros  # two sums, so that neither waits for itself; the panel is padded with zeros
+            for feature in range(0, n_features, 2):
+                even, odd = load(zeros, panel, feature * height), load(zeros, panel, (feature + 1) * height)
+                row_norms, odd_norms = multiply_add(even, even, row_norms), multiply_add(odd, odd, odd_norms)
+            row_norms = (row_norms + odd_norms) * targets.keep
 
         best = second = reinterpret(fill(zeros, np.inf))
         best_run = reinterpret(zeros)
@@ -180,19 +182,19 @@ def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Pr
                     s0 = s1 = s2 = s3 = s4 = s5 = zeros
                     for feature in range(n_features):
                         column = load(zeros, panel, feature * height)
-                        s0 = _add_square(column, element(points, at + feature), s0)
-                        s1 = _add_square(column, element(points, at + feature + stride), s1)
-                        s2 = _add_square(column, element(points, at + feature + 2 * stride), s2)
-                        s3 = _add_square(column, element(points, at + feature + 3 * stride), s3)
-                        s4 = _add_square(column, element(points, at + feature + 4 * stride), s4)
-                        s5 = _add_square(column, element(points, at + feature + 5 * stride), s5)
+                        s0 = add_square(column, element(points, at + feature), s0)
+                        s1 = add_square(column, element(points, at + feature + stride), s1)
+                        s2 = add_square(column, element(points, at + feature + 2 * stride), s2)
+                        s3 = add_square(column, element(points, at + feature + 3 * stride), s3)
+                        s4 = add_square(column, element(points, at + feature + 4 * stride), s4)
+                        s5 = add_square(column, element(points, at + feature + 5 * stride), s5)
                 index = group - run
-                best, second = _rank(s0, index, best, second)
-                best, second = _rank(s1, index + 1, best, second)
-                best, second = _rank(s2, index + 2, best, second)
-                best, second = _rank(s3, index + 3, best, second)
-                best, second = _rank(s4, index + 4, best, second)
-                best, second = _rank(s5, index + 5, best, second)
+                best, second = rank(reinterpret(s0), index, best, second)
+                best, second = rank(reinterpret(s1), index + 1, best, second)
+                best, second = rank(reinterpret(s2), index + 2, best, second)
+                best, second = rank(reinterpret(s3), index + 3, best, second)
+                best, second = rank(reinterpret(s4), index + 4, best, second)
+                best, second = rank(reinterpret(s5), index + 5, best, second)
             best_run = where(best < before, run, best_run)
 
         store(found.labels, first, best_run + (best & INDEX_MASK))
@@ -214,20 +216,35 @@ def scan_rows(
 ) -> None:
     """Sum squared differences along each row as it lies. For few centres, a transpose would cost more."""
     n_features, points, zeros = rows.shape[1], targets.points, register_zeros(rows)
-    stride = points.shape[1]
+    stride, lanes = points.shape[1], width(zeros)
+    whole = n_features & -2 * lanes
     for place in range(count):
         start = element(members, place) * n_features
         label, best, second = 0, np.inf, np.inf
         for group in range(0, n_clusters, 3):
-            s0 = s1 = s2 = zeros
-            for feature in range(0, n_features, width(zeros)):
-                part, at = (
-                    load_first(zeros, rows, start + feature, n_features - feature),
-                    group * stride + feature,
+            s0 = s1 = s2 = t0 = t1 = t2 = zeros
+            for feature in range(0, whole, 2 * lanes):
+                at = group * stride + feature
+                prefetch(rows, start + n_features + feature)
+                part, following = (
+                    load(zeros, rows, start + feature),
+                    load(zeros, rows, start + feature + lanes),
                 )
-                s0 = _add_square(part, load(zeros, points, at), s0)
-                s1 = _add_square(part, load(zeros, points, at + stride), s1)
-                s2 = _add_square(part, load(zeros, points, at + 2 * stride), s2)
+                s0 = add_square(part, load(zeros, points, at), s0)
+                s1 = add_square(part, load(zeros, points, at + stride), s1)
+                s2 = add_square(part, load(zeros, points, at + 2 * stride), s2)
+                t0 = add_square(following, load(zeros, points, at + lanes), t0)
+                t1 = add_square(following, load(zeros, points, at + lanes + stride), t1)
+                t2 = add_square(following, load(zeros, points, at + lanes + 2 * stride), t2)
+            s0, s1, s2 = s0 + t0, s1 + t1, s2 + t2
+            for feature in range(whole, n_features, lanes):
+                at, part = (
+                    group * stride + feature,
+                    load_first(zeros, rows, start + feature, n_features - feature),
+                )
+                s0 = add_square(part, load(zeros, points, at), s0)
+                s1 = add_square(part, load(zeros, points, at + stride), s1)
+                s2 = add_square(part, load(zeros, points, at + 2 * stride), s2)
             for index, score in enumerate((lane_sum(s0), lane_sum(s1), lane_sum(s2))):
                 label = group + index if score < best else label
                 second = min(second, max(best, score))

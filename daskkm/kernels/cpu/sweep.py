@@ -12,11 +12,12 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import aligned_zeros, kernel, round_up, routine
 from daskkm.kernels.cpu.exact import OCTET, STRIP, exact_label, is_finite, octet_zeros, squared_distance
+from daskkm.kernels.cpu.quantized import Grid, scan_grid
 from daskkm.kernels.cpu.scan import Proposals, Targets, scan_panels, scan_rows
 from daskkm.kernels.cpu.vectors import element, load, load_first, multiply_add, prefetch, store
 from daskkm.protocols import OMITTED
 
-HINTS, EXPANSION, DIFFERENCES = range(3)
+HINTS, GRID, EXPANSION, DIFFERENCES = range(4)
 TRIAL_ROWS = 128  # the first tile is short, to learn cheaply whether the expansion suits the data
 FLOAT64_TINY = float(np.finfo(np.float64).tiny)
 
@@ -68,11 +69,15 @@ def _settle(
         label = min(max(element(found.labels, place), 0), len(wide) - 1)
         distance = squared_distance(rows, np.intp(row), wide, label, ahead + (place * n_features >> 1))
         out.labels[row], out.floors[row], out.distances[row] = label, floor, distance
+    # In a loop of its own, so that no distance waits to learn where the row before it went.
+    for place in range(count):
+        row = np.uintp(element(pending, place))
+        distance = out.distances[row]
         if not distance < np.inf and not is_finite(rows, np.intp(row)):
             out.labels[row], out.floors[row], out.distances[row] = OMITTED, 0.0, np.nan
         else:
-            pending[n_open] = row
-            n_open += not distance * stretch + underflow < floor
+            pending[np.uintp(n_open)] = row
+            n_open += not distance * stretch + underflow < out.floors[row]
     return n_open
 
 
@@ -85,10 +90,10 @@ def _add_up(rows: Any, start: int, stop: int, weights: Any, out: Labelling, tall
         label, weight, distance = element(out.labels, row), element(weights, row), element(out.distances, row)
         if label < 0:
             continue
-        tally.counts[label] += 1
+        tally.counts[np.uintp(label)] += 1
         if weight == 0:
             continue
-        tally.weights[label] += weight
+        tally.weights[np.uintp(label)] += weight
         inertia += weight * distance
         peak = distance if distance > peak else peak
         source, target = row * n_features, label * sums.shape[1]
@@ -111,6 +116,7 @@ def sweep(
     rows: Any,
     weights: Any,
     layout: Layout,
+    grid: Grid | None,
     hinted: bool,
     pending: Any,
     found: Proposals,
@@ -118,7 +124,7 @@ def sweep(
     tally: Tally,
 ) -> tuple[int, int]:
     """Returns how many rows were scanned against all centres, and how many needed the definition."""
-    n_scanned = n_rechecked = n_expanded = n_unsettled = 0
+    n_scanned = n_rechecked = n_expanded = n_unsettled = n_rounded = n_too_coarse = 0
     start, stop = 0, min(TRIAL_ROWS, layout.tile_rows, len(rows))
     while start < stop:
         count, ahead = stop - start, stop * rows.shape[1]
@@ -126,13 +132,18 @@ def sweep(
             pending[place] = start + place
         # The expansion cancels badly far from its shift, as in distant groups. It is then given up.
         expand = layout.expansion.expanded and 4 * n_unsettled <= n_expanded + 16
-        for tier in range(HINTS if hinted else EXPANSION, DIFFERENCES + 1):
+        for tier in range(HINTS if hinted else GRID, DIFFERENCES + 1):
             if tier == HINTS:
                 for place in range(count):
                     found.labels[place], found.floors[place] = (
                         out.labels[start + place],
                         out.floors[start + place],
                     )
+            elif tier == GRID:
+                if grid is None or 4 * n_too_coarse > n_rounded + 16:
+                    continue
+                if grid is not None:  # in this form, Numba compiles no call where there is no grid
+                    scan_grid(rows, pending, count, grid, found)
             elif tier == EXPANSION and not expand:
                 continue
             elif tier == DIFFERENCES and expand and 4 * count < found.panel.shape[1]:
@@ -146,6 +157,8 @@ def sweep(
             n_open = _settle(rows, pending, count, found, layout.wide, out, ahead)
             if tier != HINTS:
                 n_scanned += count
+            if tier == GRID:
+                n_rounded, n_too_coarse = n_rounded + count, n_too_coarse + n_open
             if tier == EXPANSION:
                 n_expanded, n_unsettled = n_expanded + count, n_unsettled + n_open
             count = n_open

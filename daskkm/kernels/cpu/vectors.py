@@ -147,6 +147,28 @@ def _multiply_add(out: _Emitter, kind: Vector, left: Any, right: Any, addend: An
     return out.builder.fadd(out.builder.fmul(left, right), addend)
 
 
+def pair_products(left: Any, right: Any) -> Any:
+    """Each 32-bit lane holds two 16-bit integers: the sum of the two products. Needs HAS_PAIR_PRODUCTS."""
+
+
+def _pair_products(out: _Emitter, kind: Vector, left: Any, right: Any) -> Any:
+    lanes = REGISTER_BYTES // 4
+    name = "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    halves, parts = ir.VectorType(ir.IntType(16), 2 * lanes), []
+    for first in range(0, kind.lanes, lanes):
+        operands = (out.shuffle(each, each, range(first, first + lanes)) for each in (left, right))
+        parts.append(
+            out.call(
+                name, ir.VectorType(_INT32, lanes), *(out.builder.bitcast(each, halves) for each in operands)
+            )
+        )
+    while len(parts) > 1:
+        parts = [
+            out.shuffle(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]
+
+
 def _add(out: _Emitter, kind: Vector, left: Any, right: Any) -> Any:
     return (out.builder.fadd if isinstance(kind.element, types.Float) else out.builder.add)(left, right)
 
@@ -156,11 +178,13 @@ _lanewise(operator.sub, lambda out, _, a, b: out.builder.fsub(a, b))
 _lanewise(operator.mul, lambda out, _, a, b: out.builder.fmul(a, b))
 _lanewise(operator.and_, lambda out, _, a, b: out.builder.and_(a, b))
 _lanewise(operator.or_, lambda out, _, a, b: out.builder.or_(a, b))
+_lanewise(operator.lshift, lambda out, _, a, b: out.builder.shl(a, b))
 _lanewise(operator.lt, lambda out, kind, a, b: out.compare("<", kind, a, b), is_test=True)
 _lanewise(operator.le, lambda out, kind, a, b: out.compare("<=", kind, a, b), is_test=True)
 _lanewise(minimum, lambda out, kind, a, b: out.pick("<", kind, a, b))
 _lanewise(maximum, lambda out, kind, a, b: out.pick(">", kind, a, b))
 _lanewise(multiply_add, _multiply_add, 3)
+_lanewise(pair_products, _pair_products)
 
 
 def _zeros(kind: Vector, *arguments: Any) -> Any:
@@ -256,6 +280,22 @@ def reinterpret(_: Any, vector: Any) -> Any:
     kind = Vector(getattr(types, f"{family}{vector.element.bitwidth}"), vector.lanes)
     return _typed(
         kind, (vector,), lambda out, value: out.builder.bitcast(value, out.context.get_value_type(kind))
+    )
+
+
+@intrinsic
+def as_floats(_: Any, vector: Any) -> Any:
+    """Integers, rounded to floats of the same width."""
+    kind = Vector(getattr(types, f"float{vector.element.bitwidth}"), vector.lanes)
+    return _typed(
+        kind, (vector,), lambda out, value: out.builder.sitofp(value, out.context.get_value_type(kind))
+    )
+
+
+@intrinsic
+def square_root(_: Any, vector: Any) -> Any:
+    return _typed(
+        vector, (vector,), lambda out, value: out.call(f"llvm.sqrt.{_suffix(vector)}", value.type, value)
     )
 
 
