@@ -98,7 +98,7 @@ def test_a_block_that_is_tried_twice_does_not_lower_the_ceiling():
 
 
 def test_a_draw_over_many_blocks_is_the_draw_over_one():
-    backend, rows = create_backend("cpu"), blobs(100_000, 2, 5)
+    backend, rows = create_backend("cpu"), blobs(300_000, 2, 5)
     job = DrawRows(Preparation(), 3000, 7, rows[:3])
     (whole,) = job.apply(backend, job.begin(backend, rows.dtype), Block(0, 0, rows, None, DictMemo()))
     with open_engine(ArraySource(rows)) as engine:
