@@ -181,6 +181,8 @@ def tables(records):
     setting = (
         f"{machine['threads']} threads of {machine['processor']}, {backend['kernels']} kernels; {versions}."
     )
+    if machine["blas"]:
+        setting += f" The others' BLAS kernels: {' and '.join(machine['blas'])}."
     if machine["scale"] != 1:
         setting += f" **Only {machine['scale']:.1%} of each workload's rows.**"
     parts = [setting, *in_memory(records, "iterations"), *in_memory(records, "fit"), *hard_data(records)]

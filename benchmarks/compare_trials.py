@@ -9,12 +9,13 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.compare_peers import FITS, workers_for
 from benchmarks.workloads import ITERATIONS, RUN_ROWS, Workload
@@ -39,7 +40,10 @@ def machine():
 
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     wanted = {"daskkm", "scikit-learn", "faiss-cpu", "dask-ml", "dask", "numba", "numpy"}
+    for module in filter(find_spec, ["sklearn.cluster", "faiss"]):
+        import_module(module)  # each brings its own BLAS
     return {
+        "blas": sorted({pool["architecture"] for pool in threadpool_info() if pool.get("architecture")}),
         "processor": model[1] if model else platform.machine(),
         "backend": create_backend("cpu").describe(),
         "versions": {each.name: each.version for each in metadata.distributions() if each.name in wanted},
@@ -155,7 +159,7 @@ def open_rows(path, move):
 
 def warm_up(fit, rows, n_clusters, iterations, threads, seeded, stored):
     """A small fit of the same kind, which loads imports and compiled code for every library alike."""
-    data = sample = np.array(rows[: max(4 * n_clusters, min(rows.shape[0] // 20, 3 * RUN_ROWS))])
+    data = sample = np.array(rows[: max(32 * n_clusters, min(rows.shape[0] // 20, 3 * RUN_ROWS))])
     if seeded:
         fit(sample, 3, None, 1, threads)
     with tempfile.TemporaryDirectory() as folder:
