@@ -22,13 +22,15 @@ STALE_SHARE = 0.2
 
 
 def pool_rows(n_clusters: int, row_bytes: int) -> int:
-    """16 rows a centre and at least 16,384, but fewer where rows are wide.
+    """64 rows a centre from 16,384 to 65,536 rows, then 16 a centre; fewer where rows are wide.
 
+    With few rows for each true cluster, chance decides a candidate's score; the steps cost k × the size.
     The size shapes the result, so it must not depend on the memory that happens to be free.
     """
     for_few_centers = min(16_384, 2**23 // row_bytes)
+    for_more_centers = min(64 * n_clusters, 65_536, 2**25 // row_bytes)
     for_many_centers = min(16 * n_clusters, 2**26 // row_bytes)
-    return max(for_few_centers, for_many_centers, 4 * n_clusters, 256)
+    return max(for_few_centers, for_more_centers, for_many_centers, 4 * n_clusters, 256)
 
 
 def greedy_uniforms(generator: np.random.Generator, n_steps: int, n_clusters: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from daskkm.passes.sampling import DrawRows
 from daskkm.passes.table import Table
 from daskkm.protocols import Block, Preparation
 from daskkm.seeding import Streams, seed_centers
-from daskkm.seeding.plusplus import importance_weights
+from daskkm.seeding.plusplus import importance_weights, pool_rows
 from daskkm.storage import ArraySource, open_data
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, blobs, column, to_zarr
@@ -124,3 +124,21 @@ def test_parallel_seeding_strands_no_center_in_many_dimensions(seed):
     rows = np.random.default_rng(0).standard_normal((10_000, 180), np.float32)
     model = KMeans(17, init="k-means||", max_iter=5, random_state=seed).fit(rows)
     assert model.cluster_sizes_.min() > 100
+
+
+@pytest.mark.parametrize(
+    ("n_clusters", "row_bytes", "expected"),
+    [
+        (3, 8, 16_384),
+        (550, 24, 35_200),
+        (3_000, 8, 65_536),
+        (10_000, 512, 131_072),
+        (3, 4_096, 2_048),
+        (1_024, 4_096, 16_384),
+        (256, 4_096, 8_192),
+        (100_000, 4_096, 400_000),
+        (2, 2**20, 256),
+    ],
+)
+def test_the_pool_has_its_documented_size(n_clusters, row_bytes, expected):
+    assert pool_rows(n_clusters, row_bytes) == expected
