@@ -19,7 +19,7 @@ from time import perf_counter
 from typing import Any
 
 from cloudpickle import dumps, loads
-from distributed import get_worker
+from distributed import Status, get_worker
 
 from daskkm.engine.base import Options
 from daskkm.engine.layout import Column
@@ -116,11 +116,13 @@ class _Tenant:
     def holds(self, key: str, *states: str) -> bool:
         return getattr(self.worker.state.tasks.get(key), "state", None) in states
 
-    def watch_lease(self) -> None:
-        if self.retired or not self.holds(self.key, "memory"):
+    async def watch_lease(self) -> None:
+        """A worker may close, or its loop end and cancel this, in a process that lives on."""
+        try:
+            while not self.retired and self.holds(self.key, "memory") and self.worker.status != Status.closed:
+                await asyncio.sleep(_LEASE_CHECK_SECONDS)
+        finally:
             self.retire()
-        else:
-            self.worker.loop.call_later(_LEASE_CHECK_SECONDS, self.watch_lease)
 
     def retire(self) -> None:
         """Give everything up now, or leave that to the task that is running."""

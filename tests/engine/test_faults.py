@@ -16,14 +16,25 @@ from daskkm.engine import open_engine
 from daskkm.engine.crew import POLL_SECONDS
 from daskkm.errors import ClusterError
 from daskkm.storage import ArraySource, create_label_writer, open_data
-from tests.engine.helpers import Doomed, Stored, Sum, is_clean, noise, pause, strike_once, until, write_zarr
+from tests.engine.helpers import (
+    Doomed,
+    Stored,
+    Sum,
+    is_clean,
+    leftovers,
+    noise,
+    pause,
+    strike_once,
+    until,
+    write_zarr,
+)
 
 PARAMETERS = fitting.Parameters(6, max_iter=6, tol=0, seed=3)
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    return write_zarr(tmp_path_factory.mktemp("faults") / "data.zarr", noise(100_000), 4096)
+    return write_zarr(tmp_path_factory.mktemp("faults") / "data.zarr", noise(100_000, 8), 4096)
 
 
 def run_fit(store, folder, on_progress=None, checkpoint=None, **options):
@@ -157,7 +168,7 @@ def test_a_worker_added_in_each_phase_takes_a_share_and_changes_nothing(client, 
     assert not sizes
     assert len(engine.plan.workers) == 4
     assert min(worker.rows for worker in engine.plan.workers) > 0
-    assert engine.stats.bytes_read > 100_000 * 24
+    assert engine.stats.bytes_read > 100_000 * 64
 
 
 def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(client, store, undisturbed, tmp_path):
@@ -179,9 +190,13 @@ def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(client, st
     assert result == undisturbed
 
 
-def test_a_closed_client_is_an_error(threaded_client):
+@pytest.mark.parametrize("values", [Stored(30, 10), ArraySource(noise(30)), da.ones((30, 3), chunks=10)])
+@pytest.mark.parametrize("poll_seconds", [0, 1000])
+def test_a_closed_client_is_an_error(threaded_client, monkeypatch, poll_seconds, values):
     client = threaded_client(1)
-    with open_engine(Stored(30, 10), backend="cpu", client=client) as engine:
+    with open_engine(values, backend="cpu", client=client) as engine:
+        monkeypatch.setattr("daskkm.engine.crew.POLL_SECONDS", poll_seconds)
         client.close()
         with pytest.raises(ClusterError, match="scheduler"):
             engine.reduce(Sum())
+    until(lambda: not any(leftovers()))

@@ -32,13 +32,15 @@ def test_bits_depend_on_neither_threads_nor_cache(n_blocks):
 
 
 def test_blocks_depend_on_neither_threads_nor_memory():
-    source = ArraySource(np.zeros((1_000_000, 2), np.float32))
+    source = ArraySource(np.zeros((1_000_000, 8), np.float32))
     with local(source, _threads=1) as one, local(source, _threads=7, memory_limit="50GB") as other:
         np.testing.assert_array_equal(one.block_edges, other.block_edges)
         assert set(np.diff(one.block_edges)[:-1]) == {2**14}
 
 
-@pytest.mark.parametrize(("n_rows", "n_features"), [(1_000_003, 2), (30_000, 3), (20_000, 1500)])
+@pytest.mark.parametrize(
+    ("n_rows", "n_features"), [(1_000_003, 2), (100_000, 3), (30_000, 16), (20_000, 1500)]
+)
 def test_chunks_of_a_power_of_two_rows_give_the_blocks_of_an_array(tmp_path, n_rows, n_features):
     shape = n_rows, n_features
     rows = np.broadcast_to(np.float32(0), shape)
