@@ -63,7 +63,7 @@ def fit(
     _warn_of_empty_clusters(labelling.sizes)
 
     model = Model(
-        centers=run.centers,
+        centers=run.centers.copy(),  # they may lie in a pinned buffer of the device's pool
         sizes=labelling.sizes,
         inertia=float(labelling.inertia),
         converged=run.converged,

@@ -14,7 +14,7 @@ def run_cases(native, older):
         check_block(backend, *hard_block(301, *shape), np.linspace(0, 1, 301))
     if older is not None:
         check_block(CudaBackend(older, fused=True), *hard_block(301, 330, 300))
-    values, centers = hard_block(601, 20, 70)
+    values, centers = hard_block(601, 21, 71)
     values[::2] += 1e4
     centers[::2] += 1e4
     check_block(CudaBackend(native, fused=False), values, centers, None, Preparation(nodata=values[3, 3]))

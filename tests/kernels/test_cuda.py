@@ -12,6 +12,7 @@ from daskkm.kernels.cuda.launcher import Centers, Launcher
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Rows
 from tests.emulator import EmulatedDevice
+from tests.emulator.arrays import POISON
 from tests.kernels.backend_checks import assert_same_bits, check_block, noise, step_totals
 from tests.kernels.conftest import real_device
 
@@ -173,3 +174,16 @@ def test_greedy_steps_beside_a_huge_fill_value(open_device):
     uniforms = np.random.default_rng(0).random((10, 3))
     chosen = CudaBackend(open_device(), fused=True).greedy(pool, np.ones(200), nearest, uniforms, 0.0)
     assert (chosen[0], len(set(chosen))) == (7, 10)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("shape", [(3, 3), (32, 100), (21, 17)])
+def test_downloads_hold_no_unwritten_bytes(shape, monkeypatch):
+    device, (values, centers), downloads = EmulatedDevice(90), noise(130, *shape), []
+    backend, to_host = CudaBackend(device, fused=True), device.to_host
+    loaded = backend.load_centers(centers, values.dtype)
+    partial = backend.step(Rows(backend.upload(values)), loaded)
+    monkeypatch.setattr(device, "to_host", lambda array: downloads.append(to_host(array)) or downloads[-1])
+    backend.update(partial, loaded, False)
+    assert len(backend.greedy(values[:3], np.ones(3), np.ones(3), np.full((9, 2), 0.5), 0.0)) < 9
+    assert not any((each.view(np.uint32) == POISON * 0x10001).any() for each in downloads)

@@ -74,9 +74,10 @@ def update(
 ) -> tuple[Update, Centers]:
     """The step's outcome, and its centres ready for the next step."""
     host, real = previous.host, previous.values.dtype
-    # A copy of the header and then the centres, so that one download brings both.
+    # A copy of the header and then the centres, so that one download brings both. Its padding is zeroed, or
+    # compute-sanitizer would report the download.
     first_word = round_up(partial.n_header_words, 4)
-    outcome = launcher.device.empty(first_word + ceil_div(host.size * real.itemsize, 8), np.float64)
+    outcome = launcher.device.zeros(first_word + ceil_div(host.size * real.itemsize, 8), np.float64)
 
     def centers_in(words: Array) -> Array:
         return words[first_word:].view(real)[: host.size].reshape(host.shape)

@@ -84,7 +84,7 @@ def greedy(
         device.empty((slots, n_rows), np.float64),
         device.empty((slots, n_chunks), np.float64),
     )
-    state, chosen = device.zeros(CANDIDATES + slots, np.int32), device.empty(n_steps, np.int64)
+    state, chosen = device.zeros(CANDIDATES + slots, np.int32), device.zeros(n_steps, np.int64)
 
     for step in range(n_steps + 1):
         try_candidates(
