@@ -36,7 +36,12 @@ class Sample:
         return len(self.keys)
 
     def __getitem__(self, index: np.ndarray | slice) -> Sample:
-        return Sample(*(getattr(self, column.name)[index] for column in fields(self)))
+        return type(self)(*(getattr(self, column.name)[index] for column in fields(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledSample(Sample):
+    labels: np.ndarray
 
 
 def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sample:
@@ -54,9 +59,11 @@ def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sam
     for piece, places in zip(pieces, np.split(place, np.cumsum([len(p) for p in pieces])), strict=False):
         kept = places >= 0
         rows[places[kept]] = piece.rows if kept.all() else piece.rows[kept]
-    weights = np.concatenate([piece.weights for piece in pieces])
-    distances = np.concatenate([piece.distances for piece in pieces])
-    return Sample(keys[order], positions[order], rows, weights[order], distances[order])
+    others = (
+        np.concatenate([getattr(piece, column.name) for piece in pieces])[order]
+        for column in fields(pieces[0])[3:]
+    )
+    return type(pieces[0])(keys[order], positions[order], rows, *others)
 
 
 def largest_positive(values: np.ndarray, count: int) -> np.ndarray:
@@ -193,18 +200,13 @@ class FarthestRows(Pick):
 
     def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
         rows = rows_of(block, self.preparation)
-        distances = backend.download(backend.assign(rows, context, block.memo).distances)
+        assignment = backend.assign(rows, context, block.memo)
+        distances = backend.download(assignment.distances)
         weights = host_weights(backend, block)
         offsets = largest_positive(
             distances if weights is None else np.where(weights > 0, distances, 0), self.count
         )
         weights = np.ones(len(offsets)) if weights is None else weights[offsets]
-        picked = gather(backend, rows, offsets)
-        return [Sample(-distances[offsets], block.start + offsets, picked, weights, distances[offsets])]
-
-    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> tuple[Sample, np.ndarray]:
-        sample = smallest(value, self.count)
-        if len(sample) == 0:
-            return sample, np.empty(0, np.int32)
-        centers = backend.load_centers(self.centers, sample.rows.dtype)
-        return sample, backend.download(backend.assign(Rows(backend.upload(sample.rows)), centers).labels)
+        picked, distances = gather(backend, rows, offsets), distances[offsets]
+        labels = backend.download(assignment.labels)[offsets]
+        return [LabelledSample(-distances, block.start + offsets, picked, weights, distances, labels)]

@@ -77,7 +77,8 @@ def relocate_empty_clusters(table: Table, centers: np.ndarray, update: Update) -
     blocks = np.sort(blocks[totals.peaks[blocks] > 0])
     if len(blocks) == 0:
         return update
-    farthest, labels = table.engine.reduce(FarthestRows(table.preparation, len(empty), centers), blocks)
+    farthest = table.engine.reduce(FarthestRows(table.preparation, len(empty), centers), blocks)
+    labels = farthest.labels
 
     # A row that only rounding parts from its centre would go from one empty cluster to the next for ever.
     rows, unit_norm = farthest.rows.astype(np.float64), table.preparation.unit_norm
@@ -94,7 +95,11 @@ def relocate_empty_clusters(table: Table, centers: np.ndarray, update: Update) -
     sums, weights = totals.sums[changed], totals.weights[changed]
     np.subtract.at(sums, donors, moved_sums)
     np.subtract.at(weights, donors, moved)
-    drained = weights <= mean_error(totals.counts[changed]) * totals.weights[changed]
+    error = mean_error(totals.counts[changed])
+    drained = weights <= error * totals.weights[changed]
+    # A huge row rounds the others out of its cluster's sum. What remains is then no better than the centre.
+    noise = error * np.bincount(donors, np.abs(moved_sums).max(axis=1), len(changed))
+    drained |= np.abs(sums - weights[:, None] * centers[changed]).max(axis=1) < noise
     sums[drained], weights[drained] = 0, 0
     sums[takers], weights[takers] = moved_sums, moved
     means = update.centers.copy()

@@ -12,7 +12,7 @@ from daskkm.fitting import state
 from daskkm.storage import Location, write_atomic
 from tests.algorithms.helpers import SEEDINGS, blobs, interrupt_at, run_fit, to_zarr, without_times
 
-ROWS = blobs(20_000, 3, 12, spread=1.5, dtype=np.float32)
+ROWS = blobs(20_000, 16, 12, spread=1.5, dtype=np.float32)
 OPTIONS = {"max_iter": 6, "n_init": 3, "seed": 5}
 
 
@@ -127,7 +127,7 @@ def one_value_changed():
         ({"init": "random"}, r"init was k-means\+\+ and is now random"),
         ({"tol": 0.5}, "tol was 0.0001 and is now 0.5"),
         ({"metric": "cosine"}, "metric was euclidean and is now cosine"),
-        ({"X": ROWS[:-1]}, r"shape was \[20000, 3\] and is now \[19999, 3\]"),
+        ({"X": ROWS[:-1]}, r"shape was \[20000, 16\] and is now \[19999, 16\]"),
         ({"X": ROWS.astype(np.float64)}, "dtype was float32 and is now float64"),
         ({"X": one_value_changed()}, "the data has changed"),
         ({"sample_weight": np.full(len(ROWS), 2.0)}, "weighted was False and is now True"),

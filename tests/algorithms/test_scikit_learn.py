@@ -15,7 +15,13 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from daskkm import KMeans
+from daskkm.engine import open_engine
 from daskkm.errors import InputError
+from daskkm.kernels import create_backend
+from daskkm.passes.steps import lloyd_step, relocate_empty_clusters
+from daskkm.passes.table import Table
+from daskkm.protocols import Preparation
+from daskkm.storage import ArraySource
 from tests.algorithms.helpers import assert_exact, blobs, column, sorted_centers
 
 EXCEPTIONS = {
@@ -54,7 +60,7 @@ def test_the_same_start_gives_scikit_learns_result(tol, weighted):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_empty_clusters_take_the_farthest_rows_as_in_scikit_learn(weighted):
-    rows = blobs(50_000, 2, 5)
+    rows = blobs(200_000, 2, 5)
     weights = np.random.default_rng(0).random(len(rows)) + 0.5 if weighted else None
     start = np.concatenate([rows[:4], [[1e3, 0], [0, 1e3], [1e3, 1e3]]])
     ours, theirs = (
@@ -64,6 +70,25 @@ def test_empty_clusters_take_the_farthest_rows_as_in_scikit_learn(weighted):
     # Which empty cluster takes which row is not defined there.
     np.testing.assert_allclose(sorted_centers(ours), sorted_centers(theirs))
     assert ours.history_[0]["shift"] == pytest.approx(np.square(ours.cluster_centers_ - start).sum())
+
+
+def test_a_cluster_that_gives_away_a_huge_row_keeps_a_sound_center():
+    rows = column(*range(990, 1011), 1e22)
+    model = KMeans(2, init=column(1000, 1000), max_iter=1).fit(rows)
+    assert sorted_centers(model) == pytest.approx([1000, 1e22])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int16"])
+def test_a_relocation_does_not_cost_the_next_step_its_pruning(dtype):
+    backend, means = create_backend("cpu"), np.random.default_rng(0).integers(0, 1000, (100, 32))
+    rows = (np.repeat(means, 50, axis=0) + np.random.default_rng(1).integers(0, 9, (5000, 32))).astype(dtype)
+    centers = np.concatenate([means, means[:1]]).astype(np.float32)
+    with open_engine(ArraySource(rows), n_clusters=101, _backend_factory=lambda: backend) as engine:
+        table = Table(engine, Preparation(), 101, omit=False)
+        centers = relocate_empty_clusters(table, centers, lloyd_step(table, centers)).centers
+        before = backend.pairs_scanned
+        assert lloyd_step(table, centers).counts.all()
+    assert backend.pairs_scanned - before < 0.5 * 5000 * 101
 
 
 def test_a_cluster_that_gives_away_all_its_rows_keeps_a_sound_center():

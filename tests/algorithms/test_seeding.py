@@ -66,7 +66,7 @@ def test_the_first_center_is_drawn_by_weight(method):
 
 @pytest.mark.parametrize("method", SEEDINGS)
 def test_seeding_depends_on_neither_blocks_nor_threads_nor_cache(method, tmp_path):
-    rows = blobs(50_000, 2, 30, dtype=np.float32)
+    rows = blobs(200_000, 2, 30, dtype=np.float32)
     expected, _ = seeded(rows, 60, method, _threads=1)
     store = to_zarr(tmp_path / "rows.zarr", rows, 11_111)
     np.testing.assert_array_equal(seeded(store, 60, method, _threads=3, _host_cache_bytes=0)[0], expected)
