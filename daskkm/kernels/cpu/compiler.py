@@ -26,6 +26,7 @@ else:
 HAS_FMA = "fma" in _enabled or _triple.startswith(("aarch64", "arm64"))
 HAS_MASKED_LOADS = REGISTER_BYTES > 16
 HAS_PAIR_PRODUCTS = ("avx512bw" if VECTOR_UNIT == "avx512" else "avx2") in _enabled
+HAS_VNNI = VECTOR_UNIT == "avx512" and "avx512vnni" in _enabled
 CACHE_LINE = 64
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

@@ -24,6 +24,7 @@ from daskkm.kernels.cpu.vectors import (
     lowest_bit,
     maximum,
     minimum,
+    prefetch,
     register_zeros,
     reinterpret,
     store,
@@ -158,7 +159,8 @@ class Lists:
 
 
 @inlined
-def _distance_above(rows: Any, row: int, wide: Any, center: int, n_features: int) -> float:
+def _distance_above(rows: Any, row: int, wide: Any, center: int, axes: Any) -> float:
+    n_features = len(axes)
     total = 1e-290
     for feature in range(n_features):
         difference = element(rows, row * n_features + feature) - element(
@@ -185,7 +187,7 @@ def _search(
     # In order of label, so that a list comes into the cache once.
     for row in range(len(rows)):
         center = min(max(element(last_labels, row), 0), len(radii) - 1)
-        out.labels[row], distances[row] = center, _distance_above(rows, row, wide, center, n_features)
+        out.labels[row], distances[row] = center, _distance_above(rows, row, wide, center, neighbours.axes)
         edges[np.uintp(center + 1)] += 1
     for center in range(len(radii)):
         edges[center + 1] += edges[center]
@@ -195,7 +197,11 @@ def _search(
         edges[slot] += 1
 
     for position in range(len(rows)):
-        row = element(order, position)
+        row, coming = element(order, position), element(order, min(position + 8, len(rows) - 1))
+        prefetch(rows, coming * n_features)  # this order is one that the processor cannot foresee
+        prefetch(distances, coming)
+        prefetch(out.labels, coming)
+        prefetch(out.floors, coming)
         center, distance = element(out.labels, row), element(distances, row)
         best = second = nothing
         for register in range(n_registers):

@@ -13,12 +13,12 @@ import numpy as np
 from daskkm.kernels.cpu.compiler import HAS_PAIR_PRODUCTS, aligned_zeros, inlined, kernel, round_up
 from daskkm.kernels.cpu.scan import GROUP, INDEX_MASK, RUN, Proposals, Targets, pack_panel, rank
 from daskkm.kernels.cpu.vectors import (
+    add_pair_products,
     as_floats,
     element,
     fill,
     load,
     multiply_add,
-    pair_products,
     panel_zeros,
     reinterpret,
     square_root,
@@ -87,7 +87,7 @@ def _round_panel(panel: Any, grid: Grid) -> Any:
         low, high = low - (low_bits - ROUNDER), high - (high_bits - ROUNDER)
         moves = moves + multiply_add(low, low, high * high)
         both = (reinterpret(low_bits) & 0xFFFF) | (reinterpret(high_bits) << 16)
-        norms = norms + pair_products(both, both)
+        norms = add_pair_products(both, both, norms)
         store(panel, pair * height, reinterpret(both))
     return norms, where(rough_norms < MOST_ROW_NORM**2, square_root(moves), fill(zeros, np.inf))
 
@@ -122,12 +122,12 @@ def scan_grid(rows: Any, members: Any, count: int, grid: Grid, found: Proposals)
                 s4, s5 = row_norms + element(norms, group + 4), row_norms + element(norms, group + 5)
                 for pair in range(stride):
                     column = reinterpret(load(zeros, panel, pair * height))
-                    s0 = s0 + pair_products(column, element(pairs, at + pair))
-                    s1 = s1 + pair_products(column, element(pairs, at + pair + stride))
-                    s2 = s2 + pair_products(column, element(pairs, at + pair + 2 * stride))
-                    s3 = s3 + pair_products(column, element(pairs, at + pair + 3 * stride))
-                    s4 = s4 + pair_products(column, element(pairs, at + pair + 4 * stride))
-                    s5 = s5 + pair_products(column, element(pairs, at + pair + 5 * stride))
+                    s0 = add_pair_products(column, element(pairs, at + pair), s0)
+                    s1 = add_pair_products(column, element(pairs, at + pair + stride), s1)
+                    s2 = add_pair_products(column, element(pairs, at + pair + 2 * stride), s2)
+                    s3 = add_pair_products(column, element(pairs, at + pair + 3 * stride), s3)
+                    s4 = add_pair_products(column, element(pairs, at + pair + 4 * stride), s4)
+                    s5 = add_pair_products(column, element(pairs, at + pair + 5 * stride), s5)
                 index = group - run
                 best, second = rank(s0, index, best, second)
                 best, second = rank(s1, index + 1, best, second)

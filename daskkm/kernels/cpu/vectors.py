@@ -16,7 +16,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from daskkm.kernels.cpu.compiler import HAS_FMA, HAS_MASKED_LOADS, PANEL_REGISTERS, REGISTER_BYTES
+from daskkm.kernels.cpu.compiler import HAS_FMA, HAS_MASKED_LOADS, HAS_VNNI, PANEL_REGISTERS, REGISTER_BYTES
 
 _INT32 = ir.IntType(32)
 intrinsic: Callable[..., Any] = extending.intrinsic  # its own annotation counts the typing context
@@ -147,21 +147,21 @@ def _multiply_add(out: _Emitter, kind: Vector, left: Any, right: Any, addend: An
     return out.builder.fadd(out.builder.fmul(left, right), addend)
 
 
-def pair_products(left: Any, right: Any) -> Any:
-    """Each 32-bit lane holds two 16-bit integers: the sum of the two products. Needs HAS_PAIR_PRODUCTS."""
+def add_pair_products(left: Any, right: Any, addend: Any) -> Any:
+    """A 32-bit lane is two 16-bit integers. Needs HAS_PAIR_PRODUCTS; an overflow may wrap or saturate."""
 
 
-def _pair_products(out: _Emitter, kind: Vector, left: Any, right: Any) -> Any:
-    lanes = REGISTER_BYTES // 4
+def _add_pair_products(out: _Emitter, kind: Vector, *operands: Any) -> Any:
+    lanes, parts = REGISTER_BYTES // 4, []
     name = "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    halves, parts = ir.VectorType(ir.IntType(16), 2 * lanes), []
+    halves = ir.VectorType(ir.IntType(16), 2 * lanes)
     for first in range(0, kind.lanes, lanes):
-        operands = (out.shuffle(each, each, range(first, first + lanes)) for each in (left, right))
-        parts.append(
-            out.call(
-                name, ir.VectorType(_INT32, lanes), *(out.builder.bitcast(each, halves) for each in operands)
-            )
-        )
+        *factors, addend = (out.shuffle(each, each, range(first, first + lanes)) for each in operands)
+        if HAS_VNNI:  # the saturating form, because LLVM splits the other into two instructions on Intel
+            parts.append(out.call("llvm.x86.avx512.vpdpwssds.512", addend.type, addend, *factors))
+        else:
+            products = out.call(name, addend.type, *(out.builder.bitcast(each, halves) for each in factors))
+            parts.append(out.builder.add(addend, products))
     while len(parts) > 1:
         parts = [
             out.shuffle(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
@@ -184,7 +184,7 @@ _lanewise(operator.le, lambda out, kind, a, b: out.compare("<=", kind, a, b), is
 _lanewise(minimum, lambda out, kind, a, b: out.pick("<", kind, a, b))
 _lanewise(maximum, lambda out, kind, a, b: out.pick(">", kind, a, b))
 _lanewise(multiply_add, _multiply_add, 3)
-_lanewise(pair_products, _pair_products)
+_lanewise(add_pair_products, _add_pair_products, 3)
 
 
 def _zeros(kind: Vector, *arguments: Any) -> Any:
