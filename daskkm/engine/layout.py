@@ -19,6 +19,7 @@ Column = Any
 
 VALUES, WEIGHTS = 0, 1
 NARROW_ROWS, NARROW_BYTES = 2**15, 2**19  # with fewer of both, a block is done before it repays its Python
+AMPLE_BYTES = 2**22  # up to here, Python's share is still worth halving the number of blocks
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class _BlockRule:
 
     def target_rows(self, n_rows: int, row_bytes: int) -> int:
         """A power of two, so that chunks of 2**n rows give the blocks, and bits, of a plain array."""
-        wanted = max(
-            -(-n_rows // self.max_blocks), self.min_rows, min(NARROW_ROWS, NARROW_BYTES // row_bytes)
-        )
+        even = -(-n_rows // self.max_blocks)
+        narrow = max(NARROW_BYTES // row_bytes, min(2 * even, AMPLE_BYTES // row_bytes))
+        wanted = max(even, self.min_rows, min(NARROW_ROWS, narrow))
         allowed = max(1, int(min(self.max_rows, self.max_bytes / row_bytes)))
         return 1 << min((wanted - 1).bit_length(), allowed.bit_length() - 1)
 

@@ -92,6 +92,8 @@ class Huge(Stored):
         ((10**7, 128), "cpu", False, True, 2**15),
         ((10**5, 2), "cpu", False, True, 2**15),
         ((10**5, 32), "cpu", False, True, 8192),
+        ((10**6, 16), "cpu", False, True, 2**15),
+        ((10**6, 32), "cpu", False, True, 2**14),
         ((10**7, 128), "cuda", False, True, 2**18),
         ((10**8, 2), "cuda", False, True, 2**21),
         ((10**5, 2), "cuda", False, True, 2**16),

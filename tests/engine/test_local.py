@@ -32,7 +32,7 @@ def test_bits_depend_on_neither_threads_nor_cache(n_blocks):
 
 
 def test_blocks_depend_on_neither_threads_nor_memory():
-    source = ArraySource(np.zeros((1_000_000, 8), np.float32))
+    source = ArraySource(np.broadcast_to(np.float32(0), (1_000_000, 64)))
     with local(source, _threads=1) as one, local(source, _threads=7, memory_limit="50GB") as other:
         np.testing.assert_array_equal(one.block_edges, other.block_edges)
         assert set(np.diff(one.block_edges)[:-1]) == {2**14}
