@@ -69,16 +69,17 @@ class Crew:
         self._n_keys += 1
         return f"daskkm-{name}-{self._job_id}{self._n_keys:08x}"
 
-    def _connected(self) -> Client:
+    def _require_connection(self) -> None:
         if self.client.status != "running" or self.client.scheduler is None:
             raise ClusterError("the connection to the scheduler is closed")
-        return self.client
 
     def submit(self, function: Callable[..., Any], *arguments: Any, on: str) -> Future:
-        return self._connected().submit(function, *arguments, key=self._key(function.__name__), workers=[on])
+        self._require_connection()
+        return self.client.submit(function, *arguments, key=self._key(function.__name__), workers=[on])
 
     def refresh(self, max_age: float = 0.0) -> None:
         """Learn who is alive. Raises ``ClusterError`` if nobody has been for too long."""
+        self._require_connection()  # first, since a recent answer may be from before it closed
         now = time.monotonic()
         if now - self._refreshed < max_age:
             return
@@ -104,7 +105,7 @@ class Crew:
             )
 
     def _ask_scheduler(self) -> dict[str, dict[str, Any]]:
-        client = self._connected()
+        client = self.client
         try:
             timeout = max(self._wait_limit, 30)
             return client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=timeout)["workers"]
@@ -112,7 +113,6 @@ class Crew:
             raise ClusterError(f"the scheduler does not answer: {error}") from error
 
     def await_workers(self) -> None:
-        self._connected()  # a recent answer may be from before it closed
         self.refresh(POLL_SECONDS)
         while not self.alive:
             time.sleep(POLL_SECONDS)
