@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.workloads import ITERATIONS, WORKLOADS
 from daskkm.fitting import Parameters, fit, open_engine_for
+from daskkm.inputs.dataset import open_data
 from daskkm.passes.labelling import keep_labels
-from daskkm.storage import open_data
 
 MAX_SEEDING_READS = 16
 STARTS = ["given", "k-means++", "k-means||"]

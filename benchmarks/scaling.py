@@ -14,7 +14,8 @@ import zarr
 
 from benchmarks.workloads import ITERATIONS, WORKLOADS
 from daskkm import fitting, open_data, start_cluster
-from daskkm.storage import ArraySource, Dataset
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import Dataset
 
 BLOCK_SHAPE = (2**16, 128)  # of float32: the largest block that the CPU back end takes
 REPEATS = 3

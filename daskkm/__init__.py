@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from daskkm.cluster import start_cluster
     from daskkm.estimator import KMeans, load_model
-    from daskkm.storage import open_data
+    from daskkm.inputs.dataset import open_data
 
     __version__: str
 
@@ -16,7 +16,7 @@ __all__ = ["KMeans", "__version__", "load_model", "open_data", "start_cluster"]
 _MODULES = {
     "KMeans": "estimator",
     "load_model": "estimator",
-    "open_data": "storage",
+    "open_data": "inputs.dataset",
     "start_cluster": "cluster",
 }
 

@@ -18,12 +18,12 @@ from daskkm.engine import current_client
 from daskkm.errors import InputError
 from daskkm.fitting import Parameters, Progress, fit, label, open_engine_for
 from daskkm.fitting.labelling import check_for, locating_bad_rows, warn_of_zero_rows
+from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.outputs.checkpoint import remove_checkpoint
+from daskkm.outputs.model import Model, read_model, save_model
 from daskkm.passes.labelling import Distances, Labels, fill_labels, keep_labels
 from daskkm.protocols import OMITTED, center_dtype
 from daskkm.seeding import METHODS
-from daskkm.storage import Dataset, open_data
-from daskkm.storage.checkpoint import remove_checkpoint
-from daskkm.storage.model import Model, read_model, save_model
 
 _LABELS = [(np.dtype(np.int32), ())]
 

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from daskkm.cluster import ClusterConfig, load_cluster_config
 from daskkm.config import Size, Strict, load_yaml, validate
 from daskkm.errors import InputError
-from daskkm.storage import Location
+from daskkm.files.locations import Location
 
 _CLUSTER_KEYS = ("cluster", "scheduler", "workers", "memory_limit")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.steps import Score, lloyd_step, relocate_empty_clusters
-from daskkm.passes.table import Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Run:
     score: Score | None = None  # of these very centres, once a pass has measured it
 
 
-def iterate(table: Table, run: Run, max_iter: int, tol: float) -> Iterator[Run]:
+def iterate(table: PreparedData, run: Run, max_iter: int, tol: float) -> Iterator[Run]:
     """Continue ``run`` until the centres settle, and yield it after each iteration."""
     while not run.converged and len(run.history) < max_iter:
         began = time.perf_counter()

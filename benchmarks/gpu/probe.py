@@ -3,7 +3,7 @@
 import numpy as np
 
 from daskkm.kernels.cuda import bounds
-from daskkm.kernels.cuda.launcher import Centers, Launcher
+from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.operands import TILE_ROWS
 from daskkm.kernels.cuda.products import ProductLabeller
 
@@ -26,7 +26,7 @@ def operands(pattern, n_features, rng):
 def share_of_bound(device, pattern, n_features):
     """The largest error of a best score, as a share of what the margin allows for it."""
     rows, centers = operands(pattern, n_features, np.random.default_rng(n_features))
-    loaded = Centers(centers, device.to_device(centers))
+    loaded = DeviceCenters(centers, device.to_device(centers))
     labeller = ProductLabeller(Launcher(device), device.to_device(rows), loaded, fused=True)
     scratch = labeller.allocate()
     labeller.rank(scratch, 0, TILE_ROWS)

@@ -18,26 +18,19 @@ from daskkm.commands.record import describe_outcome, describe_request, differenc
 from daskkm.commands.workers import checked_cluster, started_workers
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
+from daskkm.files.locations import Location, redact, write_atomic
 from daskkm.fitting import Parameters
 from daskkm.fitting.planning import check_init_shape
+from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.inputs.paths import path_exists
 from daskkm.job import FitJob, PredictJob
+from daskkm.outputs.folder import RECORD, OutputFolder
+from daskkm.outputs.labels import check_label_format, create_label_writer
+from daskkm.outputs.model import Model, read_model, save_model
 from daskkm.passes.labelling import Labelling
 from daskkm.report.page import render_report
 from daskkm.report.sample import MapGrid, Sampler, join_samples
 from daskkm.seeding import METHODS
-from daskkm.storage import (
-    Dataset,
-    Location,
-    OutputFolder,
-    check_label_format,
-    create_label_writer,
-    open_data,
-    redact,
-    write_atomic,
-)
-from daskkm.storage.model import Model, read_model, save_model
-from daskkm.storage.output import RECORD
-from daskkm.storage.paths import path_exists
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from daskkm.engine import BaseEngine
+from daskkm.files.locations import Location, redact
 from daskkm.fitting import Parameters
+from daskkm.inputs.dataset import Dataset
 from daskkm.job import Job
+from daskkm.outputs.model import Model, model_bytes
 from daskkm.passes.labelling import Labelling
-from daskkm.storage import Dataset, Location, redact
-from daskkm.storage.model import Model, model_bytes
 
 FORMAT = "daskkm run"
 FORMAT_VERSION = 1

@@ -75,6 +75,6 @@ def open_engine(
         client = current_client()
     if client is None:
         return LocalEngine(values, weights, options)
-    from daskkm.engine.distributed import DistributedEngine
+    from daskkm.engine.cluster.client import DistributedEngine
 
     return DistributedEngine(values, weights, options, client)

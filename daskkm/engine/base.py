@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from daskkm.engine.layout import Table, is_stored
-from daskkm.engine.lazy import Outputs, map_lazily
+from daskkm.engine.arrays.lazy import Outputs, map_lazily
+from daskkm.engine.blocks import BlockedColumns, is_stored
+from daskkm.engine.checks import Guard
 from daskkm.engine.memory import Needs, Plan
-from daskkm.engine.reading import Guard
 from daskkm.engine.rows import Take
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Span
@@ -40,7 +40,7 @@ class Options:
     def make_backend(self) -> Backend:
         return self.backend_factory() if self.backend_factory else create_backend(self.backend)
 
-    def needs(self, table: Table, local: bool) -> Needs:
+    def needs(self, table: BlockedColumns, local: bool) -> Needs:
         caches = {"device_cache": self.device_cache, "host_cache": self.host_cache}
         return Needs.of(table, self.n_clusters, self.reserve_bytes, local, **caches)
 
@@ -50,7 +50,7 @@ class BaseEngine(ABC):
 
     stats: Stats
 
-    def __init__(self, table: Table, options: Options, backend_name: str) -> None:
+    def __init__(self, table: BlockedColumns, options: Options, backend_name: str) -> None:
         self._table, self._options = table, options
         self.backend_name = backend_name
         self.on_progress: Callable[[int], None] | None = None

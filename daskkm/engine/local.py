@@ -8,11 +8,11 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
+from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, batches, leading
 from daskkm.engine.base import BaseEngine, Options
-from daskkm.engine.chunked import Chunked, Pieces, leading, waves
-from daskkm.engine.layout import Column, Table
+from daskkm.engine.blocks import BlockedColumns, Column
+from daskkm.engine.checks import with_retries
 from daskkm.engine.memory import Plan
-from daskkm.engine.reading import with_retries
 from daskkm.engine.rows import Fill
 from daskkm.engine.runner import Runner, usable_cores
 from daskkm.engine.tree import Node, Span
@@ -43,7 +43,7 @@ class LocalEngine(BaseEngine):
     def __init__(self, values: Any, weights: Any, options: Options) -> None:
         backend = options.make_backend()
         try:
-            table = Table(values, weights, backend.name, views=not options.transient)
+            table = BlockedColumns(values, weights, backend.name, views=not options.transient)
             super().__init__(table, options, backend.name)
             self._needs = options.needs(table, local=True)
             threads = 1 if backend.on_device else options.threads or default_threads()
@@ -81,15 +81,15 @@ class LocalEngine(BaseEngine):
         if not self._lazy:
             runner.fold(job, context, [span], self._table.columns, forest, on_block)
             return runner.finish(job, context, forest)
-        sizes = self._table.piece_bytes(self._lazy)
+        sizes = self._table.chunk_bytes(self._lazy)
         resident = set(leading(sizes, sizes, runner.plan.host.resident))
-        costs = {piece: 0 if piece in resident else size for piece, size in sizes.items()}
+        costs = {chunk: 0 if chunk in resident else size for chunk, size in sizes.items()}
         if len(resident) < len(sizes):
             self._lazy[0].settle_reductions(self._get)
-        budget = runner.plan.host.read_ahead // 2  # the other half is for what the pieces are made from
-        for wave, pieces in waves(span, self._table.piece_of_block, costs, budget):
-            columns = [self._evaluate(column, pieces, resident) for column in self._table.columns]
-            runner.fold(job, context, [wave], columns, forest, on_block)
+        budget = runner.plan.host.read_ahead // 2  # the other half is for what the chunks are made from
+        for batch, chunks in batches(span, self._table.chunk_of_block, costs, budget):
+            columns = [self._evaluate(column, chunks, resident) for column in self._table.columns]
+            runner.fold(job, context, [batch], columns, forest, on_block)
             del columns
         return runner.finish(job, context, forest)
 
@@ -99,20 +99,20 @@ class LocalEngine(BaseEngine):
         get: Any = get_scheduler(collections=[self._lazy[0].array])
         return with_retries(lambda: get(graph, keys))
 
-    def _evaluate(self, column: Column, pieces: list[int], resident: set[int]) -> Column:
+    def _evaluate(self, column: Column, chunks: list[int], resident: set[int]) -> Column:
         if not isinstance(column, Chunked):
             return column
         arrays = dict(self._kept[column])
-        if missing := [piece for piece in pieces if piece not in arrays]:
+        if missing := [chunk for chunk in chunks if chunk not in arrays]:
             began = perf_counter()
             keys = column.keys(missing)
-            for piece, array in zip(missing, self._get(column.graph(keys), keys), strict=True):
-                arrays[piece] = array
+            for chunk, array in zip(missing, self._get(column.graph(keys), keys), strict=True):
+                arrays[chunk] = array
                 self.stats.bytes_read += array.nbytes
-                if piece in resident:
-                    self._kept[column][piece] = array
+                if chunk in resident:
+                    self._kept[column][chunk] = array
             self.stats.read_seconds += perf_counter() - began
-        return Pieces(arrays, column.shape[1], column.dtype)
+        return EvaluatedChunks(arrays, column.shape[1], column.dtype)
 
     def _report(self, n_rows: int) -> None:
         self._rows_done += n_rows

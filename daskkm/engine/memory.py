@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.engine.layout import Layout, Table, is_stored
+from daskkm.engine.blocks import BlockedColumns, BlockLayout, is_stored
 from daskkm.errors import InputError
 
 # Shares of a worker's limit. Dask starts to spill at 0.7 and pauses the worker at 0.8.
@@ -32,25 +32,27 @@ def format_size(n_bytes: float) -> str:
 class Needs:
     """What a job asks of any worker, in bytes."""
 
-    layout: Layout
+    layout: BlockLayout
     n_clusters: int
     reserve: int  # host memory that some pass holds in place of Lloyd's partials, such as a sample
     read_overhead: int
-    piece: int  # the largest piece that is handed over by Dask or the client; zero if none is
+    chunk: int  # the largest chunk that is handed over by Dask or the client; zero if none is
     held: bool  # the values already lie in the worker's own memory
     on_device: bool  # and that is device memory
     device_cache: int | None = None  # replaces the planned size
     host_cache: int | None = None
 
     @classmethod
-    def of(cls, table: Table, n_clusters: int, reserve: int, local: bool, **caches: int | None) -> Needs:
+    def of(
+        cls, table: BlockedColumns, n_clusters: int, reserve: int, local: bool, **caches: int | None
+    ) -> Needs:
         layout, values = table.layout, table.columns[0]
         stored = filter(is_stored, table.columns)
         overhead = sum(column.read_overhead_bytes(layout.block_rows) for column in stored)
         held = values.in_memory if local else table.placed and values.persisted
         handed_over = not held and not is_stored(values)
-        piece = int(np.diff(table.piece_edges).max(initial=0)) * layout.row_bytes if handed_over else 0
-        return cls(layout, n_clusters, reserve, overhead, piece, held, local and table.on_device, **caches)
+        chunk = int(np.diff(table.chunk_edges).max(initial=0)) * layout.row_bytes if handed_over else 0
+        return cls(layout, n_clusters, reserve, overhead, chunk, held, local and table.on_device, **caches)
 
     @property
     def block(self) -> int:
@@ -154,7 +156,7 @@ def _refusal(needs: Needs, capacity: Capacity, least: Budget, available: int, ki
         cause = f"{needs.n_clusters} clusters of {needs.layout.n_features} features need"
         remedy = "use fewer clusters"
     else:
-        cause = f"reading {format_size(max(needs.block, needs.piece))} of rows at a time needs"
+        cause = f"reading {format_size(max(needs.block, needs.chunk))} of rows at a time needs"
         remedy = "store the data in smaller chunks"
     more = "a larger GPU" if kind == "device" else f"a memory limit above {format_size(capacity.limit)}"
     return InputError(
@@ -166,13 +168,13 @@ def _refusal(needs: Needs, capacity: Capacity, least: Budget, available: int, ki
 def _reading(needs: Needs, n_reads: int) -> int:
     if needs.held:
         return 0
-    if needs.piece:
-        return 2 * needs.piece  # and what it is made from
+    if needs.chunk:
+        return 2 * needs.chunk  # and what it is made from
     return n_reads * (needs.block + needs.read_overhead)
 
 
-def _wave_room(least: int, data: int, spare: int) -> int:
-    """Pieces that cannot stay come in waves, and each wave has a fixed cost, so they get half the room."""
+def _batch_room(least: int, data: int, spare: int) -> int:
+    """Chunks that cannot stay come in batches. Each batch has a fixed cost, so they get half the room."""
     return least if data + least <= spare else max(least, spare // 2)
 
 
@@ -185,7 +187,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         )
 
     threads = capacity.threads
-    readers = 0 if needs.held or needs.piece else 1 + threads // 4
+    readers = 0 if needs.held or needs.chunk else 1 + threads // 4
     while threads > 1 and working(threads, readers).total > capacity.budget:
         threads, readers = (threads, readers - 1) if readers > 1 else (threads - 1, readers)
     if working(threads, readers).total > capacity.budget:
@@ -200,8 +202,8 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     )
     read_ahead = least.read_ahead
     decoding = (threads + readers) * needs.read_overhead
-    if needs.piece:
-        read_ahead = _wave_room(read_ahead, data + rows * _DISTANCE_BYTES, spare)
+    if needs.chunk:
+        read_ahead = _batch_room(read_ahead, data + rows * _DISTANCE_BYTES, spare)
     elif data + rows * _DISTANCE_BYTES + decoding <= spare:
         read_ahead = decoding  # every block is read straight into its place
     resident, row_state = _divide(spare - read_ahead, rows, data)
@@ -214,7 +216,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     usable = capacity.device_budget
     readers = 0 if needs.on_device else min(_MAX_READERS, max(2, capacity.cores))
     while readers > 1 and (
-        (not needs.piece and _reading(needs, readers) > capacity.budget // 2)
+        (not needs.chunk and _reading(needs, readers) > capacity.budget // 2)
         or (readers + 1) * needs.block > usable // 4
     ):
         readers -= 1
@@ -235,9 +237,9 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     least = Budget(read_ahead=_reading(needs, readers), partials=max(4 * needs.partial, needs.reserve))
     if least.total > capacity.ceiling:
         raise _refusal(needs, capacity, least, capacity.ceiling, "host")
-    if needs.piece:
+    if needs.chunk:
         least = replace(
-            least, read_ahead=_wave_room(least.read_ahead, data, capacity.budget - least.partials)
+            least, read_ahead=_batch_room(least.read_ahead, data, capacity.budget - least.partials)
         )
     # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
     resident = 0 if needs.held else max(0, min(data, capacity.budget - least.total))

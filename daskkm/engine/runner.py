@@ -13,10 +13,10 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, TypeVar
 
+from daskkm.engine.blocks import VALUES, Column, lies_on_device
 from daskkm.engine.cache import BlockMemo, Cache, claimed_bytes
-from daskkm.engine.layout import VALUES, Column, lies_on_device
-from daskkm.engine.loader import Loaded, Loader
 from daskkm.engine.memory import Capacity, Needs, host_allowance, plan_worker, results_in_flight
+from daskkm.engine.reader import Loaded, Loader
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Node, Span, push
 from daskkm.errors import DeviceMemoryError

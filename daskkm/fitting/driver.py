@@ -8,22 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskkm.engine import BaseEngine, open_engine
+from daskkm.files.locations import Location, PathLike
 from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import check_fit, reserve_bytes
 from daskkm.fitting.progress import Listener, Progress, ignore
-from daskkm.fitting.state import Keeper, State, identity_of
+from daskkm.fitting.state import Checkpointer, State, identity_of
 from daskkm.fitting.subsample import draw_sample
 from daskkm.fitting.training import train
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import Dataset
 from daskkm.lloyd import Run
+from daskkm.outputs.model import Model
 from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import Sample
 from daskkm.passes.steps import score
-from daskkm.passes.table import Table
 from daskkm.protocols import Preparation
-from daskkm.storage import ArraySource, Dataset, Location
-from daskkm.storage.location import PathLike
-from daskkm.storage.model import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,9 @@ def fit(
     """
     check_fit(engine, parameters)
     tell = on_progress or ignore
-    keeper = _keeper(engine, dataset, parameters, checkpoint)
-    with locating_bad_rows(dataset), keeper.saving_on_failure():
-        table, run = _find_centers(engine, dataset, parameters, keeper, tell)
+    checkpointer = _checkpointer(engine, dataset, parameters, checkpoint)
+    with locating_bad_rows(dataset), checkpointer.saving_on_failure():
+        table, run = _find_centers(engine, dataset, parameters, checkpointer, tell)
         tell(Progress("labelling"))
         if write is None and observer is None:
             labelling = _score_only(table, run)
@@ -68,34 +69,34 @@ def fit(
         inertia=float(labelling.inertia),
         converged=run.converged,
         history=list(run.history),
-        parameters=parameters.to_json() | {"seed": keeper.state.seed},
+        parameters=parameters.to_json() | {"seed": checkpointer.state.seed},
         offset=table.preparation.offset,
         scale=table.preparation.scale,
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
     )
-    return Fit(model, labelling, keeper.state.seed, keeper.resumed)
+    return Fit(model, labelling, checkpointer.state.seed, checkpointer.resumed)
 
 
-def _keeper(
+def _checkpointer(
     engine: BaseEngine, dataset: Dataset, parameters: Parameters, checkpoint: PathLike | None
-) -> Keeper:
+) -> Checkpointer:
     # Without a seed, NumPy's global generator gives one, as in scikit-learn.
     seed = int(np.random.randint(2**31)) if parameters.seed is None else parameters.seed
     shape = (parameters.n_clusters, engine.shape[1])
     if checkpoint is None:
-        return Keeper(State(seed), None, {}, shape)
-    return Keeper(State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape)
+        return Checkpointer(State(seed), None, {}, shape)
+    return Checkpointer(State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape)
 
 
 def _find_centers(
-    engine: BaseEngine, dataset: Dataset, parameters: Parameters, keeper: Keeper, tell: Listener
-) -> tuple[Table, Run]:
+    engine: BaseEngine, dataset: Dataset, parameters: Parameters, checkpointer: Checkpointer, tell: Listener
+) -> tuple[PreparedData, Run]:
     """All rows as they are clustered, and the best run."""
     stored = _table(engine, Preparation(dataset.nodata), parameters)
     sample = None
     if (n_sampled := parameters.sample_rows(engine.shape[0])) is not None:
         tell(Progress("sampling"))
-        sample = draw_sample(stored, n_sampled, keeper.state.seed)
+        sample = draw_sample(stored, n_sampled, checkpointer.state.seed)
 
     preparation = Preparation(dataset.nodata, unit_norm=parameters.metric == "cosine")
     if parameters.standardize:
@@ -105,13 +106,13 @@ def _find_centers(
     table = _table(engine, preparation, parameters)
 
     if sample is None:
-        return table, train(table, parameters, keeper, tell, dataset.values)
-    table.census = stored.census
-    return table, _train_on_sample(sample, table, parameters, keeper, tell)
+        return table, train(table, parameters, checkpointer, tell, dataset.values)
+    table.summary = stored.summary
+    return table, _train_on_sample(sample, table, parameters, checkpointer, tell)
 
 
 def _train_on_sample(
-    sample: Sample, whole: Table, parameters: Parameters, keeper: Keeper, tell: Listener
+    sample: Sample, whole: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener
 ) -> Run:
     values = ArraySource(sample.rows)
     preparation = replace(whole.preparation, nodata=None)  # no such row was drawn
@@ -123,25 +124,27 @@ def _train_on_sample(
         transient=not preparation.is_identity,
         reserve_bytes=reserve_bytes(replace(parameters, sample_size=None), *values.shape, values.dtype),
     ) as engine:
-        run = train(_table(engine, preparation, parameters, "the sample"), parameters, keeper, tell, values)
+        run = train(
+            _table(engine, preparation, parameters, "the sample"), parameters, checkpointer, tell, values
+        )
     return replace(run, score=None)  # that was the sample's
 
 
 def _table(
     engine: BaseEngine, preparation: Preparation, parameters: Parameters, name: str = "the data"
-) -> Table:
+) -> PreparedData:
     omit = parameters.nan_policy == "omit"
-    return Table(
+    return PreparedData(
         engine, preparation, parameters.n_clusters, omit=omit, needs_variance=parameters.tol > 0, name=name
     )
 
 
-def _score_only(table: Table, run: Run) -> Labelling:
+def _score_only(table: PreparedData, run: Run) -> Labelling:
     """When nobody wants the labels, none leaves the back end, and often no pass is needed."""
-    final = run.score if run.score is not None and table.census is not None else score(table, run.centers)
-    assert table.census is not None
+    final = run.score if run.score is not None and table.summary is not None else score(table, run.centers)
+    assert table.summary is not None
     n_labelled = int(final.sizes.sum())
-    n_omitted, n_zero_rows = table.engine.shape[0] - n_labelled, table.census.n_finite - n_labelled
+    n_omitted, n_zero_rows = table.engine.shape[0] - n_labelled, table.summary.n_finite - n_labelled
     return Labelling(final.inertia, final.sizes, n_omitted, n_zero_rows, [])
 
 

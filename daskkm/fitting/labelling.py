@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.planning import check_features
 from daskkm.fitting.progress import Listener, Progress, ignore
+from daskkm.inputs.dataset import Dataset
+from daskkm.outputs.model import NAN_POLICIES, Model
 from daskkm.passes.checks import BadRowError, Check
 from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
 from daskkm.protocols import Engine, Preparation
-from daskkm.storage import Dataset
-from daskkm.storage.model import NAN_POLICIES, Model
 
 
 def label(

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.outputs.model import METRICS, NAN_POLICIES
 from daskkm.protocols import center_dtype
 from daskkm.seeding import METHODS
-from daskkm.storage.model import METRICS, NAN_POLICIES
 
 MAX_CLUSTERS = 2**31 - 2  # labels are int32
 

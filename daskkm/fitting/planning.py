@@ -11,11 +11,11 @@ import numpy as np
 from daskkm.engine import BaseEngine, open_engine
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
+from daskkm.inputs.dataset import Dataset
+from daskkm.outputs.model import Model
 from daskkm.passes.sampling import sample_peak_bytes
 from daskkm.protocols import Engine, center_dtype
 from daskkm.seeding import seeding_bytes
-from daskkm.storage import Dataset
-from daskkm.storage.model import Model
 
 
 def open_engine_for(

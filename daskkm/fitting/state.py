@@ -15,13 +15,14 @@ import numpy as np
 
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
+from daskkm.files.locations import Location
 from daskkm.fitting.parameters import Parameters
+from daskkm.inputs.dataset import Dataset
 from daskkm.lloyd import Run
+from daskkm.outputs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from daskkm.passes.checks import Check
 from daskkm.passes.steps import Score
 from daskkm.protocols import Preparation
-from daskkm.storage import Dataset, Location
-from daskkm.storage.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 
 # Between iterations, checkpoints take at most this share of the time.
 TIME_SHARE = 0.05
@@ -94,7 +95,7 @@ def _checksum_in_memory(engine: BaseEngine, dataset: Dataset) -> int:
     return checksum
 
 
-class Keeper:
+class Checkpointer:
     """Holds a fit's latest state and, given a file, keeps it there too."""
 
     def __init__(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from daskkm.errors import InputError
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import DrawUniformly, Sample
-from daskkm.passes.table import Table
 from daskkm.seeding import Streams
 
 
@@ -16,7 +16,7 @@ def _ceiling(count: int, n_rows: float) -> float:
     return -math.log1p(-share) if share < 1 else math.inf
 
 
-def draw_sample(table: Table, count: int, seed: int) -> Sample:
+def draw_sample(table: PreparedData, count: int, seed: int) -> Sample:
     """``count`` of the rows that are not omitted, or all of them if there are fewer.
 
     Knowing the largest key beforehand keeps what all workers hold together near the sample's size.

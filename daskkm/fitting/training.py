@@ -11,37 +11,41 @@ from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters, as_centers
 from daskkm.fitting.planning import check_init_shape
 from daskkm.fitting.progress import Listener, Progress
-from daskkm.fitting.state import Keeper, State
+from daskkm.fitting.state import Checkpointer, State
+from daskkm.inputs.arrays import ArraySource
 from daskkm.lloyd import Run, iterate
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.labelling import PreparedRows
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.steps import score
-from daskkm.passes.table import Table
 from daskkm.seeding import Streams, seed_centers
-from daskkm.storage import ArraySource
 
 # Restarts that find the same clusters in another order differ in inertia by rounding alone.
 _SAME_INERTIA = 1e-12
 
 
-def train(table: Table, parameters: Parameters, keeper: Keeper, tell: Listener, values: Any) -> Run:
-    """Continue from the keeper's state to the best run. ``values`` are what the table's engine reads."""
-    while (state := keeper.state).restart < parameters.n_restarts:
+def train(
+    table: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Any
+) -> Run:
+    """Continue from the saved state to the best run. ``values`` are what the table's engine reads."""
+    while (state := checkpointer.state).restart < parameters.n_restarts:
         run = state.run
         if run is None:
             run = Run(_initial_centers(table, parameters, Streams(state.seed, state.restart), tell, values))
             # Unchecked data may yet be refused, and its checkpoint would then block the corrected data.
-            if table.census is not None:
-                keeper.advance(replace(state, run=run), milestone=True)
+            if table.summary is not None:
+                checkpointer.advance(replace(state, run=run), milestone=True)
 
         tell(Progress("iterating", state.restart, len(run.history), parameters.max_iter))
         for run in iterate(table, run, parameters.max_iter, parameters.tol):  # noqa: B020
-            keeper.advance(replace(state, run=run))
+            checkpointer.advance(replace(state, run=run))
             tell(Progress("iterating", state.restart, total=parameters.max_iter, **run.history[-1]))
 
         if parameters.n_restarts > 1 and run.score is None:
             run = replace(run, score=score(table, run.centers))
-        keeper.advance(State(state.seed, state.restart + 1, best=_better(state.best, run)), milestone=True)
+        checkpointer.advance(
+            State(state.seed, state.restart + 1, best=_better(state.best, run)), milestone=True
+        )
     assert state.best is not None
     return state.best
 
@@ -55,7 +59,7 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    table: Table, parameters: Parameters, streams: Streams, tell: Listener, values: Any
+    table: PreparedData, parameters: Parameters, streams: Streams, tell: Listener, values: Any
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):
@@ -82,7 +86,7 @@ def _initial_centers(
     return _adopt(centers, table)
 
 
-def _adopt(centers: np.ndarray, table: Table) -> np.ndarray:
+def _adopt(centers: np.ndarray, table: PreparedData) -> np.ndarray:
     """The user's centres as the fit holds them."""
     if centers.dtype == table.center_dtype == np.float32 and not table.preparation.unit_norm:
         return centers  # finite already, and their squares cannot overflow float64

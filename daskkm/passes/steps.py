@@ -9,8 +9,8 @@ import numpy as np
 
 from daskkm.passes.base import rows_of
 from daskkm.passes.checks import mean_error, refuse_overflow
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import NEAREST, FarthestRows
-from daskkm.passes.table import Table
 from daskkm.protocols import Backend, Block, Preparation, Totals, Update
 
 
@@ -48,7 +48,7 @@ class Score:
     sizes: np.ndarray  # (n_clusters,) int64: rows, not weight
 
 
-def lloyd_step(table: Table, centers: np.ndarray) -> Update:
+def lloyd_step(table: PreparedData, centers: np.ndarray) -> Update:
     job = LloydStep(table.preparation, centers)
     if table.counts_suffice:
         update = table.engine.reduce(job)
@@ -61,12 +61,12 @@ def lloyd_step(table: Table, centers: np.ndarray) -> Update:
     return update
 
 
-def score(table: Table, centers: np.ndarray) -> Score:
+def score(table: PreparedData, centers: np.ndarray) -> Score:
     update = lloyd_step(table, centers)
     return Score(update.inertia, update.counts)
 
 
-def relocate_empty_clusters(table: Table, centers: np.ndarray, update: Update) -> Update:
+def relocate_empty_clusters(table: PreparedData, centers: np.ndarray, update: Update) -> Update:
     """Give each cluster without weight one of the rows that lie farthest from ``centers``."""
     totals = update.totals
     if totals is None:

@@ -10,9 +10,9 @@ import numpy as np
 from dask.utils import format_time
 from rich.filesize import decimal
 
+from daskkm.outputs.model import Model
 from daskkm.report import charts
-from daskkm.report.sample import MapGrid, Sample
-from daskkm.storage.model import Model
+from daskkm.report.sample import MapGrid, ReportSample
 
 LISTED_CLUSTERS = 12
 LISTED_FEATURES = 8
@@ -26,7 +26,7 @@ def render_report(
     record: dict[str, Any],
     model: Model,
     sizes: np.ndarray,
-    sample: Sample,
+    sample: ReportSample,
     grid: MapGrid | None = None,
     feature_names: Sequence[str] | None = None,
 ) -> str:

@@ -42,7 +42,7 @@ class MapGrid:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class ReportSample:
     rows: np.ndarray  # prepared as the centres are; none is omitted
     labels: np.ndarray
     map_labels: np.ndarray  # flat, in the grid's order
@@ -61,7 +61,7 @@ class Sampler:
         count = min(n_rows, MAX_ROWS, max(MAX_VALUES // n_features, 16))
         return cls(np.sort(np.random.default_rng(0).choice(n_rows, count, replace=False)), grid)
 
-    def __call__(self, backend: Backend, rows: Rows, start: int, labels: np.ndarray) -> list[Sample]:
+    def __call__(self, backend: Backend, rows: Rows, start: int, labels: np.ndarray) -> list[ReportSample]:
         stop = start + len(labels)
         offsets = self.positions[slice(*np.searchsorted(self.positions, [start, stop]))] - start
         offsets = offsets[labels[offsets] >= 0]
@@ -69,12 +69,12 @@ class Sampler:
         if not len(offsets) and not len(on_map):
             return []
         picked = backend.gather(rows, offsets) if len(offsets) else np.empty((0, rows.values.shape[1]))
-        return [Sample(picked, labels[offsets], labels[on_map])]
+        return [ReportSample(picked, labels[offsets], labels[on_map])]
 
 
-def join_samples(parts: list[Sample], n_features: int) -> Sample:
+def join_samples(parts: list[ReportSample], n_features: int) -> ReportSample:
     no_labels = np.empty(0, np.int32)
-    return Sample(
+    return ReportSample(
         np.concatenate([np.empty((0, n_features)), *(part.rows for part in parts)]),
         np.concatenate([no_labels, *(part.labels for part in parts)]),
         np.concatenate([no_labels, *(part.map_labels for part in parts)]),

@@ -10,21 +10,23 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import sample_peak_bytes
-from daskkm.passes.table import Table
 from daskkm.seeding.parallel import DRAWS_PER_CLUSTER, ROUNDS, kmeans_parallel
 from daskkm.seeding.plusplus import kmeans_plusplus, pool_rows
 from daskkm.seeding.random_rows import random_rows
 from daskkm.seeding.streams import Streams
 
-METHODS: dict[str, Callable[[Table, Streams], Iterator[np.ndarray]]] = {
+METHODS: dict[str, Callable[[PreparedData, Streams], Iterator[np.ndarray]]] = {
     "k-means++": kmeans_plusplus,
     "k-means||": kmeans_parallel,
     "random": random_rows,
 }
 
 
-def seed_centers(table: Table, method: str, streams: Streams, on_pass: Callable[[int], object]) -> np.ndarray:
+def seed_centers(
+    table: PreparedData, method: str, streams: Streams, on_pass: Callable[[int], object]
+) -> np.ndarray:
     """``table.n_clusters`` centres. ``on_pass`` hears how many have been chosen."""
     for centers in METHODS[method](table, streams):
         on_pass(len(centers))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import NEAREST, DrawRows
-from daskkm.passes.table import Table
 from daskkm.protocols import OMITTED, Backend, Block, Preparation, Rows
 from daskkm.seeding.plusplus import greedy_uniforms
 from daskkm.seeding.random_rows import draw_by_weight
@@ -52,7 +52,7 @@ class _ClusterCandidates(HostPass):
         return candidates[np.append(first, others)]
 
 
-def kmeans_parallel(table: Table, streams: Streams) -> Iterator[np.ndarray]:
+def kmeans_parallel(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
     n_clusters = table.n_clusters
     candidates = draw_by_weight(table, streams, 1)
     for round_ in itertools.count():

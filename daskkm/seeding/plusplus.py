@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from daskkm.passes.checks import refuse_overflow
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import DrawRows, Sample, smallest
-from daskkm.passes.table import Table
 from daskkm.protocols import Backend
 from daskkm.seeding.random_rows import draw_by_weight
 from daskkm.seeding.streams import Streams
@@ -66,7 +66,7 @@ class _StepsOnPool(DrawRows):
         return pool.rows[backend.greedy(pool.rows, weights, pool.distances, self.uniforms, floor)]
 
 
-def kmeans_plusplus(table: Table, streams: Streams) -> Iterator[np.ndarray]:
+def kmeans_plusplus(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
     n_clusters = table.n_clusters
     count = pool_rows(n_clusters, table.n_features * table.center_dtype.itemsize) + 1
     centers = draw_by_weight(table, streams, 1)

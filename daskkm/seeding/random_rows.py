@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import DrawRows
-from daskkm.passes.table import Table
 from daskkm.seeding.streams import Streams
 
 
-def draw_by_weight(table: Table, streams: Streams, count: int) -> np.ndarray:
+def draw_by_weight(table: PreparedData, streams: Streams, count: int) -> np.ndarray:
     return table.reduce(DrawRows(table.preparation, count, streams.draw_seed("rows"))).rows
 
 
-def random_rows(table: Table, streams: Streams) -> Iterator[np.ndarray]:
+def random_rows(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
     yield draw_by_weight(table, streams, table.n_clusters)

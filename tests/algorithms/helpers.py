@@ -2,7 +2,7 @@ import numpy as np
 import zarr
 
 from daskkm.fitting import Parameters, fit, open_engine_for
-from daskkm.storage import open_data
+from daskkm.inputs.dataset import open_data
 from tests import oracle
 
 SEEDINGS = ["k-means++", "k-means||", "random"]

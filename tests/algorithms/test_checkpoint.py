@@ -8,8 +8,8 @@ import pytest
 
 from daskkm import KMeans, start_cluster
 from daskkm.errors import InputError
+from daskkm.files.locations import Location, write_atomic
 from daskkm.fitting import state
-from daskkm.storage import Location, write_atomic
 from tests.algorithms.helpers import SEEDINGS, blobs, interrupt_at, run_fit, to_zarr, without_times
 
 ROWS = blobs(20_000, 16, 12, spread=1.5, dtype=np.float32)

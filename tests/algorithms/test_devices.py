@@ -6,10 +6,11 @@ import pytest
 from daskkm import KMeans
 from daskkm.engine import open_engine
 from daskkm.errors import InputError
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import open_data
 from daskkm.passes.checks import Check
 from daskkm.passes.labelling import Distances, Labels
 from daskkm.protocols import Preparation
-from daskkm.storage import ArraySource, open_data
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, run_fit, to_zarr
 from tests.kernels.conftest import BACKENDS, marked

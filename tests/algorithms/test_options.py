@@ -11,7 +11,7 @@ from daskkm import KMeans, open_data
 from daskkm.engine import open_engine
 from daskkm.errors import InputError
 from daskkm.fitting.subsample import draw_sample
-from daskkm.passes.table import Table
+from daskkm.passes.prepared import PreparedData
 from daskkm.protocols import Preparation
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, column, run_fit, sorted_centers, to_zarr
@@ -129,7 +129,9 @@ def test_standardized_float32_rows_are_labelled_exactly():
 def sample_of(data, count, seed=0, weights=None, omit=False):
     dataset = open_data(data, weights=weights)
     with open_engine(dataset.values, dataset.weights) as engine:
-        return draw_sample(Table(engine, Preparation(), 1, omit=omit), count, seed), engine.stats.passes
+        return draw_sample(
+            PreparedData(engine, Preparation(), 1, omit=omit), count, seed
+        ), engine.stats.passes
 
 
 def test_a_sample_is_uniform_whatever_the_weights():

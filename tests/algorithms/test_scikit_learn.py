@@ -17,11 +17,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from daskkm import KMeans
 from daskkm.engine import open_engine
 from daskkm.errors import InputError
+from daskkm.inputs.arrays import ArraySource
 from daskkm.kernels import create_backend
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.steps import lloyd_step, relocate_empty_clusters
-from daskkm.passes.table import Table
 from daskkm.protocols import Preparation
-from daskkm.storage import ArraySource
 from tests.algorithms.helpers import assert_exact, blobs, column, sorted_centers
 
 EXCEPTIONS = {
@@ -84,7 +84,7 @@ def test_a_relocation_does_not_cost_the_next_step_its_pruning(dtype):
     rows = (np.repeat(means, 50, axis=0) + np.random.default_rng(1).integers(0, 9, (5000, 32))).astype(dtype)
     centers = np.concatenate([means, means[:1]]).astype(np.float32)
     with open_engine(ArraySource(rows), n_clusters=101, _backend_factory=lambda: backend) as engine:
-        table = Table(engine, Preparation(), 101, omit=False)
+        table = PreparedData(engine, Preparation(), 101, omit=False)
         centers = relocate_empty_clusters(table, centers, lloyd_step(table, centers)).centers
         before = backend.pairs_scanned
         assert lloyd_step(table, centers).counts.all()

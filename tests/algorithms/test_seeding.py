@@ -4,13 +4,14 @@ from sklearn.cluster import kmeans_plusplus
 
 from daskkm import KMeans
 from daskkm.engine import open_engine
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import open_data
 from daskkm.kernels import create_backend
+from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import DrawRows
-from daskkm.passes.table import Table
 from daskkm.protocols import Block, Preparation
 from daskkm.seeding import Streams, seed_centers
 from daskkm.seeding.plusplus import importance_weights, pool_rows
-from daskkm.storage import ArraySource, open_data
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, blobs, column, to_zarr
 
@@ -19,7 +20,7 @@ def seeded(data, n_clusters, method, seed=0, weights=None, **options):
     """The initial centres, and the passes that they took."""
     dataset = open_data(data, weights=weights)
     with open_engine(dataset.values, dataset.weights, **options) as engine:
-        table = Table(engine, Preparation(), n_clusters, omit=False)
+        table = PreparedData(engine, Preparation(), n_clusters, omit=False)
         return seed_centers(table, method, Streams(seed), lambda n_chosen: None), engine.stats.passes
 
 

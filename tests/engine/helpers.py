@@ -39,11 +39,11 @@ def write_zarr(path, rows, chunk_rows):
 
 
 def leftovers(dask_worker=None):
-    from daskkm.engine.remote import tenants
+    from daskkm.engine.cluster.tasks import worker_jobs
 
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("daskkm")]
     held = (len(dask_worker.data), "daskkm" in dask_worker.metrics) if dask_worker else (0, 0)
-    return claimed_bytes(), len(tenants), len(threads), *held
+    return claimed_bytes(), len(worker_jobs), len(threads), *held
 
 
 def is_clean(client):

@@ -9,7 +9,7 @@ import zarr
 
 from benchmarks import memory, scaling
 from daskkm import fitting, open_data
-from daskkm.storage import Dataset
+from daskkm.inputs.dataset import Dataset
 from tests.engine.helpers import Stored
 
 

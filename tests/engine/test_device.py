@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from daskkm.engine import open_engine
-from daskkm.engine.layout import Table
+from daskkm.engine.blocks import BlockedColumns
 from daskkm.errors import DeviceMemoryError, InputError
-from daskkm.storage import ArraySource
+from daskkm.inputs.arrays import ArraySource
 from tests.engine.helpers import Doubled, FakeDevice, Stored, Sum, noise
 
 BLOCK = 2400
@@ -104,4 +104,4 @@ class Huge(Stored):
 def test_block_sizes(shape, backend, lies_on_device, views, block_rows):
     source = Huge(shape[0], None, shape[1])
     source.on_device = lies_on_device
-    assert Table(source, None, backend, views).layout.block_rows == block_rows
+    assert BlockedColumns(source, None, backend, views).layout.block_rows == block_rows

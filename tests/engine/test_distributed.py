@@ -13,8 +13,9 @@ from distributed import wait
 from daskkm import KMeans
 from daskkm.engine import current_client, open_engine
 from daskkm.errors import InputError, KernelFallbackWarning, StoreError
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import open_data
 from daskkm.kernels.cuda import why_unavailable
-from daskkm.storage import ArraySource, open_data
 from tests.engine.helpers import (
     BadBlock,
     Doubled,
@@ -114,11 +115,11 @@ def test_a_lazy_array_that_does_not_fit_stays_in_its_budget(client):
     array = da.random.default_rng(0).random((40_000, 4), chunks=(1000, 4))
     centred, held = array - array.mean(axis=0), []
 
-    def count_pieces(rows):
+    def count_chunks(rows):
         held.append(sum(client.run(lambda dask_worker: dask_worker.state.nbytes).values()) // 32_000)
 
     with cpu(centred, _host_cache_bytes=3 * 32_000) as engine:
-        engine.on_progress = count_pieces
+        engine.on_progress = count_chunks
         first, second = engine.reduce(Sum()), engine.reduce(Sum())
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, 0, atol=1e-8)

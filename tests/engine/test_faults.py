@@ -13,9 +13,11 @@ import zarr
 
 from daskkm import fitting
 from daskkm.engine import open_engine
-from daskkm.engine.crew import POLL_SECONDS
+from daskkm.engine.cluster.workers import POLL_SECONDS
 from daskkm.errors import ClusterError
-from daskkm.storage import ArraySource, create_label_writer, open_data
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import open_data
+from daskkm.outputs.labels import create_label_writer
 from tests.engine.helpers import (
     Doomed,
     Stored,
@@ -149,7 +151,7 @@ def test_survivors_keep_their_finished_work(workers, tmp_path):
 
 
 def test_work_that_kills_every_worker_is_given_up(workers, monkeypatch):
-    monkeypatch.setattr("daskkm.engine.wave.MAX_ATTEMPTS", 2)
+    monkeypatch.setattr("daskkm.engine.cluster.rounds.MAX_ATTEMPTS", 2)
     with open_engine(Stored(30, 10), backend="cpu") as engine, pytest.raises(ClusterError, match="same work"):
         engine.reduce(Strike(block=1))
 
@@ -195,7 +197,7 @@ def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(client, st
 def test_a_closed_client_is_an_error(threaded_client, monkeypatch, poll_seconds, values):
     client = threaded_client(1)
     with open_engine(values, backend="cpu", client=client) as engine:
-        monkeypatch.setattr("daskkm.engine.crew.POLL_SECONDS", poll_seconds)
+        monkeypatch.setattr("daskkm.engine.cluster.workers.POLL_SECONDS", poll_seconds)
         client.close()
         with pytest.raises(ClusterError, match="scheduler"):
             engine.reduce(Sum())

@@ -10,9 +10,10 @@ import pytest
 import zarr
 from threadpoolctl import threadpool_limits
 
-from daskkm.engine import open_engine, reading
+from daskkm.engine import checks, open_engine
 from daskkm.errors import InputError, StoreError
-from daskkm.storage import ArraySource, open_data
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import open_data
 from tests.engine.helpers import BadBlock, Doubled, Refuse, Stored, Sum, Visits, leftovers, noise, write_zarr
 
 
@@ -145,7 +146,7 @@ def test_weights_of_another_length_are_refused():
 
 
 def test_read_errors_are_retried_a_bounded_number_of_times(monkeypatch):
-    monkeypatch.setattr(reading, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(checks, "RETRY_DELAYS", (0, 0, 0))
     with local(source := Stored(20, 10, failures=3)) as engine:
         np.testing.assert_allclose(engine.reduce(Sum()), source.rows().sum(axis=0))
         assert engine.stats.read_retries == 6
@@ -245,7 +246,7 @@ def test_a_chunk_of_the_wrong_shape_is_an_error():
         engine.reduce(Sum())
 
 
-def test_a_lazy_array_comes_in_waves_and_its_mean_is_computed_once():
+def test_a_lazy_array_comes_in_batches_and_its_mean_is_computed_once():
     made, alive, counts, lock = [], weakref.WeakValueDictionary(), [], threading.Lock()
 
     def make(block_id=None):

@@ -24,8 +24,8 @@ def settled_share(values, centers):
     assert (found.lowest[everyone] <= distances.min(axis=1)).all()
     own = distances[everyone, labels]
     distances[everyone, labels] = np.inf
-    assert (found.floors[everyone] <= distances.min(axis=1)).all()
-    return np.mean(own < found.floors[everyone])
+    assert (found.lower_bounds[everyone] <= distances.min(axis=1)).all()
+    return np.mean(own < found.lower_bounds[everyone])
 
 
 @pytest.mark.parametrize("offset", [0, 1e3])

@@ -38,9 +38,9 @@ def test_floors_lie_under_the_true_distances(kind, n_features, make_targets):
     distances = oracle.squared_distances(values, centers)
     assert (found.lowest[everyone] <= distances.min(axis=1)).all()
     distances[everyone, found.labels[everyone]] = np.inf
-    assert (found.floors[everyone] <= distances.min(axis=1)).all()
+    assert (found.lower_bounds[everyone] <= distances.min(axis=1)).all()
     if kind == "noise":
-        assert np.median(found.floors[everyone] / distances.min(axis=1)) > 0.999
+        assert np.median(found.lower_bounds[everyone] / distances.min(axis=1)) > 0.999
 
 
 @pytest.mark.parametrize("shape", [(6000, 6, 200), (6000, 64, 100), (3000, 500, 3)], ids=str)

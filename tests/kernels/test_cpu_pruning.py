@@ -48,7 +48,7 @@ class Twins:
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(6, 200), (40, 50), (128, 130), (700, 4)])
-def test_carried_floors_save_most_scans(n_features, n_clusters, dtype):
+def test_carried_lower_bounds_save_most_scans(n_features, n_clusters, dtype):
     values = blobs(5000, n_features, 2 * n_clusters, dtype)
     values[100::97, 1] = np.nan
     rows = Rows(values, np.random.default_rng(0).random(len(values)))
@@ -63,14 +63,14 @@ def test_blocks_of_several_pieces():
     assert shares[-1] < 0.7
 
 
-def test_one_restless_center_does_not_use_up_the_floors():
+def test_one_restless_center_does_not_use_up_the_lower_bounds():
     values, twins = blobs(4000, 16, 100), Twins()
     centers, _ = twins.iterate(Rows(values), values[:120], 15)
     centers[7] = values[3000]
     assert twins.step(Rows(values), centers)[1] < 0.3
 
 
-def test_floors_are_not_used_where_they_would_lose():
+def test_lower_bounds_are_not_used_where_they_would_lose():
     twins, values = Twins(), noise(3000, 32, 1)[0]
     for seed in range(3):
         assert twins.step(Rows(values), noise(1, 32, 100, seed=seed)[1])[1] < 1.01
@@ -89,7 +89,7 @@ def test_a_block_may_be_stepped_twice_or_miss_a_step():
     assert twins.step(rows, elsewhere + np.float32(1e-4))[1] >= 1
 
 
-def test_floors_belong_to_one_preparation_and_back_end():
+def test_lower_bounds_belong_to_one_preparation_and_back_end():
     values, twins = blobs(3000, 16, 100), Twins()
     centers, _ = twins.iterate(Rows(values), values[:60], 3)
     assert Twins(twins.memo).step(Rows(values), centers)[1] >= 1
@@ -182,7 +182,7 @@ def test_cells_with_ties_and_hard_scales(n_features, dtype, log_scale, offset, g
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(1, 200), (3, 301), (5, 420)])
 def test_neighbours_save_most_scans_at_once(n_features, n_clusters, dtype):
-    """In the second iteration, when the centres move too far for carried floors."""
+    """In the second iteration, when the centres move too far for carried lower_bounds."""
     values = np.random.default_rng(0).random((40_000, n_features)).astype(dtype)
     centers = values[:n_clusters].astype(np.result_type(dtype, "float32"))
     values[::50] = np.nan

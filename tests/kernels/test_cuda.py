@@ -8,7 +8,7 @@ from benchmarks.gpu import probe
 from daskkm.kernels.cuda import bounds, few_centers, one_read, products, sums
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.labelling import label_rows
-from daskkm.kernels.cuda.launcher import Centers, Launcher
+from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Rows
 from tests.emulator import EmulatedDevice
@@ -38,7 +38,7 @@ def open_device(request):
 
 def tier_counts(device, values, centers, fused=True):
     """How many rows were in doubt, went on to direct differences, and went through all centres in float64."""
-    loaded = Centers(centers, device.to_device(centers))
+    loaded = DeviceCenters(centers, device.to_device(centers))
     _, counters = label_rows(Launcher(device), device.to_device(values), loaded, fused)
     return tuple(device.to_host(counters)[:3])
 

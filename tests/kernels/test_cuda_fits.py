@@ -13,7 +13,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from daskkm import KMeans, fitting, load_model, open_data, start_cluster
-from daskkm.engine import layout
+from daskkm.engine import blocks as layout
 from daskkm.kernels.cuda.backend import CudaBackend
 from tests import oracle
 from tests.emulator import EmulatedDevice

@@ -16,8 +16,8 @@ from daskkm import KMeans, load_model
 from daskkm.commands.progress import Display
 from daskkm.fitting import Progress
 from tests import oracle
+from tests.inputs.s3 import KEY, SECRET, s3_server  # noqa: F401
 from tests.product.commands import COMMAND, RESULTS, centers, labels, names_in, record, run_process, store
-from tests.storage.s3 import KEY, SECRET, s3_server  # noqa: F401
 
 
 def test_fit_starts_its_own_cluster_and_writes_the_contract(tmp_path, data, rows):

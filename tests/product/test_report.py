@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from daskkm.outputs.model import Model
 from daskkm.report import charts, sample
 from daskkm.report.page import render_report
-from daskkm.storage.model import Model
 from tests.product.commands import labels, record
 
 

@@ -17,7 +17,7 @@ from daskkm.kernels.cpu.moments import block_moments
 from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, PIECE_BYTES, gather, pieces
 from daskkm.kernels.cpu.sampling import draw_rows
 from daskkm.kernels.cpu.scan import empty_proposals
-from daskkm.kernels.cpu.sweep import Labelling, Tally, empty_tally, sweep
+from daskkm.kernels.cpu.sweep import Tally, TileLabels, empty_tally, sweep
 from daskkm.protocols import Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
 
 
@@ -83,7 +83,7 @@ class CpuBackend:
     def moments(self, rows: Rows) -> Moments:
         return block_moments(rows)
 
-    def _label(self, rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -> tuple[Labelling, int]:
+    def _label(self, rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -> tuple[TileLabels, int]:
         """Returns the labelling, and the number of rows that needed the definition."""
         _check_width(rows, centers)
         (n_rows, n_features), layout = rows.values.shape, centers.layout
@@ -93,14 +93,14 @@ class CpuBackend:
             last_labels = neighbours.recall(memo, n_rows, lists)
         if memo is not None and last_labels is None:
             plan = bounds.plan_hints(memo, rows, centers)
-        labelling = Labelling(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
+        labelling = TileLabels(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
         room = min(n_rows, layout.tile_rows if plan is None else MOST_PIECE_ROWS)
         found = empty_proposals(room, 0 if layout.by_rows else n_features, centers.dtype)
         pending = np.empty(min(n_rows, layout.tile_rows), np.int64)
         n_scanned = n_rechecked = 0
         n_pairs = n_rows * len(plan.movers) if plan else 0
         for span, values, weights in pieces(rows, centers.dtype):
-            out = Labelling(*(array[span] for array in labelling))
+            out = TileLabels(*(array[span] for array in labelling))
             if last_labels is not None:
                 n_pairs += neighbours.search_neighbours(values, last_labels[span], lists, layout, out)
             elif plan is not None:
@@ -130,7 +130,7 @@ class CpuBackend:
         sums, (inertia, peak) = np.ascontiguousarray(tally.sums[:, :n_features]), tally.inertia_and_peak
         return Totals(sums, tally.weights, tally.counts, float(inertia), n_rechecked, np.array([peak]))
 
-    def _remember(self, memo: Memo, rows: Rows, centers: Centers, labelling: Labelling) -> None:
+    def _remember(self, memo: Memo, rows: Rows, centers: Centers, labelling: TileLabels) -> None:
         with self._lock:
             centers.n_rows_stepped += len(rows.values)
         if centers.lists_neighbours:

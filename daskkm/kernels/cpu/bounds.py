@@ -1,7 +1,7 @@
-"""Pruning across iterations: each row's floor is carried over, lowered by how far the centres moved.
+"""Pruning across iterations: each row's lower_bound is carried over, lowered by how far the centres moved.
 
 This is Hamerly's bound, except that the centres that moved most are measured afresh, so that a few
-restless centres do not use up every row's floor.
+restless centres do not use up every row's lower_bound.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ import numpy as np
 
 from daskkm.kernels.cpu.centers import Centers
 from daskkm.kernels.cpu.compiler import kernel
-from daskkm.kernels.cpu.quantized import Grid, part_of, scan_grid
+from daskkm.kernels.cpu.quantized import IntegerGrid, part_of, scan_grid
 from daskkm.kernels.cpu.scan import GROUP, Proposals, Targets, difference_targets, scan_panels
-from daskkm.kernels.cpu.sweep import Labelling
+from daskkm.kernels.cpu.sweep import TileLabels
 from daskkm.protocols import Memo, Preparation, Rows
 
-MEMO_KEY = "cpu-floors"
+MEMO_KEY = "cpu-lower_bounds"
 BYTES_PER_ROW = 12
 SAMPLE_ROWS = 256
 FEWEST_COORDINATES = 512  # of all centres; a smaller scan costs little more than the bookkeeping
-COARSEST_GRID = 1e-3  # its error as a share of a typical distance; a coarser one would spoil the floors
+COARSEST_GRID = 1e-3  # its error as a share of a typical distance; a coarser one would spoil the lower_bounds
 
 # Work for one row, in centres of a scan.
 PACK_COST = 8
@@ -40,19 +40,19 @@ class Carried:
     stamp: object
     preparation: tuple[Any, ...]
     labels: np.ndarray
-    floors: np.ndarray
+    lower_bounds: np.ndarray
     headroom: np.ndarray  # sorted, of a sample of rows: how much drift each could stand
     typical_distance: float
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """How to turn carried floors into floors for the present centres."""
+class Pruning:
+    """How to turn carried lower_bounds into lower_bounds for the present centres."""
 
     carried: Carried
     drift: float  # the most that a centre moved, the movers aside
     movers: np.ndarray
-    targets: Targets | Grid | None  # of the movers
+    targets: Targets | IntegerGrid | None  # of the movers
 
 
 def _identity(preparation: Preparation) -> tuple[Any, ...]:
@@ -64,8 +64,8 @@ def memo_bytes(n_rows: int) -> int:
     return BYTES_PER_ROW * n_rows + 8 * min(n_rows, 2 * SAMPLE_ROWS)
 
 
-def carry(memo: Memo, rows: Rows, centers: Centers, found: Labelling) -> None:
-    # A search by cells leaves no true floors, and needs none.
+def carry(memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
+    # A search by cells leaves no true lower_bounds, and needs none.
     suited = centers.values.size >= FEWEST_COORDINATES and centers.cells is None
     if not suited or not memo.fits(MEMO_KEY, memo_bytes(len(found.labels))):
         memo.drop(MEMO_KEY)
@@ -73,15 +73,18 @@ def carry(memo: Memo, rows: Rows, centers: Centers, found: Labelling) -> None:
     sample = slice(None, None, max(1, len(found.labels) // SAMPLE_ROWS))
     distances = np.sqrt(found.distances[sample])
     present = ~np.isnan(distances)
-    headroom, distances = np.sort((np.sqrt(found.floors[sample]) - distances)[present]), distances[present]
+    headroom, distances = (
+        np.sort((np.sqrt(found.lower_bounds[sample]) - distances)[present]),
+        distances[present],
+    )
     typical = float(np.sort(distances)[len(distances) // 2]) if len(distances) else 0.0
     carried = Carried(
-        centers.stamp, _identity(rows.preparation), found.labels, found.floors, headroom, typical
+        centers.stamp, _identity(rows.preparation), found.labels, found.lower_bounds, headroom, typical
     )
     memo.keep(MEMO_KEY, carried, memo_bytes(len(found.labels)))
 
 
-def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Plan | None:
+def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Pruning | None:
     """The number of movers with the least expected work, or None if a plain scan is as cheap."""
     carried = memo.get(MEMO_KEY)
     if carried is None or carried.stamp not in centers.drifts or not len(carried.headroom):
@@ -103,28 +106,30 @@ def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Plan | None:
     count = n_movers[work.argmin()]
     movers = order[:count]
     if not count:
-        return Plan(carried, float(drifts[0]), movers, None)
+        return Pruning(carried, float(drifts[0]), movers, None)
     targets = difference_targets(centers.points[movers]) if grid is None else part_of(grid, movers)
-    return Plan(carried, float(drifts[count]), movers, targets)
+    return Pruning(carried, float(drifts[count]), movers, targets)
 
 
 @kernel
 def _lower_floors(
-    labels: Any, floors: Any, drift: float, movers: Any, found: Proposals, out: Labelling
+    labels: Any, lower_bounds: Any, drift: float, movers: Any, found: Proposals, out: TileLabels
 ) -> None:
     for row in range(len(labels)):
-        # Each factor outweighs the roundings before it, so that the floor errs downward.
-        reach = max(math.sqrt(floors[row]) * (1 - 2.0**-50) - drift, 0.0)
-        floor = reach * reach * (1 - 2.0**-50) if reach > 1e-140 else 0.0
+        # Each factor outweighs the roundings before it, so that the lower_bound errs downward.
+        reach = max(math.sqrt(lower_bounds[row]) * (1 - 2.0**-50) - drift, 0.0)
+        lower_bound = reach * reach * (1 - 2.0**-50) if reach > 1e-140 else 0.0
         if len(movers):
             is_own = movers[min(found.labels[row], len(movers) - 1)] == labels[row]
-            floor = min(floor, found.floors[row] if is_own else found.lowest[row])
-        out.labels[row], out.floors[row] = labels[row], floor
+            lower_bound = min(lower_bound, found.lower_bounds[row] if is_own else found.lowest[row])
+        out.labels[row], out.lower_bounds[row] = labels[row], lower_bound
 
 
-def write_hints(plan: Plan, rows: np.ndarray, span: slice, found: Proposals, out: Labelling) -> None:
+def write_hints(plan: Pruning, rows: np.ndarray, span: slice, found: Proposals, out: TileLabels) -> None:
     """``rows`` are the block's rows in ``span``; ``found`` has room for all of them."""
     if plan.targets is not None:
-        scan = scan_grid if isinstance(plan.targets, Grid) else scan_panels
+        scan = scan_grid if isinstance(plan.targets, IntegerGrid) else scan_panels
         scan(rows, np.arange(len(rows), dtype=np.int64), len(rows), plan.targets, found)
-    _lower_floors(plan.carried.labels[span], plan.carried.floors[span], plan.drift, plan.movers, found, out)
+    _lower_floors(
+        plan.carried.labels[span], plan.carried.lower_bounds[span], plan.drift, plan.movers, found, out
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import kernel, routine
 from daskkm.kernels.cpu.exact import STRIP, strip_zeros
-from daskkm.kernels.cpu.sweep import Labelling, Layout
+from daskkm.kernels.cpu.sweep import TileLabels, TileLayout
 from daskkm.kernels.cpu.vectors import (
     element,
     fill,
@@ -117,7 +117,7 @@ def _within_reach(axes: Any, box: Any, reach: float, strips: Any, candidates: An
 
 
 @kernel
-def _search(rows: Any, cells: Cells, wide: Any, strips: Any, scratch: Any, out: Labelling) -> None:
+def _search(rows: Any, cells: Cells, wide: Any, strips: Any, scratch: Any, out: TileLabels) -> None:
     nodes, edges, order, columns, nearest, box, candidates = scratch
     (n_cells, n_residents), axes = cells.residents.shape, cells.axes
     _sort_by_cell(rows, cells, nodes, edges, order, columns)
@@ -145,13 +145,13 @@ def _search(rows: Any, cells: Cells, wide: Any, strips: Any, scratch: Any, out: 
             continue
         _nearest_among(axes, columns, start, stop, wide, candidates, np.intp(0), count, nearest)
         for place in range(start, stop):
-            out.labels[order[place]], out.floors[order[place]] = nearest[1, place], np.inf
+            out.labels[order[place]], out.lower_bounds[order[place]] = nearest[1, place], np.inf
 
 
-def search_cells(rows: np.ndarray, cells: Cells, layout: Layout, out: Labelling) -> None:
-    """Write hints: an exact label with an infinite floor, or a zero floor where a scan is cheaper."""
+def search_cells(rows: np.ndarray, cells: Cells, layout: TileLayout, out: TileLabels) -> None:
+    """Write hints: an exact label with an infinite lower bound, or a bound of 0 if a scan is cheaper."""
     n_rows, n_features = rows.shape
-    out.labels[:], out.floors[:] = 0, 0
+    out.labels[:], out.lower_bounds[:] = 0, 0
     scratch = (
         np.empty(n_rows, np.int64),
         np.zeros(len(cells.residents) + 2, np.int64),

@@ -18,7 +18,7 @@ from daskkm.kernels.cpu.scan import (
     expansion_targets,
     register_lanes,
 )
-from daskkm.kernels.cpu.sweep import Layout
+from daskkm.kernels.cpu.sweep import TileLayout
 from daskkm.protocols import center_dtype
 
 MOST_FLOAT32_FEATURES = 2**16  # the margins assume that features × roundoff is small
@@ -57,7 +57,7 @@ class Centers:
         by_rows = _scans_by_rows(n_clusters, n_features, self.dtype)
         differences = difference_targets(points, by_rows)
         expansion = None if by_rows or n_features < FEWEST_EXPANDED_FEATURES else expansion_targets(points)
-        self.layout = Layout(
+        self.layout = TileLayout(
             widened(points),
             as_strips(points),
             np.arange(STRIP, dtype=np.float64),

@@ -14,7 +14,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import aligned_zeros, inlined, kernel, round_up
 from daskkm.kernels.cpu.scan import Targets, add_square, register_lanes
-from daskkm.kernels.cpu.sweep import Labelling, Layout
+from daskkm.kernels.cpu.sweep import TileLabels, TileLayout
 from daskkm.kernels.cpu.vectors import (
     element,
     fill,
@@ -178,7 +178,7 @@ def _search(
     wide: Any,
     targets: Targets,
     scratch: Any,
-    out: Labelling,
+    out: TileLabels,
 ) -> int:
     edges, order, distances = scratch
     n_features, zeros, radii = len(neighbours.axes), register_zeros(rows), neighbours.radii
@@ -201,7 +201,7 @@ def _search(
         prefetch(rows, coming * n_features)  # this order is one that the processor cannot foresee
         prefetch(distances, coming)
         prefetch(out.labels, coming)
-        prefetch(out.floors, coming)
+        prefetch(out.lower_bounds, coming)
         center, distance = element(out.labels, row), element(distances, row)
         best = second = nothing
         for register in range(n_registers):
@@ -218,23 +218,23 @@ def _search(
 
         winner = lane_minimum(best)
         runner_up = lane_minimum(reinterpret(where(best <= winner, second, best) & ~PLACE_MASK))
-        floor = min(runner_up, targets.largest) * targets.keep - targets.underflow
+        lower_bound = min(runner_up, targets.largest) * targets.keep - targets.underflow
         reach = (radius - distance) * (1 - 2.0**-40)
         place = min(winner & PLACE_MASK, n_registers * lanes - 1)
         out.labels[np.uintp(row)] = element(neighbours.numbers, center * n_registers * lanes + place)
-        out.floors[np.uintp(row)] = min(floor, reach * reach) if reach > 1e-140 else 0.0
+        out.lower_bounds[np.uintp(row)] = min(lower_bound, reach * reach) if reach > 1e-140 else 0.0
     return n_measured
 
 
 def search_neighbours(
-    rows: np.ndarray, last_labels: np.ndarray, neighbours: Neighbours, layout: Layout, out: Labelling
+    rows: np.ndarray, last_labels: np.ndarray, neighbours: Neighbours, layout: TileLayout, out: TileLabels
 ) -> int:
-    """Write a label and a floor for each row as hints. Returns the pairs of a row and a centre measured."""
+    """Write a label and a lower bound for each row as hints. Returns how many distances it measured."""
     scratch = np.zeros(len(layout.wide) + 1, np.int32), np.empty(len(rows), np.int32), np.empty(len(rows))
     return _search(rows, last_labels, neighbours, layout.wide, layout.differences, scratch, out)
 
 
-def remember(memo: Memo, found: Labelling) -> None:
+def remember(memo: Memo, found: TileLabels) -> None:
     sample = slice(None, None, max(1, len(found.labels) // SAMPLE_ROWS))
     entry = found.labels, found.labels[sample], np.sqrt(found.distances[sample])
     memo.keep(MEMO_KEY, entry, found.labels.nbytes + entry[2].nbytes)

@@ -1,7 +1,7 @@
 """A scan in 16-bit integers, which x86 multiplies at up to twice the rate of float32.
 
 Rows and centres are moved to a grid, where their distances are exact. The triangle inequality turns those
-into floors; docs/exactness.md has the derivation.
+into lower_bounds; docs/exactness.md has the derivation.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which is then
 WIDENING, SLACK = 1.001, 0.05  # pay for the float32 arithmetic around the exact part
 
 
-class Grid(NamedTuple):
+class IntegerGrid(NamedTuple):
     """Centres on the grid, padded to whole groups."""
 
     pairs: np.ndarray  # −2 × the centres, two int16 features to an int32
@@ -46,8 +46,8 @@ class Grid(NamedTuple):
     error: float  # the farthest that a centre was moved
 
 
-def build_grid(centers: np.ndarray, expansion: Targets | None) -> Grid | None:
-    """None where it would be no faster, or where its floors would leave the range of float32."""
+def build_grid(centers: np.ndarray, expansion: Targets | None) -> IntegerGrid | None:
+    """None where it would be no faster, or where its lower_bounds would leave the range of float32."""
     n_clusters, n_features = centers.shape
     suited = centers.dtype == np.float32 and n_clusters >= FEWEST_CLUSTERS and n_features in FEATURES
     if not (suited and HAS_PAIR_PRODUCTS) or expansion is None:
@@ -65,16 +65,16 @@ def build_grid(centers: np.ndarray, expansion: Targets | None) -> Grid | None:
     norms = np.full(len(doubled), PADDING_NORM, np.int32)
     norms[:n_clusters] = np.einsum("kd,kd->k", rounded, rounded)
     error = float(np.sqrt(np.einsum("kd,kd->k", points, points).max()))
-    return Grid(doubled.view(np.int32), norms, expansion.shift, scale, error)
+    return IntegerGrid(doubled.view(np.int32), norms, expansion.shift, scale, error)
 
 
-def part_of(grid: Grid, numbers: np.ndarray) -> Grid:
+def part_of(grid: IntegerGrid, numbers: np.ndarray) -> IntegerGrid:
     """Some whole groups of the centres."""
     return grid._replace(pairs=grid.pairs[numbers], norms=grid.norms[numbers])
 
 
 @inlined
-def _round_panel(panel: Any, grid: Grid) -> Any:
+def _round_panel(panel: Any, grid: IntegerGrid) -> Any:
     """Replace the features by pairs on the grid. Returns the squared norms, and how far rows moved."""
     zeros = panel_zeros(panel)
     height, norms = width(zeros), reinterpret(zeros)
@@ -93,15 +93,15 @@ def _round_panel(panel: Any, grid: Grid) -> Any:
 
 
 @inlined
-def _floor(key: Any, error: Any, grid: Grid) -> Any:
+def _floor(key: Any, error: Any, grid: IntegerGrid) -> Any:
     reach = square_root(as_floats(key & ~INDEX_MASK)) - error
     reach = where(fill(reach, 1) < reach, reach * (1 / grid.scale), fill(reach, 0))
     return reach * reach
 
 
 @kernel
-def scan_grid(rows: Any, members: Any, count: int, grid: Grid, found: Proposals) -> None:
-    """As ``scan_panels``. A row beyond the grid gets any label, and a floor of zero."""
+def scan_grid(rows: Any, members: Any, count: int, grid: IntegerGrid, found: Proposals) -> None:
+    """As ``scan_panels``. A row beyond the grid gets any label, and a lower_bound of zero."""
     n_features, pairs, norms, panel = rows.shape[1], grid.pairs, grid.norms, found.panel
     stride, zeros = pairs.shape[1], panel_zeros(rows)
     height = width(zeros)
@@ -139,5 +139,5 @@ def scan_grid(rows: Any, members: Any, count: int, grid: Grid, found: Proposals)
 
         error = (moved + grid.error) * WIDENING + SLACK
         store(found.labels, first, best_run + (best & INDEX_MASK))
-        store(found.floors, first, _floor(second, error, grid))
+        store(found.lower_bounds, first, _floor(second, error, grid))
         store(found.lowest, first, _floor(best, error, grid))

@@ -1,6 +1,6 @@
-"""Fast scans that propose a centre for each row, with a floor under its distance to all the others.
+"""Fast scans that propose a centre for each row, with a lower_bound under its distance to all the others.
 
-A floor is a proven lower bound on a true squared distance; docs/exactness.md derives the margins.
+A lower_bound is a proven lower bound on a true squared distance; docs/exactness.md derives the margins.
 """
 
 from __future__ import annotations
@@ -52,15 +52,15 @@ class Targets(NamedTuple):
     shift: np.ndarray
     keep: float  # one less the relative margin
     underflow: float  # the absolute margin
-    largest: float  # a norm or a floor beyond this may have overflowed
+    largest: float  # a norm or a lower_bound beyond this may have overflowed
 
 
 class Proposals(NamedTuple):
     """What a scan finds for the rows that it is given, by their place in the list."""
 
     labels: np.ndarray
-    floors: np.ndarray  # for every centre but the proposed one
-    lowest: np.ndarray  # a floor for the proposed one too; panel scans only
+    lower_bounds: np.ndarray  # for every centre but the proposed one
+    lowest: np.ndarray  # a lower_bound for the proposed one too; panel scans only
     panel: np.ndarray  # scratch: some rows, feature by feature
     starts: np.ndarray  # scratch: where those rows begin
 
@@ -198,7 +198,7 @@ def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Pr
             best_run = where(best < before, run, best_run)
 
         store(found.labels, first, best_run + (best & INDEX_MASK))
-        store(found.floors, first, _floor(second, row_norms, targets))
+        store(found.lower_bounds, first, _floor(second, row_norms, targets))
         store(found.lowest, first, _floor(best, row_norms, targets))
 
 
@@ -250,4 +250,4 @@ def scan_rows(
                 second = min(second, max(best, score))
                 best = min(best, score)
         found.labels[place] = label
-        found.floors[place] = max(min(second, targets.largest) * targets.keep - targets.underflow, 0.0)
+        found.lower_bounds[place] = max(min(second, targets.largest) * targets.keep - targets.underflow, 0.0)

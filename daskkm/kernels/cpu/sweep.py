@@ -1,7 +1,7 @@
 """Exact labels, distances and sums for some rows, a cache-sized tile at a time.
 
-Each tier proposes a label and a floor for the rows that are still open. A row is settled once its distance
-to the proposed centre is safely under the floor, and the last few are decided by the definition.
+Each tier proposes a label and a lower bound for each open row. A row is settled once its distance
+to the proposed centre is safely under the lower bound, and the last few are decided by the definition.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import aligned_zeros, kernel, round_up, routine
 from daskkm.kernels.cpu.exact import OCTET, STRIP, exact_label, is_finite, octet_zeros, squared_distance
-from daskkm.kernels.cpu.quantized import Grid, scan_grid
+from daskkm.kernels.cpu.quantized import IntegerGrid, scan_grid
 from daskkm.kernels.cpu.scan import Proposals, Targets, scan_panels, scan_rows
 from daskkm.kernels.cpu.vectors import element, load, load_first, multiply_add, prefetch, store
 from daskkm.protocols import OMITTED
@@ -22,7 +22,7 @@ TRIAL_ROWS = 128  # the first tile is short, to learn cheaply whether the expans
 FLOAT64_TINY = float(np.finfo(np.float64).tiny)
 
 
-class Layout(NamedTuple):
+class TileLayout(NamedTuple):
     """The centres in the forms that a sweep reads."""
 
     wide: np.ndarray
@@ -34,11 +34,11 @@ class Layout(NamedTuple):
     tile_rows: int
 
 
-class Labelling(NamedTuple):
-    """For each row. Labels and floors may come in as hints, and are replaced."""
+class TileLabels(NamedTuple):
+    """For each row. Labels and lower_bounds may come in as hints, and are replaced."""
 
     labels: np.ndarray
-    floors: np.ndarray
+    lower_bounds: np.ndarray
     distances: np.ndarray
 
 
@@ -59,30 +59,30 @@ def empty_tally(n_clusters: int, n_features: int) -> Tally:
 
 @routine
 def _settle(
-    rows: Any, pending: Any, count: int, found: Proposals, wide: Any, out: Labelling, ahead: int
+    rows: Any, pending: Any, count: int, found: Proposals, wide: Any, out: TileLabels, ahead: int
 ) -> int:
     """Record the proposals, and keep in ``pending`` the rows for which they are not certain."""
     n_features, n_open = rows.shape[1], 0
     stretch, underflow = 1 + (n_features + 16) * 2.0**-51, 8 * (n_features + 2) * FLOAT64_TINY
     for place in range(count):
-        row, floor = np.uintp(element(pending, place)), element(found.floors, place)
+        row, lower_bound = np.uintp(element(pending, place)), element(found.lower_bounds, place)
         label = min(max(element(found.labels, place), 0), len(wide) - 1)
         distance = squared_distance(rows, np.intp(row), wide, label, ahead + (place * n_features >> 1))
-        out.labels[row], out.floors[row], out.distances[row] = label, floor, distance
+        out.labels[row], out.lower_bounds[row], out.distances[row] = label, lower_bound, distance
     # In a loop of its own, so that no distance waits to learn where the row before it went.
     for place in range(count):
         row = np.uintp(element(pending, place))
         distance = out.distances[row]
         if not distance < np.inf and not is_finite(rows, np.intp(row)):
-            out.labels[row], out.floors[row], out.distances[row] = OMITTED, 0.0, np.nan
+            out.labels[row], out.lower_bounds[row], out.distances[row] = OMITTED, 0.0, np.nan
         else:
             pending[np.uintp(n_open)] = row
-            n_open += not distance * stretch + underflow < out.floors[row]
+            n_open += not distance * stretch + underflow < out.lower_bounds[row]
     return n_open
 
 
 @routine
-def _add_up(rows: Any, start: int, stop: int, weights: Any, out: Labelling, tally: Tally) -> None:
+def _add_up(rows: Any, start: int, stop: int, weights: Any, out: TileLabels, tally: Tally) -> None:
     n_features, sums, zeros = rows.shape[1], tally.sums, octet_zeros()
     whole = n_features & -STRIP
     inertia, peak = tally.inertia_and_peak[0], tally.inertia_and_peak[1]
@@ -115,12 +115,12 @@ def _add_up(rows: Any, start: int, stop: int, weights: Any, out: Labelling, tall
 def sweep(
     rows: Any,
     weights: Any,
-    layout: Layout,
-    grid: Grid | None,
+    layout: TileLayout,
+    grid: IntegerGrid | None,
     hinted: bool,
     pending: Any,
     found: Proposals,
-    out: Labelling,
+    out: TileLabels,
     tally: Tally,
 ) -> tuple[int, int]:
     """Returns how many rows were scanned against all centres, and how many needed the definition."""
@@ -135,9 +135,9 @@ def sweep(
         for tier in range(HINTS if hinted else GRID, DIFFERENCES + 1):
             if tier == HINTS:
                 for place in range(count):
-                    found.labels[place], found.floors[place] = (
+                    found.labels[place], found.lower_bounds[place] = (
                         out.labels[start + place],
-                        out.floors[start + place],
+                        out.lower_bounds[start + place],
                     )
             elif tier == GRID:
                 if grid is None or 4 * n_too_coarse > n_rounded + 16:
@@ -168,7 +168,7 @@ def sweep(
             row = element(pending, place)
             label = exact_label(rows, row, layout.strips, layout.lane_numbers)
             if label != out.labels[row]:
-                out.labels[row], out.floors[row] = label, 0.0
+                out.labels[row], out.lower_bounds[row] = label, 0.0
                 out.distances[row] = squared_distance(rows, row, layout.wide, label, ahead)
         if len(tally.counts):
             _add_up(rows, start, stop, weights, out, tally)

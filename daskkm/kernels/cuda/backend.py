@@ -14,7 +14,7 @@ from daskkm.kernels.cuda import operands, partials, products, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
 from daskkm.kernels.cuda.labelling import label_rows
-from daskkm.kernels.cuda.launcher import Centers, Launcher
+from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import Partial
 from daskkm.kernels.cuda.selfcheck import why_not_fused
 from daskkm.kernels.cuda.uploads import Uploads
@@ -41,7 +41,7 @@ class CudaBackend:
         self._launcher = Launcher(device)
         self._uploads = Uploads(device)
         self._forced = fused
-        self._latest: Centers | None = None
+        self._latest: DeviceCenters | None = None
         with _checking:
             if fused is None and device.identity not in _fallbacks:
                 self._record_verdict(why_not_fused(self._launcher))
@@ -103,29 +103,29 @@ class CudaBackend:
         self._uploads.clear()
         self._latest = None
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Centers:
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> DeviceCenters:
         real = np.promote_types(centers.dtype, center_dtype(dtype))
         if self._latest is not None and self._latest.host is centers and self._latest.values.dtype == real:
             return self._latest
-        return Centers(centers, self._device.to_device(centers.astype(real, copy=False)))
+        return DeviceCenters(centers, self._device.to_device(centers.astype(real, copy=False)))
 
     def moments(self, rows: Rows) -> Moments:
         return row_kernels.moments(self._launcher, self._prepared(rows), rows.weights)
 
-    def assign(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Assignment:
+    def assign(self, rows: Rows, centers: DeviceCenters, memo: Memo | None = None) -> Assignment:
         return self._assign(rows, centers, None)
 
-    def nearest(self, rows: Rows, centers: Centers, previous: Array | None) -> Array:
+    def nearest(self, rows: Rows, centers: DeviceCenters, previous: Array | None) -> Array:
         return self._assign(rows, centers, previous).distances
 
-    def _assign(self, rows: Rows, centers: Centers, previous: Array | None) -> Assignment:
+    def _assign(self, rows: Rows, centers: DeviceCenters, previous: Array | None) -> Assignment:
         values = self._prepared(rows)
         labels, _ = self._on_best_path(label_rows, values, centers)
         return Assignment(
             labels, row_kernels.measure(self._launcher, values, centers.values, labels, previous)
         )
 
-    def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Partial:
+    def step(self, rows: Rows, centers: DeviceCenters, memo: Memo | None = None) -> Partial:
         return self._on_best_path(sums.step, self._prepared(rows), rows.weights, centers)
 
     def merge(self, left: Partial | Totals, right: Partial | Totals) -> Partial:
@@ -137,7 +137,7 @@ class CudaBackend:
     def totals(self, partial: Partial | Totals) -> Totals:
         return partials.on_host(self._launcher, partial)
 
-    def update(self, partial: Partial | Totals, centers: Centers, unit_norm: bool) -> Update:
+    def update(self, partial: Partial | Totals, centers: DeviceCenters, unit_norm: bool) -> Update:
         launcher = self._launcher
         update, following = partials.update(
             launcher, partials.on_device(launcher, partial), centers, unit_norm
@@ -146,7 +146,7 @@ class CudaBackend:
         self._latest = following if update.totals is None else None
         return update
 
-    def pairwise(self, rows: Rows, centers: Centers) -> Array:
+    def pairwise(self, rows: Rows, centers: DeviceCenters) -> Array:
         return row_kernels.pairwise(self._launcher, self._prepared(rows), centers.values)
 
     def draw(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.kernels.cuda import bounds
-from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher, ceil_div, round_up
 from daskkm.kernels.cuda.operands import MAX_CANDIDATES, center_operands, settle_candidates
 from daskkm.protocols import Array
 
@@ -30,7 +30,7 @@ def fits(launcher: Launcher, centers: Array) -> bool:
     return len(centers) <= MAX_CENTERS and _shared_bytes(*centers.shape) <= available
 
 
-def label(launcher: Launcher, rows: Array, centers: Centers, labels: Array, for_tiles: Array) -> Array:
+def label(launcher: Launcher, rows: Array, centers: DeviceCenters, labels: Array, for_tiles: Array) -> Array:
     """Leaves the rows that it cannot decide in ``for_tiles``, and returns the block's counters."""
     device, values = launcher.device, centers.values
     prepared, capacity = center_operands(launcher, centers, halves=True), min(len(rows), MAX_LISTED_ROWS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.kernels.cuda import bounds, few_centers
-from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, THREADS, Centers, Launcher, ceil_div
+from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, THREADS, DeviceCenters, Launcher, ceil_div
 from daskkm.kernels.cuda.one_read import OneRead
 from daskkm.kernels.cuda.products import ProductLabeller
 from daskkm.protocols import Array
@@ -14,11 +14,11 @@ MAX_LOW_DIM_FEATURES = 12
 TILE_SIDE = 64
 
 
-def plan_one_read(launcher: Launcher, rows: Array, centers: Centers, fused: bool) -> OneRead | None:
+def plan_one_read(launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> OneRead | None:
     return OneRead.plan(launcher, rows, centers.values) if fused else None
 
 
-def label_rows(launcher: Launcher, rows: Array, centers: Centers, fused: bool) -> tuple[Array, Array]:
+def label_rows(launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> tuple[Array, Array]:
     """The exact labels, and the block's counters."""
     device, values = launcher.device, centers.values
     n_rows, n_features = rows.shape

@@ -31,7 +31,7 @@ def row_lanes(n_features: int) -> int:
 
 
 @dataclass(eq=False)
-class Centers:
+class DeviceCenters:
     """Centres on the device."""
 
     host: np.ndarray

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskkm.kernels.cuda import bounds
-from daskkm.kernels.cuda.launcher import THREADS, Centers, Launcher, ceil_div, round_up, row_lanes
+from daskkm.kernels.cuda.launcher import THREADS, DeviceCenters, Launcher, ceil_div, round_up, row_lanes
 from daskkm.protocols import Array
 
 # As in layout.cuh.
@@ -33,7 +33,7 @@ def empty_operands(launcher: Launcher, n_rows: int, n_features: int, halves: boo
     return launcher.device.empty((n_rows, n_features), np.float32)
 
 
-def center_operands(launcher: Launcher, centers: Centers, halves: bool) -> CenterOperands:
+def center_operands(launcher: Launcher, centers: DeviceCenters, halves: bool) -> CenterOperands:
     if centers.operands is not None and centers.operands.halves == halves:
         return centers.operands
     empty, values = launcher.device.empty, centers.values

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.kernels.cuda.launcher import THREADS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.launcher import THREADS, DeviceCenters, Launcher, ceil_div, round_up
 from daskkm.kernels.cuda.operands import center_operands
 from daskkm.protocols import Array, Totals, Update
 
@@ -70,8 +70,8 @@ def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
 
 
 def update(
-    launcher: Launcher, partial: Partial, previous: Centers, unit_norm: bool
-) -> tuple[Update, Centers]:
+    launcher: Launcher, partial: Partial, previous: DeviceCenters, unit_norm: bool
+) -> tuple[Update, DeviceCenters]:
     """The step's outcome, and its centres ready for the next step."""
     host, real = previous.host, previous.values.dtype
     # A copy of the header and then the centres, so that one download brings both. Its padding is zeroed, or
@@ -89,7 +89,7 @@ def update(
         int(host.dtype == np.float32), *((*pair, None, None) if real == np.float32 else (None, None, *pair)),
         outcome,
     )  # fmt: skip
-    following = Centers(host, values)
+    following = DeviceCenters(host, values)
     if previous.operands is not None:  # queued now, these launches cost the next step no time
         center_operands(launcher, following, previous.operands.halves)
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskkm.kernels.cuda import bounds
-from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, THREADS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.launcher import (
+    N_BLOCK_COUNTERS,
+    THREADS,
+    DeviceCenters,
+    Launcher,
+    ceil_div,
+    round_up,
+)
 from daskkm.kernels.cuda.operands import (
     MAX_CANDIDATES,
     SLAB_FEATURES,
@@ -29,7 +36,7 @@ PART_BYTES_PER_ROW = 12
 
 
 @dataclass(eq=False)
-class Scratch:
+class ProductBuffers:
     """The arrays that one chunk of rows goes through; judge.cu and scores.cuh describe them."""
 
     operands: Array
@@ -45,7 +52,7 @@ class Scratch:
 class ProductLabeller:
     """Labels one block a chunk at a time, leaving the rows it cannot decide in ``for_tiles``."""
 
-    def __init__(self, launcher: Launcher, rows: Array, centers: Centers, fused: bool) -> None:
+    def __init__(self, launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> None:
         self._launcher, self._device = launcher, launcher.device
         self._rows, self._centers, self._fused = rows, centers.values, fused
         self._n_rows, self._n_features = rows.shape
@@ -83,9 +90,9 @@ class ProductLabeller:
             if self._fused:
                 self._settle(scratch, count, n_doubtful, labels, for_tiles, counters)
 
-    def allocate(self) -> Scratch:
+    def allocate(self) -> ProductBuffers:
         empty, size = self._device.empty, self._chunk_rows
-        scratch = Scratch(
+        scratch = ProductBuffers(
             operands=empty_operands(self._launcher, size, self._n_features, self._fused),
             terms=empty((size, 2), np.float32),
             scores=empty((self._n_parts * size, 2), np.float32),
@@ -98,7 +105,7 @@ class ProductLabeller:
             scratch.products = empty((size, self._n_centers), np.float32)
         return scratch
 
-    def rank(self, scratch: Scratch, first: int, count: int) -> None:
+    def rank(self, scratch: ProductBuffers, first: int, count: int) -> None:
         """The best two scores of a chunk's rows."""
         self._convert_rows(self._rows[first:], count, None, None, scratch.operands, scratch.terms)
         if self._fused:
@@ -112,7 +119,13 @@ class ProductLabeller:
         )  # fmt: skip
 
     def _settle(
-        self, scratch: Scratch, most: int, n_doubtful: Array, labels: Array, for_tiles: Array, counters: Array
+        self,
+        scratch: ProductBuffers,
+        most: int,
+        n_doubtful: Array,
+        labels: Array,
+        for_tiles: Array,
+        counters: Array,
     ) -> None:
         """Score the doubtful rows again to list their candidates, and decide among those in float64."""
         self._convert_rows(self._rows, most, scratch.doubtful, n_doubtful, scratch.operands, None)

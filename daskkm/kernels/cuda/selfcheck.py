@@ -6,7 +6,7 @@ import numpy as np
 
 from daskkm.kernels.cuda import partials, sums
 from daskkm.kernels.cuda.labelling import label_rows
-from daskkm.kernels.cuda.launcher import Centers, Launcher
+from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 
 OLDEST_ARCHITECTURE = 75
 # Whole tiles of centres: a kernel that mixes up their order must not send a later one out of bounds.
@@ -33,7 +33,10 @@ def why_not_fused(launcher: Launcher) -> str | None:
     for regime, shape in SHAPES.items():
         host_rows, host_centers = hard_block(N_HARD_ROWS, *shape)
         host_rows = np.concatenate([host_rows, np.resize(host_centers[1:-1], (N_CLEAR_ROWS, shape[0]))])
-        rows, centers = device.to_device(host_rows), Centers(host_centers, device.to_device(host_centers))
+        rows, centers = (
+            device.to_device(host_rows),
+            DeviceCenters(host_centers, device.to_device(host_centers)),
+        )
         labels, counters = label_rows(launcher, rows, centers, fused=False)
         expected = partials.on_host(
             launcher, sums.sum_by_label(launcher, rows, None, centers.values, labels, counters)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.kernels.cuda.labelling import label_rows, plan_one_read
-from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, Centers, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher, ceil_div, round_up
 from daskkm.kernels.cuda.partials import Partial, combine_slots
 from daskkm.protocols import Array
 
@@ -15,7 +15,7 @@ SLOT_BYTES = 32 << 20
 MIN_RUNS, MAX_RUNS = 4096, 16_384
 
 
-def step(launcher: Launcher, rows: Array, weights: Array, centers: Centers, fused: bool) -> Partial:
+def step(launcher: Launcher, rows: Array, weights: Array, centers: DeviceCenters, fused: bool) -> Partial:
     one_read = plan_one_read(launcher, rows, centers, fused)
     if one_read is None:
         return sum_by_label(

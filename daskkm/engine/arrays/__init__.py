@@ -1,0 +1,1 @@
+"""Dask arrays as input and as output."""

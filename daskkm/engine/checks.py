@@ -1,0 +1,71 @@
+"""Reading with retries and checks: of weights as they arrive, and of a store against its fingerprint."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from daskkm.engine.blocks import Column
+from daskkm.errors import InputError, StoreError
+from daskkm.protocols import Array, Source
+
+RETRY_DELAYS = (0.05, 0.25, 1.0, 4.0)  # seconds
+_CHECK_SHARE = 0.02  # of the time, at most, goes to checks that are not due after a read
+
+Read = TypeVar("Read")
+
+
+def with_retries(read: Callable[[], Read], on_retry: Callable[[], None] | None = None) -> Read:
+    """Only ``OSError`` is tried again: damage is a ``StoreError``."""
+    for delay in RETRY_DELAYS:
+        try:
+            return read()
+        except OSError:
+            if on_retry:
+                on_retry()
+            time.sleep(delay)
+    try:
+        return read()
+    except OSError as error:
+        error.add_note(f"The read failed {len(RETRY_DELAYS) + 1} times.")
+        raise
+
+
+def checked_weights(column: Array, start: int) -> Array:
+    """One block's weights, on the host or the device, as a float64 vector."""
+    weights = column.reshape(-1).astype(np.float64, copy=False)
+    if not (float(weights.min()) >= 0 and float(weights.max()) < np.inf):
+        offset = int(((weights >= 0) & (weights < np.inf)).argmin())
+        raise InputError(
+            "sample weights must be finite and not negative, "
+            f"but row {start + offset} has the weight {float(weights[offset]):g}"
+        )
+    return weights
+
+
+def read_rows(column: Column, start: int, stop: int) -> Array:
+    return with_retries(lambda: column.read(start, stop))
+
+
+class Guard:
+    """Notices stores that change or vanish. Readers cannot: they return fill values or a mixture."""
+
+    def __init__(self, sources: Sequence[Source], expected: Sequence[str] | None = None) -> None:
+        self._sources = sources
+        self._next_check = 0.0
+        self.expected = self._fingerprints() if expected is None else list(expected)
+
+    def _fingerprints(self) -> list[str]:
+        began = time.monotonic()
+        fingerprints = [with_retries(source.fingerprint) for source in self._sources]
+        self._next_check = began + (time.monotonic() - began) / _CHECK_SHARE
+        return fingerprints
+
+    def check(self, now: bool = True) -> None:
+        """Without ``now``, only if the last check is old for what it cost."""
+        due = self._sources and (now or time.monotonic() > self._next_check)
+        if due and self._fingerprints() != self.expected:
+            raise StoreError("the input store has changed since it was opened")

@@ -1,0 +1,137 @@
+"""Brings a block to where the back end computes: from the device cache, the host cache, or its source."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from daskkm.engine.blocks import VALUES, WEIGHTS, BlockLayout, Column
+from daskkm.engine.cache import Cache, Key
+from daskkm.engine.checks import checked_weights, with_retries
+from daskkm.engine.stats import Stats
+from daskkm.kernels.cuda import is_device_array
+from daskkm.protocols import Array, Backend
+
+
+class Loaded(NamedTuple):
+    values: Array
+    weights: Array | None
+    borrowed: Sequence[Array] = ()  # from the back end
+    buffers: Sequence[np.ndarray] = ()  # from the ring
+
+
+class Loader:
+    """Safe for several threads, as long as no two load the same block."""
+
+    def __init__(self, layout: BlockLayout, backend: Backend) -> None:
+        self._layout, self._backend = layout, backend
+        self._edges = layout.edges.tolist()
+        self.host, self.device = Cache("host"), Cache("device")
+        self.owned = range(layout.tree.n_blocks)  # only these are admitted
+        self.stats = Stats()
+        self._lock = threading.Lock()
+        self._ring: list[np.ndarray] = []  # idle buffers; there is never more than one for each thread
+
+    def is_ready(self, index: int) -> bool:
+        return (index, VALUES) in (self.device if self._backend.on_device else self.host).values
+
+    def load(self, index: int, columns: Sequence[Column]) -> Loaded:
+        """The block, until it is given to ``release``."""
+        borrowed: list[Array] = []
+        buffers: list[np.ndarray] = []
+        try:
+            values = self._place((index, VALUES), columns[VALUES], borrowed, buffers)
+            weights = None
+            if self._layout.weighted:
+                weights = self._place((index, WEIGHTS), columns[WEIGHTS], borrowed, buffers)
+        except BaseException:
+            self.release(Loaded(None, None, borrowed, buffers))
+            raise
+        return Loaded(values, weights, borrowed, buffers)
+
+    def release(self, loaded: Loaded) -> None:
+        for array in loaded.borrowed:
+            self._backend.release(array)
+        self._ring.extend(loaded.buffers)
+
+    def close(self) -> None:
+        self.host.close()
+        self.device.close()
+        self._ring.clear()
+
+    def _admit(self, cache: Cache, key: Key) -> bool:
+        index = key[0]
+        row_bytes = 8 if key[1] == WEIGHTS else self._layout.n_features * self._layout.dtype.itemsize
+        n_bytes = (self._edges[index + 1] - self._edges[index]) * row_bytes
+        return index in self.owned and cache.reserve(key, n_bytes)
+
+    def _borrow_buffer(self, n_rows: int, buffers: list[np.ndarray]) -> np.ndarray:
+        try:
+            buffer = self._ring.pop()
+        except IndexError:
+            layout = self._layout
+            buffer = self._backend.host_empty((layout.block_rows, layout.n_features), layout.dtype)
+        buffers.append(buffer)
+        return buffer[:n_rows]
+
+    def _place(self, key: Key, column: Column, borrowed: list[Array], buffers: list[np.ndarray]) -> Array:
+        backend = self._backend
+        if (array := self.device.values.get(key)) is not None:
+            return array
+        stays = False
+        if (array := self.host.values.get(key)) is not None:
+            pass
+        elif column.in_memory:
+            array = self._read(key, column, None)
+            if backend.on_device and key[1] == VALUES and is_device_array(array):
+                return backend.upload(array)
+            stays = backend.on_device and self._admit(self.device, key)
+        else:
+            stays = backend.on_device and self._admit(self.device, key)
+            array = self._read_stored(key, column, not stays and self._admit(self.host, key), buffers)
+        if not backend.on_device:
+            return backend.upload(array)
+        began = perf_counter()
+        array = backend.upload(array, keep=stays)
+        with self._lock:
+            self.stats.transfer_seconds += perf_counter() - began
+        while buffers:
+            self._ring.append(buffers.pop())
+        if stays:
+            self.device.values[key] = array
+        else:
+            borrowed.append(array)
+        return array
+
+    def _read_stored(self, key: Key, column: Column, stays: bool, buffers: list[np.ndarray]) -> Array:
+        n_rows = self._edges[key[0] + 1] - self._edges[key[0]]
+        if key[1] == WEIGHTS:
+            out = None
+        elif stays:
+            out = self._backend.host_empty((n_rows, self._layout.n_features), self._layout.dtype)
+        else:
+            out = self._borrow_buffer(n_rows, buffers)
+        array = self._read(key, column, out)
+        if stays:
+            self.host.values[key] = array
+        return array
+
+    def _read(self, key: Key, column: Column, out: np.ndarray | None) -> Array:
+        start, stop = self._edges[key[0]], self._edges[key[0] + 1]
+        if column.in_memory:
+            array = column.read(start, stop)
+        else:
+            began = perf_counter()
+            array = with_retries(lambda: column.read(start, stop, out), self._count_retry)
+            with self._lock:
+                self.stats.read_seconds += perf_counter() - began
+                self.stats.bytes_read += array.nbytes
+        return checked_weights(array, start) if key[1] == WEIGHTS else array
+
+    def _count_retry(self) -> None:
+        with self._lock:
+            self.stats.read_retries += 1

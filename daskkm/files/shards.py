@@ -1,0 +1,177 @@
+"""Sets of shard files, and the rows that they hold one after another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.damage import blaming, changed, decoding
+from daskkm.files.digests import digest
+from daskkm.files.locations import REMOTE_REQUESTS, Entry, Location, for_each
+
+_SHARD_NAME = re.compile(r".\.(?:(npy)|(?:parquet|parq|pq)(?:\.(?:gzip|snappy|zstd|zst|lz4|brotli))?)$", re.I)
+_HIVE_NAME = re.compile(r"(?:^|/)\d+_\d+[^./]*$")
+
+
+def even_edges(n_rows: int, target_rows: int) -> np.ndarray:
+    """Block edges for rows that can be read from any offset."""
+    return np.append(np.arange(0, n_rows, max(1, target_rows), dtype=np.int64), n_rows)
+
+
+def format_by_name(key: str) -> str | None:
+    match = _SHARD_NAME.search(key)
+    return match and ("npy" if match[1] else "parquet")
+
+
+def _is_hidden(name: str) -> bool:
+    """Markers and unfinished work, by Hadoop's rule: ``_SUCCESS`` is one, the partition ``_day=1`` is not."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _shards_among(entries: Iterable[Entry]) -> list[Entry]:
+    shown = [entry for entry in entries if not any(map(_is_hidden, entry.key.split("/")))]
+    # Hive and Trino give their Parquet files no suffix.
+    shards = [entry for entry in shown if format_by_name(entry.key) or _HIVE_NAME.search(entry.key)]
+    return shards or [entry for entry in shown if "." not in entry.key.rpartition("/")[2]]
+
+
+def _glob(root: Location, pattern: str, prefix: str = "") -> list[Entry]:
+    """The files that match. A folder that matches stands for its files, as Spark's ``x.parquet`` does."""
+    from fsspec.utils import glob_translate
+
+    def matches(text: str) -> Callable[[str], Any]:
+        return re.compile(glob_translate(text)).match
+
+    head, _, rest = pattern.partition("/")
+    if "**" in head:
+        is_match, is_within = matches(pattern), matches(f"{pattern}/**" if rest else pattern)
+        found = [
+            entry
+            for entry in root.listing()
+            if is_match(entry.key) or (is_within(entry.key) and format_by_name(entry.key))
+        ]
+        return [entry._replace(key=prefix + entry.key) for entry in found]
+    is_match = matches(head)
+    files = {entry.key: entry for entry in root.listing(1) if is_match(entry.key)}
+    folders = [name for name in root.names() if is_match(name) and name not in files and not _is_hidden(name)]
+    found = [] if rest else [entry._replace(key=prefix + name) for name, entry in files.items()]
+    if any(format_by_name(entry.key) for entry in found):
+        folders = [name for name in folders if format_by_name(name)]
+    for name in folders:
+        found += _glob(root / name, rest or "**", f"{prefix}{name}/")
+    return found
+
+
+def natural_order(key: str) -> tuple[list[Any], str]:
+    """Sorts part-2 before part-10."""
+    parts = re.split("([0-9]+)", key)
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], key
+
+
+class FileSet:
+    """One file, or the shards below a folder that match a glob, as they were when it was made."""
+
+    def __init__(self, root: Location, pattern: str | None = None) -> None:
+        self.root, self._pattern = root, pattern
+        entries = self._list()
+        self.keys = [entry.key for entry in entries]
+        self.sizes = np.array([entry.size for entry in entries], np.int64)
+        self._opened = digest(entries)
+
+    def __str__(self) -> str:
+        return str(self.root if self._pattern in (None, "**") else self.root / self._pattern)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: int) -> Location:
+        return self.root / self.keys[index]
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        """A folder is input as a whole; of a glob only the files are."""
+        return (self.root,) if self._pattern in (None, "**") else tuple(map(self.root.__truediv__, self.keys))
+
+    def _list(self) -> list[Entry]:
+        if self._pattern is None:
+            entry = self.root.stat()
+            return [entry._replace(key="")] if entry else []
+        shards = _shards_among(_glob(self.root, self._pattern))
+        return sorted(shards, key=lambda entry: natural_order(entry.key))
+
+    def inspect(self, function: Callable[[Location, int], Any]) -> list[Any]:
+        """What a function makes of each file and its size. Whatever goes wrong names the file."""
+
+        def inspect_file(index: int) -> Any:
+            with blaming(self[index]), decoding():
+                if not self.sizes[index]:
+                    raise ValueError("it is empty")
+                return function(self[index], int(self.sizes[index]))
+
+        return for_each(inspect_file, list(range(len(self))), 1 if self.root.is_local else REMOTE_REQUESTS)
+
+    def fingerprint(self) -> str:
+        entries = self._list()
+        if digest(entries) == self._opened:
+            return self._opened
+        found = {entry.key for entry in entries}
+        for key in self.keys:
+            if key not in found:
+                raise changed(self.root / key, "has vanished")
+        raise changed(self)
+
+
+class ShardSource:
+    """The part of a ``Source`` that is the same for every format of shards.
+
+    Blocks run across the files' ends, so the layout does not depend on how the rows were sharded.
+    """
+
+    in_memory = False
+
+    def __init__(self, files: FileSet, shapes: Sequence[tuple[int, int]], dtypes: Sequence[np.dtype]) -> None:
+        self._files = files
+        self._offsets = np.cumsum([0, *(n_rows for n_rows, _ in shapes)], dtype=np.int64)
+        filled = [index for index, (n_rows, _) in enumerate(shapes) if n_rows] or [0]
+        width = shapes[filled[0]][1]
+        for index in filled:
+            if shapes[index][1] != width:
+                raise InputError(
+                    f"{files[index]} has {shapes[index][1]} features, but {files[filled[0]]} has {width}"
+                )
+            if dtypes[index].hasobject != dtypes[filled[0]].hasobject:
+                raise InputError(f"of {files[filled[0]]} and {files[index]}, one holds text and one numbers")
+        self.shape = (int(self._offsets[-1]), width)
+        self.dtype = np.result_type(*{dtypes[index] for index in filled})
+
+    def block_edges(self, target_rows: int) -> np.ndarray:
+        return even_edges(self.shape[0], target_rows)
+
+    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            out = np.empty((stop - start, self.shape[1]), self.dtype)
+        for index, low, high in self._spans(start, stop):
+            with blaming(self._files[index]):
+                self._read_shard(index, low - int(self._offsets[index]), out[low - start : high - start])
+        return out
+
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        while start < stop:
+            index = self._shard_of(start)
+            end = min(stop, int(self._offsets[index + 1]))
+            yield index, start, end
+            start = end
+
+    def _shard_of(self, row: int) -> int:
+        return int(np.searchsorted(self._offsets, row, side="right")) - 1
+
+    def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def locate(self, row: int) -> str:
+        index = self._shard_of(row)
+        return f"row {row - self._offsets[index]} of {self._files[index]}"

@@ -1,0 +1,1 @@
+"""Arrays with named dimensions, whose positions are the rows."""

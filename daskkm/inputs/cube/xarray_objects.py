@@ -1,0 +1,95 @@
+"""xarray input, and per-row output in a cube's shape with its coordinates."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.inputs.arrays import MemoryGrid, is_dask, is_on_device
+from daskkm.inputs.boxes import block_shape, edges_of
+from daskkm.inputs.cube.variables import Variable, Variables
+from daskkm.inputs.opened import Cube, OpenedInput, Selection, is_instance, require
+
+
+def open_xarray(data: Any, selection: Selection) -> OpenedInput:
+    if is_instance(data, "xarray", "DataArray"):
+        subject = "the DataArray"
+        selection.allow(subject, "feature_dim")
+        arrays = {**data.coords, "": data}
+        selection = replace(selection, array="")
+    else:
+        subject = "the xarray Dataset"
+        mappings = {_grid_mapping(array) for array in data.data_vars.values()}
+        data = data.set_coords([name for name in data.data_vars if name in mappings])
+        arrays = {str(name): data[name] for name in data.variables}
+    lazy = any(not array.variable._in_memory for name, array in arrays.items() if name not in data.coords)
+    variables = Variables(
+        subject,
+        {
+            str(name): Variable(
+                array.shape,
+                array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object),
+                tuple(map(str, array.dims)),
+                array.attrs,
+                partial(_load, array.variable, subject, lazy),
+            )
+            for name, array in arrays.items()
+        },
+        [str(name) for name in data.coords],
+    )
+    names = variables.choose(selection)
+    return _with_coordinates(variables.open(names, selection, as_cube=True), arrays[names[0]])
+
+
+def _load(variable: Any, subject: str, lazy: bool) -> Any:
+    if lazy:
+        if variable.chunks is None:
+            variable = variable.to_base_variable().chunk(-1 if variable.dtype.kind in "OT" else "auto")
+        return variable.data
+    if is_on_device(variable.data):
+        raise InputError(f"{subject} is on a GPU: pass its data as a 2-D CuPy array, or chunk it with Dask")
+    return MemoryGrid(variable.values, subject)
+
+
+def _with_coordinates(table: OpenedInput, array: Any) -> OpenedInput:
+    """Give the table's cube those coordinates of a DataArray that do not run along the features."""
+    if table.cube is None:
+        return table
+    foreign = [name for name, values in array.coords.items() if not set(values.dims) <= set(table.cube.dims)]
+    coords = array.coords.to_dataset().drop_vars(foreign).coords
+    mapping = _grid_mapping(array)
+    return replace(
+        table, cube=replace(table.cube, coords=coords, grid_mapping=mapping if mapping in coords else None)
+    )
+
+
+def _grid_mapping(array: Any) -> str | None:
+    return array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
+
+
+def flatten_like(cube: Cube, array: Any) -> Any:
+    """A DataArray over some of the cube's dimensions, such as area weights, spread over all in its order."""
+    sizes = dict(zip(cube.dims, cube.shape, strict=True))
+    if any(sizes.get(dim) != length for dim, length in array.sizes.items()):
+        raise InputError(f"a DataArray of sizes {dict(array.sizes)} does not fit rows of sizes {sizes}")
+    return array.variable.set_dims(sizes).transpose(*cube.dims).data
+
+
+def shape_like(cube: Cube, flat: Any, name: str) -> Any:
+    """One value or one vector for each row, as a DataArray."""
+    xarray = require("xarray", "xarray", "output in a cube's shape")
+    if is_dask(flat) and len(cube.shape) > 1:
+        block = block_shape(cube.shape, (1,) * len(cube.shape), max(flat.chunks[0]))
+        lengths = tuple(np.diff(edges_of(cube.shape, block)).tolist())
+        flat = flat.rechunk({0: lengths}, method="tasks")
+    return xarray.DataArray(
+        flat.reshape(*cube.shape, *flat.shape[1:]),
+        coords=cube.coords,
+        dims=(*cube.dims, "cluster")[: len(cube.dims) + flat.ndim - 1],
+        name=name,
+        attrs={"grid_mapping": cube.grid_mapping} if cube.grid_mapping else None,
+    )

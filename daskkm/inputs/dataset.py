@@ -1,0 +1,196 @@
+"""``open_data``: any input, as rows that workers can read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.locations import Location
+from daskkm.files.shards import ShardSource
+from daskkm.inputs.arrays import is_dask, is_on_device, open_array, open_frame, per_row_array
+from daskkm.inputs.cube.xarray_objects import flatten_like, open_xarray, shape_like
+from daskkm.inputs.grid import GridSource, total_absent
+from daskkm.inputs.hdf5 import open_h5py
+from daskkm.inputs.opened import Absent, OpenedInput, Selection, is_instance, listed
+from daskkm.inputs.paths import open_path, path_exists
+from daskkm.inputs.zarr.opening import open_zarr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset(OpenedInput):
+    """An opened input, which ``KMeans`` takes in place of an array. It holds no stored rows."""
+
+    def __repr__(self) -> str:
+        rows, features = self.values.shape
+        return f"<Dataset {self.description}: {rows} × {features} {self.values.dtype}>"
+
+    @property
+    def n_features(self) -> int:
+        return int(self.values.shape[1])
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether per-row output is due as an array in memory."""
+        return not is_dask(self.values) and self.values.in_memory
+
+    @property
+    def on_device(self) -> bool:
+        if is_dask(self.values):
+            return is_on_device(self.values._meta)
+        return bool(getattr(self.values, "on_device", False))
+
+    def with_weights(self, weights: Any) -> Dataset:
+        """The same rows with other weights: an array, a path or one number. None changes nothing."""
+        return self if weights is None else self._with("weights", weights, None)
+
+    def shape_output(self, flat: Any, name: str) -> Any:
+        """Per-row output as a DataArray if the input was a cube, otherwise as it is."""
+        return flat if self.cube is None else shape_like(self.cube, flat, name)
+
+    def survey(self) -> Absent:
+        """The chunks of the values, weights and ids that were absent when the store was opened."""
+        return total_absent([part.survey() for part in self._sources() if isinstance(part, GridSource)])
+
+    def locate(self, row: int) -> str | None:
+        """Where a row lies, if its number alone does not say: in which shard, or where in the cube."""
+        if self.cube is not None and len(self.cube.dims) > 1:
+            places = zip(self.cube.dims, np.unravel_index(row, self.cube.shape), strict=True)
+            return ", ".join(f"{dim} {index}" for dim, index in places)
+        return self.values.locate(row) if isinstance(self.values, ShardSource) else None
+
+    def close(self) -> None:
+        """Give up open files and buffers. The dataset stays usable."""
+        for source in self._sources():
+            source.close()
+
+    def _sources(self) -> list[Any]:
+        return [
+            part for part in (self.values, self.weights, self.ids) if part is not None and not is_dask(part)
+        ]
+
+    def _with(self, role: str, data: Any, storage_options: Mapping[str, Any] | None) -> Dataset:
+        n_rows, locations = self.values.shape[0], self.locations
+        cube_shape = None if self.cube is None else self.cube.shape
+        if isinstance(data, str) and self.names and not path_exists(Location(data, storage_options)):
+            raise InputError(
+                f"the {role} {data!r} are neither a path nor in {self.description}, "
+                f"which has {listed(self.names)}"
+            )
+        if isinstance(data, Real) and role == "weights":
+            if np.isnan(n_rows):
+                raise InputError("one weight for all rows needs a Dask array of known length")
+            data = np.broadcast_to(float(data), n_rows)
+        if is_instance(data, "xarray", "DataArray"):
+            data = data.data if self.cube is None else flatten_like(self.cube, data)
+        if stored := _open_stored(data, Selection(per_row=role), storage_options):
+            column, locations = stored.values, locations + stored.locations
+            if column.shape[1] != 1 or (role == "weights" and column.dtype == object):
+                raise InputError(
+                    f"{stored.description} must hold one number for each row, to serve as {role}"
+                )
+            shape = getattr(column, "row_shape", column.shape)
+            if shape[1:] not in ((), (1,)) and shape != cube_shape:
+                raise InputError(f"the {role} have shape {shape}, but the rows {cube_shape or (n_rows,)}")
+        else:
+            column = per_row_array(data, role, cube_shape)
+        if column.shape[0] != n_rows and not np.isnan(column.shape[0] + n_rows):
+            raise InputError(f"there are {column.shape[0]} {role} for {n_rows} rows")
+        return replace(self, locations=locations, **{role: column})
+
+
+def open_data(
+    data: Any,
+    *,
+    array: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    feature_dim: str | None = None,
+    variables: str | Sequence[str] | None = None,
+    weights: Any = None,
+    ids: Any = None,
+    nodata: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Open an input for ``KMeans``, reading only its metadata.
+
+    Parameters
+    ----------
+    data : path, glob, URL or array
+        Zarr, .npy, Parquet or HDF5, or a NumPy, CuPy, Dask, Zarr, h5py, pandas or xarray object.
+    array : str, optional
+        The array to take from a Zarr group, an HDF5 file or an xarray Dataset.
+    columns : str or list of str, optional
+        The list column, or the numeric columns, to take from Parquet or a data frame.
+    feature_dim : str, optional
+        The dimension of a cube that holds the features. By default band, channel or feature.
+    variables : list of str, optional
+        Arrays over the same dimensions, each of which is a feature.
+    weights, ids : name, path or array, optional
+        One value for each row. A column or array called ``id`` or ``ids`` is the default for ``ids``.
+    nodata : float, optional
+        A stored value that means "missing", beside any that the input declares.
+    storage_options : dict, optional
+        Passed to fsspec for a URL: credentials and endpoint, for example.
+
+    Returns
+    -------
+    Dataset
+    """
+    if nodata is not None and not isinstance(nodata, Real):
+        raise InputError(f"nodata must be a number, not {nodata!r}")
+    selection = Selection(
+        array=array,
+        columns=_names(columns, "columns"),
+        feature_dim=feature_dim,
+        variables=_names(variables, "variables"),
+        weights=weights if isinstance(weights, str) else None,
+        ids=ids if isinstance(ids, str) else None,
+        nodata=nodata,
+    )
+    if isinstance(data, Dataset):
+        selection.allow("an opened dataset")
+        if nodata is not None:
+            raise InputError("'nodata' does not apply to an opened dataset")
+        dataset, selection = data, Selection()
+    else:
+        dataset = Dataset(
+            **vars(_open_stored(data, selection, storage_options) or _open_held(data, selection))
+        )
+    for role, given in (("weights", weights), ("ids", ids)):
+        found_by_name = getattr(selection, role) is not None and getattr(dataset, role) is not None
+        if given is not None and not found_by_name:
+            dataset = dataset._with(role, given, storage_options)
+    return dataset
+
+
+def _names(names: str | Sequence[str] | None, option: str) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if not len(names):
+        raise InputError(f"'{option}' names nothing")
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+
+def _open_stored(
+    data: Any, selection: Selection, storage_options: Mapping[str, Any] | None
+) -> OpenedInput | None:
+    if isinstance(data, str | PathLike | Location):
+        return open_path(Location(data, storage_options), selection)
+    if is_instance(data, "zarr", "Array", "Group"):
+        return open_zarr(data, selection)
+    if is_instance(data, "h5py", "Dataset", "Group"):
+        return open_h5py(data, selection)
+    return None
+
+
+def _open_held(data: Any, selection: Selection) -> OpenedInput:
+    if is_instance(data, "xarray", "DataArray", "Dataset"):
+        return open_xarray(data, selection)
+    if is_instance(data, "pandas", "DataFrame"):
+        return open_frame(data, selection)
+    return open_array(data, selection)

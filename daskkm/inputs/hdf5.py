@@ -1,0 +1,196 @@
+"""HDF5 datasets, and so the variables of NetCDF-4 files."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.damage import blaming, decoding
+from daskkm.files.digests import digest
+from daskkm.files.locations import Location
+from daskkm.files.shards import FileSet
+from daskkm.inputs.boxes import Box, Shape, cover
+from daskkm.inputs.cube.coordinates import with_stored_coordinates
+from daskkm.inputs.cube.variables import Variable, Variables
+from daskkm.inputs.opened import Absent, OpenedInput, Selection, require
+
+_CACHE_BYTES = 96 * 2**20
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+_BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+# What NetCDF stores for a masked value when no _FillValue is set. Its unsigned ones are also real values.
+_NETCDF_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63}
+
+
+class _Handle:
+    """An HDF5 file that opens when first used. It pickles closed."""
+
+    def __init__(self, files: FileSet, cache_bytes: int = 0) -> None:
+        self._files, self._cache_bytes = files, cache_bytes
+        self._lock = threading.Lock()
+        self._open = ExitStack()
+        self._nodes: dict[str, Any] = {}
+        # This also runs at exit: HDF5 would crash closing a Python file after the interpreter has gone.
+        weakref.finalize(self, self._open.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Handle, (self._files, self._cache_bytes)
+
+    def node(self, path: str) -> Any:
+        with self._lock:
+            if not self._nodes:
+                h5py = require("h5py", "hdf5", "reading HDF5")
+                with suppress(ImportError):
+                    import hdf5plugin  # noqa: F401 (this registers its filters)
+                # Through a Python file HDF5 takes no lock, which another reader's settings could clash with.
+                stream = self._open.enter_context(self._files[0].open(int(self._files.sizes[0])))
+                file = h5py.File(stream, "r", rdcc_nbytes=self._cache_bytes, rdcc_nslots=10007, rdcc_w0=1)
+                self._nodes["/"] = self._open.enter_context(file)
+            if path not in self._nodes:  # a dataset's chunk cache lives as long as its object
+                self._nodes[path] = self._nodes["/"][path]
+            return self._nodes[path]
+
+    def close(self) -> None:
+        with self._lock:
+            self._nodes.clear()
+            self._open.close()
+
+
+class Hdf5Grid:
+    """A ``Grid`` over one dataset."""
+
+    in_memory = False
+
+    def __init__(self, files: FileSet, dataset: Any) -> None:
+        self._files, self._path = files, dataset.name
+        self.name = f"{dataset.name} in {files}"
+        if dataset.is_virtual or dataset.external:
+            raise InputError(
+                f"{self.name} lies in other files, whose loss would read as fill; copy it into one"
+            )
+        _check_filters(dataset, self.name)
+        self.shape: Shape = dataset.shape
+        self.chunks: Shape = dataset.chunks or (1,) * dataset.ndim
+        self.dtype = np.dtype(dataset.dtype.str)
+        self._chunk_bytes = prod(dataset.chunks or (0,)) * self.dtype.itemsize
+        strip = self._chunk_bytes * prod(cover(self.shape, self.chunks)[1:])
+        self._cache_bytes = min(strip, max(self._chunk_bytes, _CACHE_BYTES))
+        self._handle = _Handle(files, self._cache_bytes)
+        self._absent = self._find_absent(dataset)
+
+    def _find_absent(self, dataset: Any) -> Absent:
+        if dataset.chunks is None:
+            return Absent() if dataset.id.get_storage_size() else Absent(1, self.name)
+        present = np.zeros(cover(self.shape, self.chunks), bool)
+        if dataset.id.get_num_chunks() == present.size:
+            return Absent()
+        dataset.id.chunk_iter(
+            lambda chunk: present.__setitem__(tuple(np.floor_divide(chunk.chunk_offset, self.chunks)), True)
+        )
+        corner = np.multiply(np.unravel_index(present.argmin(), present.shape), self.chunks)
+        return Absent(int(present.size - present.sum()), f"{self.name} at {tuple(corner.tolist())}")
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        ranges = ", ".join(f"{part.start}:{part.stop}" for part in box)
+        with blaming(f"[{ranges}] of {self.name}"), decoding():
+            dataset = self._handle.node(self._path)
+            if self.dtype.kind in "OS":
+                out[...] = dataset.asstr("utf-8")[box]
+            elif out.flags.c_contiguous and out.dtype == self.dtype:
+                dataset.read_direct(out, box)
+            else:
+                out[...] = dataset[box]
+
+    def overhead_bytes(self, box: Shape) -> int:
+        return prod(box) * self.dtype.itemsize + self._cache_bytes + 3 * self._chunk_bytes
+
+    def fingerprint(self) -> str:
+        return digest(self._files.fingerprint(), self._path)
+
+    def survey(self) -> Absent:
+        return self._absent
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+def open_h5py(node: Any, selection: Selection) -> OpenedInput:
+    """A dataset or group that the caller has open. Workers open its file for themselves."""
+    if node.file.driver in ("core", "fileobj") or not os.path.isfile(node.file.filename):
+        raise InputError(
+            "this h5py object is not in a file that workers can open; pass its path, or its values"
+        )
+    if node.file.mode != "r":
+        node.file.flush()
+    if hasattr(node, "shape"):
+        selection.allow("an HDF5 dataset", "feature_dim")
+        selection, node = replace(selection, array=node.name.rpartition("/")[2]), node.parent
+    return open_hdf5(FileSet(Location(node.file.filename)), selection, node.name)
+
+
+def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> OpenedInput:
+    with blaming(files), decoding(), closing(_Handle(files)) as handle:
+        group = handle.node(group_path)
+        paths: list[str] = []
+        group.visit(paths.append)
+        for name in filter(None, (selection.array, *(selection.variables or ()))):
+            link = group.get(name, getlink=True)
+            if hasattr(link, "filename"):
+                raise InputError(f"{name!r} in {files} is a link to {link.filename}; open that file instead")
+            paths += [name.strip("/")] if name in group else []  # visit follows no link
+        arrays = {path: _variable(files, group[path]) for path in paths if _holds_values(group[path])}
+        variables = Variables(str(files), arrays, str(group.attrs.get("coordinates", "")).split())
+        names = variables.choose(selection)
+        table = replace(variables.open(names, selection), locations=files.locations)
+        found = variables.coordinates(names[0], table.cube)
+        return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _holds_values(node: Any) -> bool:
+    return getattr(node, "shape", None) is not None and _BARE_DIMENSION not in str(node.attrs.get("NAME"))
+
+
+def _check_filters(dataset: Any, name: str) -> None:
+    """HDF5 would report a missing decompressor as it does damage."""
+    h5py, settings = require("h5py", "hdf5", "reading HDF5"), dataset.id.get_create_plist()
+    for number, *_, label in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            codec = label.decode(errors="replace").partition(";")[0] or number
+            raise InputError(f"{name} is compressed with HDF5 filter {codec}: pip install hdf5plugin")
+
+
+def _dims(dataset: Any) -> tuple[str, ...] | None:
+    if dataset.is_scale and dataset.ndim == 1:
+        return (dataset.name.rpartition("/")[2],)
+    dims = tuple(dim.label or (dim[0].name.rpartition("/")[2] if len(dim) else "") for dim in dataset.dims)
+    return dims if all(dims) else None
+
+
+def _attrs(dataset: Any) -> dict[str, Any]:
+    """The attributes that are numbers or text."""
+    attrs: dict[str, Any] = {}
+    for name in dataset.attrs.keys() - _BOOKKEEPING:
+        value = dataset.attrs[name]
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
+        if np.asarray(value).dtype.kind in "iufU":
+            attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]
+    default = _NETCDF_FILLS.get(dataset.dtype.str[1:])
+    if default is not None and dataset.fillvalue == default:
+        attrs.setdefault("_FillValue", dataset.fillvalue)
+    return dict(sorted(attrs.items()))
+
+
+def _variable(files: FileSet, dataset: Any) -> Variable:
+    def load() -> Any:
+        if dataset.shape:
+            return Hdf5Grid(files, dataset)
+        return dataset.asstr(errors="replace")[()] if dataset.dtype.kind in "OS" else dataset[()]
+
+    return Variable(dataset.shape, dataset.dtype, _dims(dataset), _attrs(dataset), load)

@@ -1,0 +1,125 @@
+""".npy files, read by byte range. A memory map would count as the worker's memory, and crash if cut short."""
+
+from __future__ import annotations
+
+import io
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.digests import digest
+from daskkm.files.locations import REMOTE_REQUESTS, Location, for_each
+from daskkm.files.shards import FileSet, ShardSource
+from daskkm.inputs.nodata import as_stored
+from daskkm.inputs.opened import OpenedInput, Selection, check_table_shape, row_dtype
+
+_LONGEST_HEADER = 4096
+_STEP_BYTES = 8 * 2**20  # of rows that are converted, or requested from an object store, at a time
+_COLUMNS_AT_ONCE = 16  # of a Fortran-order file: enough to fill a cache line of each row
+_BFLOAT16 = np.dtype("V2")
+
+
+class _Header(NamedTuple):
+    n_rows: int
+    width: int
+    dtype: np.dtype
+    fortran: bool
+    offset: int
+
+
+class NpySource(ShardSource):
+    """A ``Source`` over one or more .npy files."""
+
+    def __init__(self, files: FileSet, per_row: bool = False) -> None:
+        self._headers: list[_Header] = files.inspect(lambda file, size: _read_header(file, size, per_row))
+        dtypes = [_row_dtype(header.dtype, per_row) for header in self._headers]
+        super().__init__(files, [header[:2] for header in self._headers], dtypes)
+        self._requests = 1 if files.root.is_local else REMOTE_REQUESTS
+
+    def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
+        header, file = self._headers[index], self._files[index]
+
+        def fill(first: int, target: np.ndarray) -> None:
+            """Read into a contiguous array, from the file's value number ``first`` on."""
+            length = target.size * header.dtype.itemsize
+            direct = target.dtype == header.dtype
+            allocate = (lambda count: target.reshape(-1).view(np.uint8)[:count]) if direct else None
+            data = file.fetch("", header.offset + first * header.dtype.itemsize, length, allocate)
+            if len(data) != length:
+                raise ValueError("it is shorter than its header says")
+            if not np.may_share_memory(data, target):
+                _copy(data.view(header.dtype).reshape(target.shape), target)
+
+        if header.fortran:
+            for low in range(0, header.width, _COLUMNS_AT_ONCE):
+                columns = np.empty((min(_COLUMNS_AT_ONCE, header.width - low), len(out)), header.dtype)
+                parts = [((low + at) * header.n_rows + start, column) for at, column in enumerate(columns)]
+                for_each(lambda part: fill(*part), parts, self._requests)
+                _copy(columns.T, out[:, low : low + len(columns)])
+        else:
+            step = max(1, _STEP_BYTES // (header.width * header.dtype.itemsize))
+            parts = [
+                ((start + low) * header.width, out[low : low + step]) for low in range(0, len(out), step)
+            ]
+            for_each(lambda part: fill(*part), parts, self._requests)
+
+    def read_overhead_bytes(self, rows: int) -> int:
+        most = 0
+        for header in {header._replace(n_rows=0) for header in self._headers if header.n_rows}:
+            if header.fortran:
+                most = max(most, 2 * rows * min(_COLUMNS_AT_ONCE, header.width) * header.dtype.itemsize)
+            elif header.dtype != self.dtype or self._requests > 1:
+                row_bytes = header.width * header.dtype.itemsize
+                most = max(most, min(rows * row_bytes, max(row_bytes, _STEP_BYTES) * self._requests))
+        if any(header.dtype == _BFLOAT16 for header in self._headers):
+            most *= 3  # with its float32 copy
+        return most if self._requests == 1 else 2 * most  # a response is gathered, then joined
+
+    def fingerprint(self) -> str:
+        return digest(self._files.fingerprint(), self.shape, self.dtype.str)
+
+    def close(self) -> None:
+        """No file stays open between reads."""
+
+
+def _row_dtype(stored: np.dtype, text: bool) -> np.dtype:
+    return np.dtype(np.float32) if stored == _BFLOAT16 else row_dtype(stored, "", text)
+
+
+def _copy(values: np.ndarray, target: np.ndarray) -> None:
+    if values.dtype == _BFLOAT16 and target.dtype != _BFLOAT16:  # the upper half of a float32
+        values = np.left_shift(values.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    target[...] = values
+
+
+def _read_header(file: Location, size: int, per_row: bool) -> _Header:
+    stream = io.BytesIO(file.fetch("", 0, min(size, _LONGEST_HEADER)).tobytes())
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = read(stream)
+    if dtype.hasobject:
+        raise InputError(f"{file} holds pickled objects, which are never loaded; save it with a plain dtype")
+    # NumPy saves bfloat16 as "<V2", and two bytes of no type as "|V2".
+    if dtype != _BFLOAT16 or b"'<V2'" not in stream.getvalue()[: stream.tell()]:
+        row_dtype(dtype, str(file), per_row)
+    expected = stream.tell() + prod(shape) * dtype.itemsize
+    if size != expected:
+        raise ValueError(f"it has {size} bytes, but its header, of shape {shape}, calls for {expected}")
+    if shape[:1] == (0,):
+        shape = (0, shape[-1])
+    elif per_row and not (fortran and len(shape) > 1):
+        shape = (prod(shape), 1)
+    else:
+        check_table_shape(shape, str(file))
+    return _Header(shape[0], shape[1], dtype, fortran and min(shape) > 1, stream.tell())
+
+
+def open_npy(files: FileSet, selection: Selection) -> OpenedInput:
+    selection.allow(".npy files")
+    values = NpySource(files, selection.per_row is not None)
+    check_table_shape(values.shape, str(files))
+    return OpenedInput(
+        values, str(files), nodata=as_stored(selection.nodata, values.dtype), locations=files.locations
+    )

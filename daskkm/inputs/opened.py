@@ -1,0 +1,133 @@
+"""What every reader is asked and what it answers, with the checks that they share."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.locations import Location
+
+ID_NAMES = ("id", "ids")
+_MOST_NAMES_LISTED = 30
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of the input the user means."""
+
+    array: str | None = None
+    columns: tuple[str, ...] | None = None
+    feature_dim: str | None = None
+    variables: tuple[str, ...] | None = None
+    weights: str | None = None  # a reader that has nothing of this name leaves it to be tried as a path
+    ids: str | None = None
+    nodata: float | None = None
+    per_row: str | None = None  # "weights" or "ids", if the input is one of those for each row of another
+
+    def allow(self, subject: str, *options: str) -> None:
+        """Refuse the options that mean nothing for this kind of input."""
+        for option in ("array", "columns", "feature_dim", "variables"):
+            if getattr(self, option) is not None and option not in options:
+                hint = f"; it takes {listed(options)}" if options else ""
+                raise InputError(f"'{option}' does not apply to {subject}{hint}")
+
+
+@dataclass(frozen=True, eq=False)
+class Cube:
+    """The shape and coordinates that per-row output gets."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    coords: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as xarray takes them
+    grid_mapping: str | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OpenedInput:
+    """Rows to cluster, with what belongs to them."""
+
+    values: Any  # a Source, or a 2-D Dask array
+    description: str
+    weights: Any = None  # a one-column Source, or a 1-D Dask array
+    ids: Any = None
+    feature_names: tuple[str, ...] | None = None
+    nodata: float | None = None
+    cube: Cube | None = None
+    locations: tuple[Location, ...] = ()  # what an output must stay clear of
+    names: tuple[str, ...] = ()  # the input's columns or arrays
+
+
+class Absent(NamedTuple):
+    """Chunks that a store has never held, and that read as its fill value."""
+
+    count: int = 0  # type: ignore[assignment]
+    first_key: str | None = None
+
+
+def is_instance(value: object, module: str, *classes: str) -> bool:
+    """``isinstance`` without the import: nobody holds an instance from a library that is not loaded."""
+    loaded = sys.modules.get(module)
+    return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional library, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        library = module.partition(".")[0]
+        raise InputError(f'{purpose} needs {library}: pip install "daskkm[{extra}]"') from None
+
+
+def listed(names: Iterable[object]) -> str:
+    quoted = [repr(str(name)) for name in names]
+    more = len(quoted) - _MOST_NAMES_LISTED
+    return (", ".join(quoted[:_MOST_NAMES_LISTED]) or "none") + (f" and {more} more" if more > 0 else "")
+
+
+def check_known(wanted: Sequence[str], known: Sequence[str], kind: str, subject: str) -> None:
+    for position, name in enumerate(wanted):
+        if name not in known:
+            raise InputError(f"{subject} has no {kind} {name!r}; it has {listed(known)}")
+        if name in wanted[:position]:
+            raise InputError(f"the {kind} {name!r} is chosen twice")
+
+
+def _is_ml_type(dtype: np.dtype) -> bool:
+    """bfloat16, the 8-bit floats and their likes, all of whose values float32 holds."""
+    return dtype.type.__module__ == "ml_dtypes" and np.can_cast(dtype, np.float32)
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or _is_ml_type(dtype)
+
+
+def row_dtype(dtype: np.dtype, subject: str, text: bool = False) -> np.dtype:
+    """The type in which stored values are handed out. With ``text``, strings become objects."""
+    if _is_ml_type(dtype):
+        return np.dtype(np.float32)
+    if is_numeric(dtype):
+        return np.dtype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("=").str)
+    if text and dtype.kind in "OSTU":
+        return np.dtype(object)
+    if dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {subject} holds {dtype}")
+    raise InputError(f"{subject} holds {dtype}, but k-means needs integers or float16, float32 or float64")
+
+
+def check_table_shape(shape: tuple[int, ...], subject: str) -> None:
+    # The wording is scikit-learn's where its estimator checks look for it.
+    if len(shape) != 2:
+        hint = ". Reshape your data: x.reshape(-1, 1) is one feature" if len(shape) == 1 else ""
+        raise InputError(f"{subject} must be 2-D (rows × features), but has shape {shape}{hint}")
+    if np.isnan(shape[1]):
+        raise InputError(f"{subject} has an unknown number of features; call its compute_chunk_sizes()")
+    for length, unit in zip(shape, ("sample", "feature"), strict=True):
+        if length == 0:
+            raise InputError(f"{subject} has 0 {unit}(s) (shape={shape}) while a minimum of 1 is required.")

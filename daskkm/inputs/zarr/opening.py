@@ -1,0 +1,150 @@
+"""Opening Zarr arrays and groups, from a path, a URL or an object of zarr-python."""
+
+from __future__ import annotations
+
+import base64
+import struct
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+
+from daskkm.errors import InputError, StoreError
+from daskkm.files.damage import blaming, decoding, one_line
+from daskkm.files.locations import Location
+from daskkm.inputs.cube.coordinates import with_stored_coordinates
+from daskkm.inputs.cube.variables import Variable, Variables
+from daskkm.inputs.opened import ID_NAMES, OpenedInput, Selection
+from daskkm.inputs.zarr.codecs import refuse_pickle
+from daskkm.inputs.zarr.folder import StoreFolder, location_of
+from daskkm.inputs.zarr.grid import ZarrGrid
+
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+_BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError, BadZipFile)
+_DIMENSIONS_V2 = "_ARRAY_DIMENSIONS"
+
+
+def is_zarr(location: Location, files: tuple[str, ...] = METADATA_FILES) -> bool:
+    return any((location / name).stat() for name in files)
+
+
+def open_zarr_path(location: Location, selection: Selection) -> OpenedInput:
+    node = _open_node(location)
+    is_folder = not (location.is_local and location.stat())
+    names_given = selection.weights or selection.ids
+    if is_folder and hasattr(node, "shape") and (names_given or _dims(node)) and not selection.array:
+        # The array's coordinates, weights and ids lie beside it.
+        parent = location.parent
+        with suppress(PermissionError):
+            if is_zarr(parent, ("zarr.json", ".zgroup")) and not selection.variables:
+                return open_zarr(_open_node(parent), replace(selection, array=location.name), parent)
+    table = open_zarr(node, selection, location if is_folder else None)
+    return replace(table, locations=(location,))
+
+
+def _open_node(location: Location) -> Any:
+    import zarr
+
+    with location.guard():
+        try:
+            # Consolidated metadata can be out of date, so it serves only where nothing can be listed.
+            store, path = location.zarr_store(), _folder_in_zip(location)
+            try:
+                return zarr.open_array(store, path=path, mode="r")
+            except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
+                return zarr.open_group(
+                    store, path=path, mode="r", use_consolidated=None if location.is_http else False
+                )
+        except _BAD_METADATA as error:
+            raise StoreError(f"{location} has unreadable Zarr metadata: {location.scrub(error)}") from None
+
+
+def _folder_in_zip(location: Location) -> str:
+    """``zip -r x.zip x.zarr`` puts the store one level down."""
+    if not (location.is_local and location.stat()):
+        return ""
+    with ZipFile(location.path) as archive:
+        keys = [name.rpartition("/") for name in archive.namelist()]
+    folders = {folder for folder, _, leaf in keys if leaf in METADATA_FILES and "/" not in folder}
+    return folders.pop() if len(folders) == 1 else ""
+
+
+def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> OpenedInput:
+    """``root`` is the folder of the node's store, if it was opened from one."""
+    root = root or location_of(node.store)
+    place = None if root is None else root / node.path
+    subject = str(place or StoreFolder(node.store, node.path))
+    is_group = not hasattr(node, "shape")
+    if not is_group and (selection.array or selection.variables):
+        raise InputError(f"{subject} is one array, not a group to choose from")
+    arrays = _arrays_in(node, selection, place) if is_group else {"": node}
+    variables = Variables(
+        subject,
+        {name: _variable(array, root) for name, array in arrays.items()},
+        str(node.attrs.get("coordinates", "")).split(),
+    )
+    names = variables.choose(selection)
+    table = replace(variables.open(names, selection), locations=() if place is None else (place,))
+    found = variables.coordinates(names[0], table.cube)
+    return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _arrays_in(group: Any, selection: Selection, place: Location | None) -> dict[str, Any]:
+    named = [name.strip("/") for name in (selection.array, *(selection.variables or ())) if name]
+    members: dict[str, Any] = {}
+    try:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as .DS_Store
+                members = dict(group.members(max_depth=None))
+        except _BAD_METADATA:
+            if not named:  # the unreadable one may be the one that is meant
+                raise
+        if not members or (place is not None and place.is_http):
+            members |= _look_up(group, named, selection)
+    except _BAD_METADATA as error:
+        hint = "" if named else "; if another is meant, choose it with 'array'"
+        raise StoreError(
+            f"an array in {place or 'the group'} has unreadable metadata: {one_line(error)}{hint}"
+        ) from None
+    return {name: member for name, member in sorted(members.items()) if hasattr(member, "shape")}
+
+
+def _look_up(group: Any, named: list[str], selection: Selection) -> dict[str, Any]:
+    """The named arrays and those that belong to them, in a group that cannot be listed."""
+    found = {name: group[name] for name in named if name in group}
+    related = [name for name in (selection.weights, selection.ids) if name and ".." not in name]
+    for name, array in found.items():
+        folder, slash, _ = name.rpartition("/")
+        referred = f"{array.attrs.get('coordinates', '')} {array.attrs.get('grid_mapping', '')}".split()
+        dims = _dims(array) if hasattr(array, "shape") else None
+        related += [folder + slash + leaf for leaf in (*ID_NAMES, *(dims or ()), *referred)]
+    return found | {name: group[name] for name in related if name in group}
+
+
+def _dims(array: Any) -> tuple[str, ...] | None:
+    dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get(_DIMENSIONS_V2)
+    return tuple(dims) if dims and all(dims) and len(dims) == array.ndim else None
+
+
+def _scalar(array: Any) -> Any:
+    refuse_pickle(array.metadata.to_dict(), array.name)
+    with blaming(f"the array {array.name}"), decoding():
+        value = np.asarray(array[...])
+    return value.astype(object) if value.dtype.kind == "T" else value
+
+
+def _variable(array: Any, root: Location | None) -> Variable:
+    attrs = dict(array.attrs)
+    # xarray keeps _FillValue as the array's fill value in format 2, and floats as base64 in format 3.
+    if _DIMENSIONS_V2 in attrs and array.metadata.zarr_format == 2 and array.fill_value is not None:
+        attrs.setdefault("_FillValue", array.fill_value)
+    if isinstance(attrs.get("_FillValue"), str):
+        with suppress(ValueError, struct.error):
+            (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(attrs["_FillValue"], validate=True))
+    load = partial(ZarrGrid, array, root) if array.ndim else partial(_scalar, array)
+    return Variable(tuple(array.shape), np.dtype(array.dtype), _dims(array), attrs, load)

@@ -1,0 +1,1 @@
+"""Writing results: the output folder, labels, models and checkpoints."""

@@ -1,0 +1,120 @@
+"""A fitted model, and model.npz."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.locations import Location, PathLike, write_atomic
+from daskkm.outputs.archive import pack, unpack
+
+FORMAT_VERSION = 1
+METRICS = ("euclidean", "cosine")
+NAN_POLICIES = ("raise", "omit")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    centers: np.ndarray  # (n_clusters, n_features), in the space of the prepared rows
+    sizes: np.ndarray  # (n_clusters,) int64
+    inertia: float
+    converged: bool
+    history: list[dict[str, Any]]
+    parameters: dict[str, Any]  # JSON values, with the seed that was used
+    offset: np.ndarray | None = None  # (n_features,) float64, if features are standardised
+    scale: np.ndarray | None = None
+    feature_names: tuple[str, ...] | None = None
+
+    @property
+    def n_iter(self) -> int:
+        return len(self.history)
+
+    @property
+    def metric(self) -> str:
+        return self.parameters["metric"]
+
+    @property
+    def nan_policy(self) -> str:
+        return self.parameters["nan_policy"]
+
+    @property
+    def standardize(self) -> bool:
+        return self.offset is not None
+
+
+def model_bytes(model: Model) -> bytes:
+    arrays = {"centers": model.centers, "sizes": model.sizes}
+    if model.offset is not None and model.scale is not None:
+        arrays |= {"offset": model.offset, "scale": model.scale}
+    metadata = {
+        "parameters": model.parameters,
+        "inertia": model.inertia,
+        "n_iter": model.n_iter,
+        "converged": model.converged,
+        "feature_names": model.feature_names,
+        "history": model.history,
+    }
+    return pack("model", FORMAT_VERSION, metadata, arrays)
+
+
+def save_model(model: Model, path: PathLike) -> None:
+    write_atomic(path, model_bytes(model))
+
+
+def read_model(path: PathLike) -> Model:
+    """From a model file, or from an output folder that holds one."""
+    location = Location(path)
+    if location.stat() is None and (location / "model.npz").stat() is not None:
+        location = location / "model.npz"
+    try:
+        content = location.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise InputError(f"there is no model file at {location}") from None
+    metadata, arrays = unpack("model", FORMAT_VERSION, content, str(location))
+    try:
+        names = metadata["feature_names"]
+        model = Model(
+            centers=np.ascontiguousarray(arrays["centers"]),
+            sizes=arrays["sizes"],
+            inertia=float(metadata["inertia"]),
+            converged=bool(metadata["converged"]),
+            history=list(metadata["history"]),
+            parameters=dict(metadata["parameters"]),
+            offset=arrays.get("offset"),
+            scale=arrays.get("scale"),
+            feature_names=None if names is None else tuple(names),
+        )
+        _verify(model)
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"the model {location} is damaged: {cause}") from None
+    return model
+
+
+def _verify(model: Model) -> None:
+    """The kernels trust these shapes and types."""
+    centers = model.centers
+    if centers.ndim != 2 or not centers.size or centers.dtype not in (np.float32, np.float64):
+        raise ValueError("the centres are not a table of float32 or float64")
+    if not np.isfinite(centers).all():
+        raise ValueError("the centres contain NaN or infinity")
+    n_clusters, n_features = centers.shape
+    if model.sizes.shape != (n_clusters,):
+        raise ValueError(f"there are {model.sizes.size} sizes for {n_clusters} centres")
+    if model.feature_names is not None and len(model.feature_names) != n_features:
+        raise ValueError(f"there are {len(model.feature_names)} names for {n_features} features")
+    if model.metric not in METRICS or model.nan_policy not in NAN_POLICIES:
+        raise ValueError(f"metric {model.metric!r} or nan_policy {model.nan_policy!r} is unknown")
+    if model.parameters["standardize"] or model.offset is not None or model.scale is not None:
+        for name, values in (("offset", model.offset), ("scale", model.scale)):
+            fits = values is not None and values.shape == (n_features,) and values.dtype == np.float64
+            if (
+                values is None
+                or not fits
+                or not np.isfinite(values).all()
+                or (name == "scale" and not values.all())
+            ):
+                raise ValueError(f"the {name} is not one usable float64 for each feature")

@@ -1,0 +1,31 @@
+"""The small interfaces at which the layers meet, and the values that they exchange."""
+
+from daskkm.protocols.backend import Backend, Device, Labeller, Memo, Seeder, Summer
+from daskkm.protocols.passes import Block, Engine, Outcome, Pass, RowMap
+from daskkm.protocols.results import Assignment, Draw, Moments, Totals, Update
+from daskkm.protocols.rows import OMITTED, Array, Preparation, Rows, Source, center_dtype
+
+__all__ = [
+    "OMITTED",
+    "Array",
+    "Assignment",
+    "Backend",
+    "Block",
+    "Device",
+    "Draw",
+    "Engine",
+    "Labeller",
+    "Memo",
+    "Moments",
+    "Outcome",
+    "Pass",
+    "Preparation",
+    "RowMap",
+    "Rows",
+    "Seeder",
+    "Source",
+    "Summer",
+    "Totals",
+    "Update",
+    "center_dtype",
+]

@@ -1,0 +1,129 @@
+"""The arithmetic on one block, by role."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from daskkm.protocols.results import Assignment, Draw, Moments, Totals, Update
+from daskkm.protocols.rows import Array, Rows
+
+
+class Memo(Protocol):
+    """Disposable state of one block, kept between passes for as long as the budget allows."""
+
+    def get(self, key: str) -> Any | None: ...
+
+    def fits(self, key: str, nbytes: int) -> bool:
+        """Whether ``keep`` would admit so many bytes under this key."""
+
+    def keep(self, key: str, value: Any, nbytes: int) -> bool:
+        """Replace the entry. If the value does not fit, drop the old one and return False."""
+
+    def drop(self, key: str) -> None: ...
+
+
+class Device(Protocol):
+    """Where a back end computes: its memory, and the way to and from it."""
+
+    name: str  # "cpu" or "cuda"
+    on_device: bool
+
+    def describe(self) -> dict[str, Any]:
+        """JSON values: ``device`` (its name), ``kernels`` (the path taken), ``fallback`` (why, or None)."""
+
+    def free_device_bytes(self) -> int:
+        """Zero unless ``on_device``."""
+
+    def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
+        """The most that one call takes beside the block, the partials and memos."""
+
+    def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Host memory that ``upload`` is fastest from."""
+
+    def upload(self, values: Array, keep: bool = True) -> Array:
+        """Bring host or device values to where the back end computes; on the CPU, NumPy comes back as it is.
+
+        Reader threads may call this while another thread computes. Without ``keep`` the result is
+        borrowed, and goes back through ``release`` as soon as the calls that use it have returned.
+        """
+
+    def release(self, values: Array) -> None: ...
+
+    def download(self, values: Array) -> np.ndarray: ...
+
+    def close(self) -> None:
+        """Wait for queued work and give up all workspace."""
+
+
+class Labeller(Protocol):
+    """Exact labels and distances."""
+
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Any:
+        """Lay float32 or float64 centres out for rows stored as ``dtype``. Threads may share the result."""
+
+    def assign(self, rows: Rows, centers: Any, memo: Memo | None = None) -> Assignment: ...
+
+    def pairwise(self, rows: Rows, centers: Any) -> Array:
+        """(n_rows, n_clusters) distances, not squared, in the rows' ``center_dtype``. NaN if omitted."""
+
+
+class Summer(Protocol):
+    """Sums over rows: their moments, and the totals of a Lloyd step."""
+
+    def moments(self, rows: Rows) -> Moments: ...
+
+    def step(self, rows: Rows, centers: Any, memo: Memo | None = None) -> Any:
+        """Label the rows exactly and total them, as a partial: ``Totals``, or its like on the device.
+
+        ``inertia`` and ``peaks`` come from direct differences in the centres' precision or better.
+        """
+
+    def merge(self, left: Any, right: Any) -> Any:
+        """Add two partials with the bits of ``Totals.__add__``. Either may be ``Totals``. Both are spent."""
+
+    def totals(self, partial: Any) -> Totals: ...
+
+    def update(self, partial: Any, centers: Any, unit_norm: bool) -> Update:
+        """Finish a step from the partial, or ``Totals``, of all blocks."""
+
+
+class Seeder(Protocol):
+    """Choosing rows as centres."""
+
+    def nearest(self, rows: Rows, centers: Any, previous: Array | None) -> Array:
+        """``assign``'s distances, lowered to ``previous`` where that is less, as a new array."""
+
+    def draw(
+        self, rows: Rows, distances: Array | None, seed: int, first_row: int, count: int, ceiling: float
+    ) -> Draw:
+        """Sample up to ``count`` rows without replacement, in proportion to mass = weight × distance.
+
+        A row's key is ``-log(u) / mass``. ``u`` is ``((z >> 11) + 0.5) / 2**53``, and ``z`` is output
+        number ``first_row + offset`` (from 0) of SplitMix64 started at the 64-bit ``seed``. Omitted
+        rows, rows without mass and keys above ``ceiling`` are left out.
+        """
+
+    def gather(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
+        """Prepared rows, on the host, in their ``center_dtype``."""
+
+    def greedy(
+        self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
+    ) -> np.ndarray:
+        """Steps of greedy k-means++ on finite float32 or float64 rows; returns the int64 rows chosen.
+
+        The potential is the sum of ``weights × nearest`` (finite float64; ``nearest`` is not written to).
+        Step ``s`` finds one candidate for each of ``uniforms[s]`` (at most 32) in the potential's running
+        sum, takes the first that lowers the potential most, and lowers ``nearest``. It ends after the last
+        step, or before a step that would begin with a potential of ``floor`` or less.
+        """
+
+
+class Backend(Device, Labeller, Summer, Seeder, Protocol):
+    """The arithmetic on one block. One instance serves one job on one worker.
+
+    Every result depends on the arguments alone, bit for bit. A call uses one thread; the engine makes
+    several at once unless ``on_device``. Device work is only queued: a method waits for it when it
+    returns host values. A failed device allocation raises ``DeviceMemoryError``.
+    """

@@ -1,0 +1,157 @@
+import sys
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from daskkm.errors import InputError
+from daskkm.inputs.dataset import open_data
+from tests.inputs.helpers import image_cube, pixels, read_all, rows_of, table
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
+CUBE = image_cube()
+
+
+@pytest.fixture(params=["memory", "dask", "lazy", "zarr2", "zarr3"])
+def hold(request, tmp_path):
+    """Puts an xarray object into one of the forms that a user may have it in."""
+
+    def convert(data):
+        if request.param in ("memory", "dask"):
+            return data if request.param == "memory" else data.chunk(y=4, x=3)
+        path = tmp_path / "a cubé [1].zarr"
+        data.chunk(y=4, x=3).to_zarr(path, mode="w", zarr_format=2 if request.param == "zarr2" else 3)
+        return xr.open_zarr(path, chunks=None, mask_and_scale=False) if request.param == "lazy" else path
+
+    return convert
+
+
+def with_nan(dataset):
+    rows = rows_of(dataset).astype("float64")
+    return np.where(rows == dataset.nodata, np.nan, rows)
+
+
+@pytest.mark.parametrize("order", [("band", "y", "x"), ("y", "band", "x"), ("x", "y", "band")])
+def test_the_feature_dimension_may_lie_anywhere(hold, order):
+    cube = CUBE.transpose(*order)
+    dataset = open_data(hold(cube))
+    np.testing.assert_array_equal(rows_of(dataset, 10), pixels(cube), strict=True)
+    expected = cube.isel(band=0, drop=True)
+    for flat in (pixels(cube)[:, 0], da.from_array(pixels(cube)[:, 0], chunks=20)):
+        labels = dataset.shape_output(flat, "labels")
+        assert type(labels.data) is type(flat)
+        xr.testing.assert_equal(labels.compute(), expected)
+        assert (labels.name, labels.attrs, labels.y.units) == ("labels", expected.attrs, "m")
+    assert dataset.shape_output(da.ones((63, 4), chunks=9), "distances").dims == (*expected.dims, "cluster")
+
+
+@settings(max_examples=40)
+@given(st.permutations(["time", "y", "x", "band"]), st.data())
+def test_any_cube_in_any_chunks(tmp_path_factory, dims, data):
+    shape = [data.draw(st.integers(1, 5)) for _ in dims]
+    chunks = [data.draw(st.integers(2, 5)) for _ in dims]
+    cube = xr.DataArray(table(np.prod(shape), 1).reshape(shape), dims=dims)
+    path = tmp_path_factory.mktemp("cube")
+    compressors = data.draw(st.sampled_from([None, "auto"]))
+    zarr.create_array(path, data=cube.values, chunks=chunks, dimension_names=dims, compressors=compressors)
+    for held in (path, cube, cube.chunk(dict(zip(dims, chunks, strict=True)))):
+        dataset = open_data(held)
+        np.testing.assert_array_equal(rows_of(dataset, data.draw(st.integers(1, 40))), pixels(cube))
+
+
+def test_variables_are_features_in_the_order_named(hold):
+    bands = xr.Dataset({"red": CUBE[0].drop_vars("band"), "nir": CUBE[1].drop_vars("band").T.astype("uint8")})
+    bands["area"] = bands.red.T * 2
+    with pytest.raises(InputError, match=r"several arrays: .*'nir'.*'variables'"):
+        open_data(hold(bands))
+    dataset = open_data(hold(bands), variables=["red", "nir"], weights="area")
+    assert dataset.feature_names == ("red", "nir")
+    expected = np.stack([pixels(CUBE)[:, 0], np.floor(pixels(CUBE)[:, 1])], axis=1)
+    np.testing.assert_array_equal(rows_of(dataset), expected, strict=True)
+    weights = dataset.weights.compute() if hasattr(dataset.weights, "dask") else read_all(dataset.weights)
+    np.testing.assert_array_equal(weights.ravel(), expected[:, 0] * 2)
+    with pytest.raises(InputError, match=r"'line'.* has shape"):
+        open_data(hold(bands.assign(line=bands.red.isel(x=0, drop=True))), variables=["red", "line"])
+
+
+def test_an_unusual_feature_dimension_must_be_named(hold):
+    cube = hold(CUBE.rename(band="wavelength"))
+    with pytest.raises(InputError, match="which of 'wavelength', 'y', 'x' holds"):
+        open_data(cube)
+    with pytest.raises(InputError, match="no dimension 'band'; it has 'wavelength'"):
+        open_data(cube, feature_dim="band")
+    np.testing.assert_array_equal(rows_of(open_data(cube, feature_dim="wavelength")), pixels(CUBE))
+
+
+def test_a_single_band_map_is_not_taken_for_a_table(hold):
+    with pytest.raises(InputError, match="feature_dim"):
+        open_data(hold(CUBE[0]))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+@pytest.mark.parametrize("attribute", ["_FillValue", "nodata", "missing_value"])
+def test_a_declared_nodata_value_is_found(hold, attribute, dtype):
+    cube = image_cube(dtype).assign_attrs({attribute: -9999})
+    cube[1, 2, 3] = -9999
+    dataset = open_data(hold(cube))
+    assert (dataset.nodata, dataset.values.dtype) == (-9999, dtype)
+    assert np.argwhere(np.isnan(with_nan(dataset))).tolist() == [[17, 1]]
+    assert dataset.locate(17) == "y 2, x 3"
+
+
+def test_each_variable_has_its_own_nodata_value(hold):
+    a = xr.DataArray(np.array([[0, 255, 7]], "uint8"), dims=("y", "x"), attrs={"nodata": 0})
+    dataset = open_data(hold(xr.Dataset({"a": a, "b": a.assign_attrs(nodata=255)})), variables=["a", "b"])
+    np.testing.assert_array_equal(with_nan(dataset), [[np.nan, 0], [255, np.nan], [7, 7]])
+
+
+def test_packed_values_are_unpacked_as_xarray_does(hold):
+    cube = image_cube("int16").assign_attrs(scale_factor=0.01, add_offset=-0.1, _FillValue=50)
+    expected = pixels(xr.decode_cf(cube.to_dataset()).scene)
+    assert np.isnan(expected).any()
+    np.testing.assert_array_equal(with_nan(open_data(hold(cube))), expected, strict=True)
+
+
+def test_coordinates_masks_and_grid_mappings_are_not_choices(tmp_path):
+    scene = CUBE.assign_coords(lat=(("y", "x"), table(9, 7))).to_dataset().reset_coords("spatial_ref")
+    scene["quality"] = scene.lat > 50
+    scene.to_zarr(tmp_path / "x.zarr")
+    zarr.open_group(tmp_path / "x.zarr").create_array("stray", data=np.ones(3))
+    for data in (scene, tmp_path / "x.zarr", tmp_path / "x.zarr/scene", zarr.open_group(tmp_path / "x.zarr")):
+        dataset = open_data(data)
+        np.testing.assert_array_equal(rows_of(dataset), pixels(CUBE))
+        assert set(dataset.cube.coords) == {"y", "x", "lat", "spatial_ref"}
+
+
+def test_weights_in_the_shape_of_the_cube():
+    dataset = open_data(CUBE)
+    for weights in (CUBE[0].values, CUBE[0].T, CUBE[0].values.ravel()):
+        np.testing.assert_array_equal(read_all(dataset.with_weights(weights).weights), pixels(CUBE)[:, :1])
+    assert read_all(dataset.with_weights(CUBE.x).weights)[:, 0].tolist() == CUBE.x.values.tolist() * 9
+
+
+def test_a_zarr_table_with_named_dimensions_stays_a_table(tmp_path):
+    zarr.create_array(tmp_path, data=table(), dimension_names=("row", "feature"))
+    assert open_data(tmp_path).cube is None
+
+
+def test_a_stored_cube_names_the_xarray_extra(tmp_path, monkeypatch):
+    CUBE.to_zarr(tmp_path / "x.zarr")
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    with pytest.raises(InputError, match=r"daskkm\[xarray\]"):
+        open_data(tmp_path / "x.zarr")
+
+
+def test_labels_of_a_stacked_cube_can_be_unstacked():
+    dataset = open_data(CUBE.stack(pixel=("y", "x")))
+    labels = dataset.shape_output(rows_of(dataset)[:, 0], "labels")
+    xr.testing.assert_equal(labels.unstack().reindex_like(CUBE), CUBE.isel(band=0, drop=True))
+
+
+def test_stored_weights_of_another_shape_are_refused():
+    with pytest.raises(InputError, match=r"weights have shape \(7, 9\), but the rows \(9, 7\)"):
+        open_data(CUBE, weights=zarr.create_array({}, data=np.ones((7, 9))))

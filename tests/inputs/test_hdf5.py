@@ -1,0 +1,109 @@
+import os
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+
+from daskkm.errors import InputError, StoreError
+from daskkm.inputs.dataset import open_data
+from tests.inputs.helpers import image_cube, pixels, read_all, table, write_labels
+
+X = table()
+
+
+def save(path, **options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("train/x", data=X, **options)
+    return path
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": ">f4"}, {"chunks": (47, 4), "compression": "gzip"}])
+def test_the_one_dataset_is_taken(tmp_path, options):
+    dataset = open_data(save(tmp_path / "no suffix", **options))
+    np.testing.assert_array_equal(read_all(dataset.values), X, strict=True)
+    assert dataset.survey() == (0, None)
+
+
+def test_choices_weights_and_ids(tmp_path):
+    with h5py.File(save(tmp_path / "x.h5"), "a") as file:
+        file["test"], file["train/w"], file["train/id"] = X[:5], X[:, 0], [f"é{row}" for row in range(100)]
+        file["dangling"] = h5py.SoftLink("/nowhere")
+        for dataset in (
+            open_data(file["train/x"], weights="w"),
+            open_data(file["train"], weights=file["train/w"]),
+            open_data(tmp_path / "x.h5", array="/train/x", weights="train/w"),
+        ):
+            np.testing.assert_array_equal(read_all(dataset.values), X)
+            np.testing.assert_array_equal(read_all(dataset.weights), X[:, :1])
+            assert dataset.ids.read(99, 100).tolist() == [["é99"]]
+    with pytest.raises(InputError, match="several arrays: 'test', 'train/x'"):
+        open_data(tmp_path / "x.h5")
+
+
+def test_unwritten_chunks_are_counted(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", X.shape, "f4", chunks=(20, 6))[:40] = X[:40]
+    assert open_data(tmp_path / "x.h5").survey() == (3, f"/x in {tmp_path}/x.h5 at (40, 0)")
+
+
+def test_damage_and_loss_are_named(tmp_path):
+    path = save(tmp_path / "x.h5", chunks=(20, 6), compression="gzip")
+    with h5py.File(path) as file:
+        offset = file["train/x"].id.get_chunk_info(2).byte_offset
+    with open(path, "r+b") as file:
+        file.seek(offset + 20)
+        file.write(b"damage")
+    source = open_data(path).values
+    with pytest.raises(StoreError, match=r"\[40:60, 0:6\] of /train/x in .*x.h5 is damaged"):
+        read_all(source)
+    os.truncate(path, offset)
+    with pytest.raises(StoreError, match=r"x\.h5 is damaged"):
+        open_data(path)
+    path.unlink()
+    with pytest.raises(StoreError, match="has vanished"):
+        read_all(source)
+
+
+def test_a_virtual_dataset_is_refused(tmp_path):
+    layout = h5py.VirtualLayout(X.shape, "f4")
+    layout[:] = h5py.VirtualSource(tmp_path / "lost.h5", "x", X.shape)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    with pytest.raises(InputError, match="lies in other files"):
+        open_data(tmp_path / "x.h5")
+
+
+def test_dimension_scales_make_a_cube(tmp_path):
+    cube = image_cube("int16")
+    with h5py.File(tmp_path / "x.nc", "w") as file:
+        file["scene"], file["crs"] = cube.values, 0
+        file["scene"].attrs.update(_FillValue=np.array([-9999], "int16"), grid_mapping=np.bytes_("crs"))
+        for axis, dim in enumerate(cube.dims):
+            file[dim] = cube[dim].values
+            file[dim].attrs["units"] = np.bytes_("m")
+            file[dim].make_scale(dim)
+            file["scene"].dims[axis].attach_scale(file[dim])
+    dataset = open_data(tmp_path / "x.nc")
+    assert dataset.nodata == -9999
+    np.testing.assert_array_equal(read_all(dataset.values), pixels(cube), strict=True)
+    write_labels(tmp_path, dataset)
+    for labels in (
+        xr.open_zarr(tmp_path / "labels.zarr").labels,
+        dataset.shape_output(np.arange(63), "labels"),
+    ):
+        assert labels.y.values.tolist() == cube.y.values.tolist()
+        assert (labels.y.units, labels.grid_mapping) == ("m", "crs")
+
+
+def test_a_process_ends_cleanly_with_the_file_still_open(tmp_path):
+    script = """
+import ctypes, sys
+from daskkm.inputs.dataset import open_data
+source = open_data(sys.argv[1]).values
+source.read(0, 1)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(source))  # never freed, as by a daemon thread
+"""
+    assert subprocess.run([sys.executable, "-c", script, save(tmp_path / "x.h5")]).returncode == 0
