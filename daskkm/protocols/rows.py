@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -9,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 Array: TypeAlias = Any
-"""An array where the back end computes: NumPy on the CPU, a device array on a GPU."""
+"""An array where the back end computes: NumPy or ``SparseRows`` on the CPU, a device array on a GPU."""
 
 OMITTED = -1
 """The label of a row that belongs to no cluster."""
@@ -22,8 +24,40 @@ def center_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32 if narrow else np.float64)
 
 
+def is_sparse(values: object) -> bool:
+    """Whether this is a SciPy sparse matrix, or a source of sparse rows."""
+    scipy_sparse = sys.modules.get("scipy.sparse")  # nobody holds a matrix unless it is loaded
+    return getattr(values, "is_sparse", None) is True or bool(scipy_sparse and scipy_sparse.issparse(values))
+
+
+def row_bytes_of(values: Array) -> int:
+    """The memory to plan for one row of an array or a source."""
+    return values.row_bytes if is_sparse(values) else values.shape[1] * values.dtype.itemsize
+
+
+def dense_rows(rows: Array) -> np.ndarray:
+    """A few picked rows, dense or sparse, as a NumPy array."""
+    return rows.toarray() if is_sparse(rows) else rows
+
+
+def stack_rows(pieces: Sequence[Array]) -> Array:
+    """Picked rows, one piece below the other. The result is sparse if any piece is."""
+    if not any(map(is_sparse, pieces)):
+        return np.concatenate(pieces)
+    from scipy.sparse import csr_array, vstack
+
+    from daskkm.protocols.sparse import as_sparse_rows
+
+    stacked = vstack([csr_array(piece) for piece in pieces], format="csr")
+    return as_sparse_rows(stacked, stacked.dtype)
+
+
 class Source(Protocol):
-    """A picklable description of a table of rows, which each worker opens for itself."""
+    """A picklable description of a table of rows, which each worker opens for itself.
+
+    A source of sparse rows also has ``is_sparse = True`` and ``row_bytes``. Its ``read`` ignores ``out``
+    and returns ``SparseRows``.
+    """
 
     @property
     def shape(self) -> tuple[int, int]: ...
