@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
+from daskkm.errors import InputError
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.planning import check_features
 from daskkm.fitting.progress import Listener, Progress, ignore
@@ -25,15 +27,25 @@ def label(
     observer: Observer | None = None,
     nan_policy: str | None = None,
     on_progress: Listener | None = None,
+    top: int = 0,
 ) -> Labelling:
-    """Check, label and score all rows in one read."""
+    """Check, label and score all rows in one read. With ``top``, ``write`` gets so many nearest centres."""
+    if top:
+        check_top("top", top, model)
     check_features(model, engine.shape[1], dataset.feature_names)
-    job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer)
+    job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer, top)
     (on_progress or ignore)(Progress("labelling"))
     with locating_bad_rows(dataset):
         labelling = engine.reduce(job)
     warn_of_zero_rows(labelling.n_zero_rows)
     return labelling
+
+
+def check_top(name: str, count: object, model: Model) -> None:
+    """Refuse a number of nearest centres that the model cannot give."""
+    n_clusters = len(model.centers)
+    if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) <= n_clusters:
+        raise InputError(f"{name} must be a whole number from 1 to the {n_clusters} clusters, not {count!r}")
 
 
 def check_for(model: Model, dataset: Dataset, nan_policy: str | None = None) -> Check:

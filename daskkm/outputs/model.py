@@ -14,6 +14,9 @@ from daskkm.outputs.archive import pack, unpack
 FORMAT_VERSION = 1
 METRICS = ("euclidean", "cosine")
 NAN_POLICIES = ("raise", "omit")
+_CLUSTER_ARRAYS = ("weights", "inertias", "lengths")
+# A reader skips arrays that it does not know, so adding one needs no new format version.
+_OPTIONAL_ARRAYS = ("offset", "scale", *_CLUSTER_ARRAYS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,10 @@ class Model:
     offset: np.ndarray | None = None  # (n_features,) float64, if features are standardised
     scale: np.ndarray | None = None
     feature_names: tuple[str, ...] | None = None
+    # (n_clusters,) float64 each. Models saved by earlier releases lack them.
+    weights: np.ndarray | None = None
+    inertias: np.ndarray | None = None
+    lengths: np.ndarray | None = None  # for cosine, of each cluster's weighted sum of unit rows
 
     @property
     def n_iter(self) -> int:
@@ -44,11 +51,30 @@ class Model:
     def standardize(self) -> bool:
         return self.offset is not None
 
+    @property
+    def init_method(self) -> str | None:
+        """The start that was used, which ``init="auto"`` does not say."""
+        return self.parameters.get("init_method", self.parameters.get("init"))
+
+    def in_input_units(self, centers: np.ndarray) -> np.ndarray:
+        return centers if self.offset is None else centers * self.scale + self.offset
+
+
+def bare_model(centers: np.ndarray, metric: str = "euclidean") -> Model:
+    """A model of float32 or float64 centres that come from elsewhere, and that have seen no rows."""
+    parameters = {
+        "n_clusters": len(centers),
+        "init": "array",
+        "metric": metric,
+        "nan_policy": "raise",
+        "standardize": False,
+    }
+    return Model(centers, np.zeros(len(centers), np.int64), 0.0, False, [], parameters)
+
 
 def model_bytes(model: Model) -> bytes:
     arrays = {"centers": model.centers, "sizes": model.sizes}
-    if model.offset is not None and model.scale is not None:
-        arrays |= {"offset": model.offset, "scale": model.scale}
+    arrays |= {name: values for name in _OPTIONAL_ARRAYS if (values := getattr(model, name)) is not None}
     metadata = {
         "parameters": model.parameters,
         "inertia": model.inertia,
@@ -83,9 +109,8 @@ def read_model(path: PathLike) -> Model:
             converged=bool(metadata["converged"]),
             history=list(metadata["history"]),
             parameters=dict(metadata["parameters"]),
-            offset=arrays.get("offset"),
-            scale=arrays.get("scale"),
             feature_names=None if names is None else tuple(names),
+            **{name: arrays.get(name) for name in _OPTIONAL_ARRAYS},
         )
         _verify(model)
     except (KeyError, TypeError, ValueError) as error:
@@ -104,6 +129,12 @@ def _verify(model: Model) -> None:
     n_clusters, n_features = centers.shape
     if model.sizes.shape != (n_clusters,):
         raise ValueError(f"there are {model.sizes.size} sizes for {n_clusters} centres")
+    for name in _CLUSTER_ARRAYS:
+        values = getattr(model, name)
+        if values is not None and not (
+            values.shape == (n_clusters,) and values.dtype == np.float64 and (values >= 0).all()
+        ):
+            raise ValueError(f"the {name} are not one float64 of at least 0 for each cluster")
     if model.feature_names is not None and len(model.feature_names) != n_features:
         raise ValueError(f"there are {len(model.feature_names)} names for {n_features} features")
     if model.metric not in METRICS or model.nan_policy not in NAN_POLICIES:

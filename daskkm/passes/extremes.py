@@ -1,0 +1,89 @@
+"""Each cluster's nearest and farthest rows, kept while the rows are labelled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+ROWS_PER_CLUSTER = 5
+MAX_DESCRIBED_CLUSTERS = 2048
+MAX_TEXT_LENGTH = 300
+_SAMPLE_STEP = 32
+
+
+def described_step(n_clusters: int) -> int:
+    """Only clusters whose label is a multiple of this carry kept columns, which bounds them at any k."""
+    return math.ceil(n_clusters / MAX_DESCRIBED_CLUSTERS)
+
+
+@dataclass(frozen=True, eq=False)
+class Extremes:
+    """Up to ``ROWS_PER_CLUSTER`` rows of each cluster, in order of label and then most extreme first.
+
+    Rows at exactly the same distance are nearly always copies, so only the first of them is kept.
+    """
+
+    sign: int  # 1 for the nearest rows, -1 for the farthest
+    labels: np.ndarray
+    distances: np.ndarray  # squared
+    rows: pa.Table  # id, and the kept columns that can be shown, as text
+
+    @classmethod
+    def of_block(
+        cls, sign: int, labels: np.ndarray, distances: np.ndarray, columns: pa.Table, n_clusters: int
+    ) -> Extremes:
+        chosen = _least(labels, sign * distances, n_clusters)
+        described = pa.array(chosen, mask=labels[chosen] % described_step(n_clusters) != 0)
+        rows = {"id": columns["id"].take(chosen)}
+        for field in columns.schema:
+            if field.name != "id" and _is_showable(field.type):
+                text = columns[field.name].take(described).cast(pa.string())
+                rows[field.name] = pc.utf8_slice_codeunits(text, 0, MAX_TEXT_LENGTH)
+        return cls(sign, labels[chosen], distances[chosen], pa.table(rows))
+
+    def __add__(self, later: Extremes) -> Extremes:
+        labels = np.concatenate([self.labels, later.labels])
+        distances = np.concatenate([self.distances, later.distances])
+        chosen = _least(labels, self.sign * distances, labels.max(initial=0) + 1)
+        rows = pa.concat_tables([self.rows, later.rows]).take(chosen)
+        return Extremes(self.sign, labels[chosen], distances[chosen], rows)
+
+    def offsets(self, n_clusters: int) -> np.ndarray:
+        """The rows of cluster ``i`` are those from ``offsets[i]`` up to ``offsets[i + 1]``."""
+        return np.searchsorted(self.labels, np.arange(n_clusters + 1))
+
+
+def _is_showable(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return _is_showable(kind.value_type)
+    is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+    return is_text or pa.types.is_decimal(kind) or pa.types.is_primitive(kind)
+
+
+def _least(labels: np.ndarray, keys: np.ndarray, n_clusters: int) -> np.ndarray:
+    """The offsets of each cluster's least distinct keys, in order of label and key. NaN keys are left out.
+
+    It takes a few linear sweeps: sorting a block would cost more than labelling it with few clusters.
+    """
+    limits = np.full(n_clusters, np.inf)
+    if len(keys) > _SAMPLE_STEP * ROWS_PER_CLUSTER * n_clusters:
+        # The least keys of all rows are no larger than those of a sample.
+        found = _least(labels[::_SAMPLE_STEP], keys[::_SAMPLE_STEP], n_clusters) * _SAMPLE_STEP
+        counts = np.bincount(labels[found], minlength=n_clusters)
+        is_full = counts == ROWS_PER_CLUSTER
+        limits[is_full] = keys[found[np.cumsum(counts)[is_full] - 1]]
+    remaining = np.flatnonzero(keys <= limits[labels])
+
+    ranked = np.full((n_clusters, ROWS_PER_CLUSTER), len(keys))
+    for first in ranked.T:
+        clusters, values = labels[remaining], keys[remaining]
+        least = np.full(n_clusters, np.inf)
+        np.minimum.at(least, clusters, values)
+        is_least = values == least[clusters]
+        np.minimum.at(first, clusters[is_least], remaining[is_least])
+        remaining = remaining[~is_least]
+    return ranked[ranked < len(keys)]
