@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -20,22 +21,17 @@ from daskkm.inputs.opened import (
     Selection,
     check_known,
     check_table_shape,
+    is_dask,
     is_instance,
     is_numeric,
+    is_on_device,
     listed,
     row_dtype,
 )
-from daskkm.protocols import Array, center_dtype
+from daskkm.protocols import Array, Source, center_dtype
 
 _SAMPLED_VALUES = 4096
-
-
-def is_dask(value: object) -> bool:
-    return is_instance(value, "dask.array", "Array")
-
-
-def is_on_device(value: object) -> bool:
-    return hasattr(value, "__cuda_array_interface__")
+_SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
 
 
 class ArraySource:
@@ -161,6 +157,46 @@ def _holds_vectors(cells: Any) -> bool:
     return is_vector and all(np.isscalar(value) and is_numeric(np.asarray(value).dtype) for value in cells[0])
 
 
+class SlicedSource:
+    """A ``Source`` over some of another's features."""
+
+    def __init__(self, source: Source, features: slice) -> None:
+        self.whole, self._features = source, features
+        self.shape = (source.shape[0], len(range(source.shape[1])[features]))
+        self.dtype, self.in_memory = source.dtype, source.in_memory
+        self.block_edges, self.close = source.block_edges, source.close
+        self._step = max(1, _SLICED_VALUES // source.shape[1])
+
+    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            out = np.empty((stop - start, self.shape[1]), self.dtype)
+        for low in range(start, stop, self._step):
+            rows = self.whole.read(low, min(stop, low + self._step))
+            out[low - start : low - start + len(rows)] = rows[:, self._features]
+        return out
+
+    def read_overhead_bytes(self, rows: int) -> int:
+        rows = min(rows, self._step)
+        return rows * self.whole.shape[1] * self.dtype.itemsize + self.whole.read_overhead_bytes(rows)
+
+    def fingerprint(self) -> str:
+        return digest(self.whole.fingerprint(), self._features.indices(self.whole.shape[1]))
+
+
+def slice_features(opened: OpenedInput, features: slice) -> OpenedInput:
+    values = opened.values
+    if is_dask(values):
+        values = values[:, features]
+    elif isinstance(values, ArraySource):
+        values = ArraySource(values.array[:, features])
+    else:
+        values = SlicedSource(values, features)
+    check_table_shape(values.shape, f"the slice of {opened.description}")
+    return replace(
+        opened, values=values, feature_names=opened.feature_names and opened.feature_names[features]
+    )
+
+
 class MemoryGrid:
     """A ``Grid`` over a NumPy array."""
 
@@ -219,7 +255,11 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
     selection.allow(subject, "columns")
     names = [str(name) for name in frame.columns]
     if selection.columns is None:
-        positions = [at for at, name in enumerate(names) if name not in (selection.weights, selection.ids)]
+        positions = [
+            at
+            for at, name in enumerate(names)
+            if name not in (selection.weights, selection.ids, *selection.keep)
+        ]
     else:
         check_known(selection.columns, names, "column", subject)
         positions = [names.index(name) for name in selection.columns]
@@ -240,9 +280,14 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
         per_row_array(frame.iloc[:, names.index(name)], role) if name in names else None
         for role, name in (("weights", selection.weights), ("ids", selection.ids))
     )
+    check_known(selection.keep, names, "column", subject)
+    from daskkm.inputs.row_columns import ArrayColumn
+
+    kept = (per_row_array(frame.iloc[:, names.index(name)], "ids") for name in selection.keep)
     return OpenedInput(
         values,
         "data frame",
+        kept=tuple(map(ArrayColumn, selection.keep, kept)),
         weights=weights,
         ids=ids,
         feature_names=chosen if all(isinstance(name, str) for name in chosen) else None,

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
+from functools import cached_property
+from numbers import Integral, Real
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.files.shards import ShardSource
-from daskkm.inputs.arrays import is_dask, is_on_device, open_array, open_frame, per_row_array
+from daskkm.inputs.arrays import SlicedSource, open_array, open_frame, per_row_array, slice_features
 from daskkm.inputs.cube.xarray_objects import flatten_like, open_xarray, shape_like
 from daskkm.inputs.grid import GridSource, total_absent
 from daskkm.inputs.hdf5 import open_h5py
-from daskkm.inputs.opened import Absent, OpenedInput, Selection, is_instance, listed
+from daskkm.inputs.opened import Absent, OpenedInput, Selection, is_dask, is_instance, is_on_device, listed
 from daskkm.inputs.paths import open_path, path_exists
 from daskkm.inputs.zarr.opening import open_zarr
+
+if TYPE_CHECKING:
+    from daskkm.inputs.row_columns import RowColumns
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +49,14 @@ class Dataset(OpenedInput):
             return is_on_device(self.values._meta)
         return bool(getattr(self.values, "on_device", False))
 
+    @cached_property
+    def row_columns(self) -> RowColumns:
+        """The ids and the kept columns. For a Dask input of unknown length, this counts its rows."""
+        from daskkm.inputs.row_columns import ArrayColumn, RowColumns
+
+        is_reader = self.ids is None or hasattr(self.ids, "read_table")
+        return RowColumns(self.ids if is_reader else ArrayColumn("id", self.ids), self.kept)
+
     def with_weights(self, weights: Any) -> Dataset:
         """The same rows with other weights: an array, a path or one number. None changes nothing."""
         return self if weights is None else self._with("weights", weights, None)
@@ -62,7 +74,8 @@ class Dataset(OpenedInput):
         if self.cube is not None and len(self.cube.dims) > 1:
             places = zip(self.cube.dims, np.unravel_index(row, self.cube.shape), strict=True)
             return ", ".join(f"{dim} {index}" for dim, index in places)
-        return self.values.locate(row) if isinstance(self.values, ShardSource) else None
+        values = _unsliced(self.values)
+        return values.locate(row) if isinstance(values, ShardSource) else None
 
     def close(self) -> None:
         """Give up open files and buffers. The dataset stays usable."""
@@ -70,9 +83,8 @@ class Dataset(OpenedInput):
             source.close()
 
     def _sources(self) -> list[Any]:
-        return [
-            part for part in (self.values, self.weights, self.ids) if part is not None and not is_dask(part)
-        ]
+        parts = (_unsliced(self.values), self.weights, self.ids, *self.kept)
+        return [part for part in parts if part is not None and not is_dask(part)]
 
     def _with(self, role: str, data: Any, storage_options: Mapping[str, Any] | None) -> Dataset:
         n_rows, locations = self.values.shape[0], self.locations
@@ -104,16 +116,22 @@ class Dataset(OpenedInput):
         return replace(self, locations=locations, **{role: column})
 
 
+def _unsliced(values: Any) -> Any:
+    return values.whole if isinstance(values, SlicedSource) else values
+
+
 def open_data(
     data: Any,
     *,
     array: str | None = None,
-    columns: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | slice | None = None,
     feature_dim: str | None = None,
     variables: str | Sequence[str] | None = None,
     weights: Any = None,
     ids: Any = None,
+    keep: str | Sequence[str] | None = None,
     nodata: float | None = None,
+    decode: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open an input for ``KMeans``, reading only its metadata.
@@ -124,16 +142,22 @@ def open_data(
         Zarr, .npy, Parquet or HDF5, or a NumPy, CuPy, Dask, Zarr, h5py, pandas or xarray object.
     array : str, optional
         The array to take from a Zarr group, an HDF5 file or an xarray Dataset.
-    columns : str or list of str, optional
-        The list column, or the numeric columns, to take from Parquet or a data frame.
+    columns : str, list of str or slice, optional
+        The vector column, or the numeric columns, to take from Parquet or a data frame. A slice takes
+        features of any input by position.
     feature_dim : str, optional
         The dimension of a cube that holds the features. By default band, channel or feature.
     variables : list of str, optional
         Arrays over the same dimensions, each of which is a feature.
     weights, ids : name, path or array, optional
         One value for each row. A column or array called ``id`` or ``ids`` is the default for ``ids``.
+    keep : str or list of str, optional
+        Columns or arrays of the input, of any type, to carry into per-row output.
     nodata : float, optional
         A stored value that means "missing", beside any that the input declares.
+    decode : bool, optional
+        Whether to apply an array's scale, offset and no-data attributes. By default they apply, but a float
+        DataArray that may have been decoded already is refused.
     storage_options : dict, optional
         Passed to fsspec for a URL: credentials and endpoint, for example.
 
@@ -143,9 +167,15 @@ def open_data(
     """
     if nodata is not None and not isinstance(nodata, Real):
         raise InputError(f"nodata must be a number, not {nodata!r}")
+    if decode not in (None, True, False):
+        raise InputError(f"decode must be True, False or None, not {decode!r}")
+    column_slice = _checked_slice(columns) if isinstance(columns, slice) else None
     selection = Selection(
         array=array,
-        columns=_names(columns, "columns"),
+        columns=None if isinstance(columns, slice) else _names(columns, "columns"),
+        column_slice=column_slice,
+        keep=() if keep is None or not len(keep) else _names(keep, "keep") or (),
+        decode=decode,
         feature_dim=feature_dim,
         variables=_names(variables, "variables"),
         weights=weights if isinstance(weights, str) else None,
@@ -154,18 +184,29 @@ def open_data(
     )
     if isinstance(data, Dataset):
         selection.allow("an opened dataset")
-        if nodata is not None:
-            raise InputError("'nodata' does not apply to an opened dataset")
+        for option, value in {"columns": columns, "keep": keep, "nodata": nodata, "decode": decode}.items():
+            if value is not None:
+                raise InputError(f"'{option}' does not apply to an opened dataset")
         dataset, selection = data, Selection()
     else:
-        dataset = Dataset(
-            **vars(_open_stored(data, selection, storage_options) or _open_held(data, selection))
-        )
+        opened = _open_stored(data, selection, storage_options) or _open_held(data, selection)
+        if selection.keep and not opened.kept:
+            raise InputError(f"'keep' does not apply to {opened.description}, which has no other columns")
+        if column_slice is not None and not opened.is_sliced:
+            opened = slice_features(opened, column_slice)
+        dataset = Dataset(**vars(opened))
     for role, given in (("weights", weights), ("ids", ids)):
         found_by_name = getattr(selection, role) is not None and getattr(dataset, role) is not None
         if given is not None and not found_by_name:
             dataset = dataset._with(role, given, storage_options)
     return dataset
+
+
+def _checked_slice(columns: slice) -> slice:
+    parts = (columns.start, columns.stop, columns.step)
+    if not all(isinstance(part, Integral | None) for part in parts) or columns.step == 0:
+        raise InputError(f"a slice of columns takes positions, such as slice(30), not {columns}")
+    return columns
 
 
 def _names(names: str | Sequence[str] | None, option: str) -> tuple[str, ...] | None:

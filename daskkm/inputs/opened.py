@@ -6,12 +6,15 @@ import importlib
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 ID_NAMES = ("id", "ids")
 _MOST_NAMES_LISTED = 30
@@ -27,7 +30,10 @@ class Selection:
     variables: tuple[str, ...] | None = None
     weights: str | None = None  # a reader that has nothing of this name leaves it to be tried as a path
     ids: str | None = None
+    keep: tuple[str, ...] = ()
+    column_slice: slice | None = None  # open_data applies it, unless the reader says ``is_sliced``
     nodata: float | None = None
+    decode: bool | None = None  # whether attributes such as scale_factor apply; None is the default rule
     per_row: str | None = None  # "weights" or "ids", if the input is one of those for each row of another
 
     def allow(self, subject: str, *options: str) -> None:
@@ -36,6 +42,18 @@ class Selection:
             if getattr(self, option) is not None and option not in options:
                 hint = f"; it takes {listed(options)}" if options else ""
                 raise InputError(f"'{option}' does not apply to {subject}{hint}")
+
+
+class ColumnReader(Protocol):
+    """Picklable columns of any type, read by row range from several threads."""
+
+    schema: pa.Schema
+
+    def read_table(self, start: int, stop: int) -> pa.Table: ...
+
+    def fingerprint(self) -> str: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +79,8 @@ class OpenedInput:
     cube: Cube | None = None
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
     names: tuple[str, ...] = ()  # the input's columns or arrays
+    kept: tuple[ColumnReader, ...] = ()  # the columns of ``Selection.keep``, in its order
+    is_sliced: bool = False  # whether the reader has applied ``Selection.column_slice``
 
 
 class Absent(NamedTuple):
@@ -74,6 +94,14 @@ def is_instance(value: object, module: str, *classes: str) -> bool:
     """``isinstance`` without the import: nobody holds an instance from a library that is not loaded."""
     loaded = sys.modules.get(module)
     return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
+
+
+def is_dask(value: object) -> bool:
+    return is_instance(value, "dask.array", "Array")
+
+
+def is_on_device(value: object) -> bool:
+    return hasattr(value, "__cuda_array_interface__")
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
@@ -109,13 +137,15 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 
 def row_dtype(dtype: np.dtype, subject: str, text: bool = False) -> np.dtype:
-    """The type in which stored values are handed out. With ``text``, strings become objects."""
+    """The type in which stored values are handed out. With ``text``, times and strings pass too."""
     if _is_ml_type(dtype):
         return np.dtype(np.float32)
     if is_numeric(dtype):
         return np.dtype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("=").str)
     if text and dtype.kind in "OSTU":
         return np.dtype(object)
+    if text and dtype.kind in "Mm":
+        return dtype.newbyteorder("=")
     if dtype.kind == "c":
         raise InputError(f"Complex data not supported: {subject} holds {dtype}")
     raise InputError(f"{subject} holds {dtype}, but k-means needs integers or float16, float32 or float64")

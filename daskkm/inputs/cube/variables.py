@@ -17,6 +17,7 @@ from daskkm.inputs.grid import GridSource, Layer
 from daskkm.inputs.nodata import Decoding, share_nodata
 from daskkm.inputs.opened import (
     ID_NAMES,
+    ColumnReader,
     Cube,
     OpenedInput,
     Selection,
@@ -72,7 +73,7 @@ class Variables:
         choices = [
             name
             for name, variable in self._arrays.items()
-            if name not in (*self._coordinates, selection.weights, selection.ids)
+            if name not in (*self._coordinates, selection.weights, selection.ids, *selection.keep)
             and (selection.per_row or (len(variable.shape) >= 2 and is_numeric(variable.dtype)))
         ]
         if len(choices) > 1 and not selection.per_row:
@@ -108,7 +109,12 @@ class Variables:
         for name, variable in zip(names, chosen, strict=True):
             row_dtype(variable.dtype, self._label(name))
         decodings, nodata = share_nodata(
-            [Decoding.declared(variable.attrs, variable.dtype, selection.nodata) for variable in chosen]
+            [
+                Decoding.declared(
+                    {} if selection.decode is False else each.attrs, each.dtype, selection.nodata
+                )
+                for each in chosen
+            ]
         )
         has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
         is_cube = as_cube or len(dims) > 1 or has_coordinate
@@ -122,6 +128,7 @@ class Variables:
             feature_names=tuple(names)
             if feature_dim is None
             else self._band_names(names, feature_dim, width),
+            kept=self._kept(selection.keep, dims, shape),
             nodata=nodata,
             cube=Cube(dims, shape) if is_cube else None,
             names=tuple(name for name in self._arrays if name),
@@ -139,6 +146,14 @@ class Variables:
             if fits and name.startswith(folder + slash) and (variable.dims or not variable.shape):
                 found[leaf] = variable
         return found
+
+    def _kept(self, names: Sequence[str], dims: Sequence[str], shape: Shape) -> tuple[ColumnReader, ...]:
+        if not names:
+            return ()
+        from daskkm.inputs.row_columns import ArrayColumn
+
+        check_known(names, [name for name in self._arrays if name], "array", self._subject)
+        return tuple(ArrayColumn(name, self._per_row(name, dims, shape, text=True)) for name in names)
 
     def _label(self, name: str) -> str:
         return f"{self._subject} ({name!r})" if name else self._subject

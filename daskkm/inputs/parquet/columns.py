@@ -23,6 +23,7 @@ class Column:
     """A column, or a field of a struct column."""
 
     path: tuple[str, ...]
+    type: Any
     type_name: str
     dtype: np.dtype | None  # None if it holds neither numbers nor text
     is_list: bool
@@ -100,6 +101,7 @@ def _describe(path: tuple[str, ...], declared: Any, chunks_of: Callable[..., lis
     )
     return Column(
         path,
+        declared,
         str(declared),
         _numpy_type(kind.value_type if is_list else kind),
         is_list,

@@ -17,7 +17,7 @@ from daskkm.files.shards import FileSet, ShardSource
 from daskkm.inputs.nodata import as_stored
 from daskkm.inputs.opened import ID_NAMES, OpenedInput, Selection, check_known, check_table_shape, listed
 from daskkm.inputs.parquet.columns import Column, Footer, read_footer, to_numpy
-from daskkm.inputs.parquet.cursor import Cursor, CursorPool, open_parquet_file
+from daskkm.inputs.parquet.cursor import Cursor, CursorPool, arrow, open_parquet_file
 
 _BATCH_VALUES = 2**18
 _BYTES_PER_BATCH_VALUE = 48  # the value, its two levels and their growth, the last batch and a conversion
@@ -97,6 +97,46 @@ class ParquetSource(ShardSource):
         self._cursors.close()
 
 
+class ParquetColumns:
+    """A ``ColumnReader`` over one or more Parquet files."""
+
+    def __init__(self, files: FileSet, footers: Sequence[Footer], names: Sequence[str]) -> None:
+        self._files, self._names, self._cursors = files, list(names), CursorPool()
+        self._offsets = np.cumsum([0, *(footer.n_rows for footer in footers)])
+        first = _first_filled(footers)
+        check_known(names, list(first.columns), "column", str(files))
+        self.schema = arrow().schema([(name, first.columns[name].type) for name in names])
+
+    def read_table(self, start: int, stop: int) -> Any:
+        pieces = []
+        while start < stop:
+            index = int(np.searchsorted(self._offsets, start, side="right")) - 1
+            file, first, end = (
+                self._files[index],
+                int(self._offsets[index]),
+                min(stop, int(self._offsets[index + 1])),
+            )
+
+            def create(file: Location = file, size: int = int(self._files.sizes[index])) -> Cursor:
+                return Cursor(open_parquet_file(file, size, 2**20), self._names, 1024)
+
+            with (
+                blaming(file),
+                decoding(),
+                self._cursors.borrow(index, start - first, end - first, create) as cursor,
+            ):
+                for _, batch in cursor.batches(start - first, end - first):
+                    pieces.append(arrow().table(batch).flatten().select(self._names).cast(self.schema))
+            start = end
+        return arrow().concat_tables(pieces)
+
+    def fingerprint(self) -> str:
+        return digest(self._files.fingerprint(), self._names)
+
+    def close(self) -> None:
+        self._cursors.close()
+
+
 def _first_filled(footers: Sequence[Footer]) -> Footer:
     """An empty shard often has no columns, or columns of no type."""
     return next((footer for footer in footers if footer.n_rows), footers[0])
@@ -109,7 +149,7 @@ def _choose_features(footer: Footer, selection: Selection, ids: str | None, subj
     others = {
         name: column
         for name, column in footer.columns.items()
-        if name not in (selection.weights, ids, *footer.pandas_index)
+        if name not in (selection.weights, ids, *footer.pandas_index, *selection.keep)
     }
     usable = [name for name, column in others.items() if column.is_numeric or selection.per_row]
     lists = [name for name in usable if others[name].is_list]
@@ -175,6 +215,7 @@ def open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
         str(files),
         weights=weights,
         ids=id_source,
+        kept=(ParquetColumns(files, footers, selection.keep),) if selection.keep else (),
         feature_names=None if any(first.columns[name].is_list for name in names) else tuple(names),
         nodata=as_stored(selection.nodata, values.dtype),
         locations=files.locations,

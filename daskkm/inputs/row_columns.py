@@ -1,0 +1,119 @@
+"""The ids and kept columns that go beside the labels, as Arrow tables."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from daskkm.files.digests import digest
+from daskkm.inputs.opened import ColumnReader, is_dask, is_on_device
+
+if TYPE_CHECKING:
+    import dask.array as da
+
+    from daskkm.protocols import Source
+
+_OUR_NAMES = ("id", "label", "distance")
+
+
+class RowColumns:
+    """``id``, which is the row number if there are no ids, and then the kept columns.
+
+    It pickles, and any thread of any worker may read it.
+    """
+
+    def __init__(
+        self, ids: ColumnReader | None, kept: Sequence[ColumnReader], ours: Sequence[str] = _OUR_NAMES
+    ) -> None:
+        self._ids, self._kept, self._ours = ids, tuple(kept), tuple(ours)
+        self.has_ids = ids is not None
+        fields = [field for reader in kept for field in reader.schema]
+        names = [field.name for field in fields]
+        for position, name in enumerate(names):
+            if name in ours:
+                while name in (*ours, *names):
+                    name += "_input"
+                names[position] = name
+        types = [pa.int64() if ids is None else ids.schema.types[0], *(field.type for field in fields)]
+        self.schema = pa.schema(zip(["id", *names], types, strict=True))
+
+    def avoiding(self, *names: str) -> RowColumns:
+        """The same columns, for an output that has these names of its own too."""
+        return RowColumns(self._ids, self._kept, (*self._ours, *names))
+
+    def without_kept(self) -> RowColumns:
+        return RowColumns(self._ids, ())
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        if start == stop:
+            return self.schema.empty_table()
+        columns = [column for reader in self._readers() for column in reader.read_table(start, stop).columns]
+        numbers = [] if self.has_ids else [pa.array(np.arange(start, stop, dtype=np.int64))]
+        return pa.Table.from_arrays(numbers + columns, schema=self.schema)
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> pa.Table:
+        """Some rows, in the order given. They are read forwards, and rows that lie close together at once."""
+        wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted // 4096)) + 1) if len(wanted) else []
+        pieces = [self.read(int(run[0]), int(run[-1]) + 1).take(run - run[0]) for run in runs]
+        return pa.concat_tables([self.schema.empty_table(), *pieces]).take(order)
+
+    def fingerprint(self) -> str:
+        """Raises ``StoreError`` if a stored column has changed since it was opened."""
+        return digest([reader.fingerprint() for reader in self._readers()], self.schema.names)
+
+    def close(self) -> None:
+        for reader in self._readers():
+            reader.close()
+
+    def _readers(self) -> tuple[ColumnReader, ...]:
+        return self._kept if self._ids is None else (self._ids, *self._kept)
+
+
+class ArrayColumn:
+    """A ``ColumnReader`` over a one-column ``Source`` or a 1-D Dask array."""
+
+    def __init__(self, name: str, column: Source | da.Array) -> None:
+        self._column: Any = column
+        if is_dask(column) and np.isnan(column.shape[0]):
+            self._column = self._column.copy().compute_chunk_sizes()  # it works in place
+        with closing(self):
+            # Only a value can tell whether objects are text or bytes.
+            sample = self._values(0, 1) if column.dtype == object else np.empty(0, column.dtype)
+        kind = pa.array(sample, from_pandas=True).type
+        self.schema = pa.schema([(name, pa.string() if pa.types.is_null(kind) else kind)])
+
+    def _values(self, start: int, stop: int) -> np.ndarray:
+        if is_dask(self._column):
+            (values,) = compute_here(self._column[start:stop])
+        else:
+            values = self._column.read(start, stop)[:, 0]
+        return values.get() if is_on_device(values) else values
+
+    def read_table(self, start: int, stop: int) -> pa.Table:
+        values = self._values(start, stop)
+        return pa.table(
+            [pa.array(values, self.schema.types[0], from_pandas=values.dtype == object)], self.schema
+        )
+
+    def fingerprint(self) -> str:
+        return self._column.name if is_dask(self._column) else self._column.fingerprint()
+
+    def close(self) -> None:
+        if not is_dask(self._column):
+            self._column.close()
+
+
+def compute_here(*collections: Any) -> tuple[Any, ...]:
+    """Compute a few chunks in this thread, unless they are made from data that lies on the cluster."""
+    import dask
+
+    distributed = sys.modules.get("distributed")
+    if distributed and distributed.futures_of(collections):
+        return distributed.get_client().compute(collections, sync=True)
+    return dask.compute(*collections, scheduler="synchronous")
