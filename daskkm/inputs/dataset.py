@@ -133,6 +133,7 @@ def open_data(
     nodata: float | None = None,
     decode: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    _fitted_names: Sequence[str] | None = None,
 ) -> Dataset:
     """Open an input for ``KMeans``, reading only its metadata.
 
@@ -176,6 +177,7 @@ def open_data(
         column_slice=column_slice,
         keep=() if keep is None or not len(keep) else _names(keep, "keep") or (),
         decode=decode,
+        fitted_names=None if _fitted_names is None else tuple(_fitted_names),
         feature_dim=feature_dim,
         variables=_names(variables, "variables"),
         weights=weights if isinstance(weights, str) else None,

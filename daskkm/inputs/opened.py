@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from daskkm.errors import InputError
+from daskkm.errors import InputError, StoreError
 from daskkm.files.locations import Location
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ class Selection:
     column_slice: slice | None = None  # open_data applies it, unless the reader says ``is_sliced``
     nodata: float | None = None
     decode: bool | None = None  # whether attributes such as scale_factor apply; None is the default rule
+    fitted_names: tuple[str, ...] | None = (
+        None  # a model's features: the default among stored columns or arrays
+    )
     per_row: str | None = None  # "weights" or "ids", if the input is one of those for each row of another
 
     def allow(self, subject: str, *options: str) -> None:
@@ -75,6 +79,8 @@ class OpenedInput:
     weights: Any = None  # a one-column Source, or a 1-D Dask array
     ids: Any = None
     feature_names: tuple[str, ...] | None = None
+    # Labels that may differ from the fit's but must not change places, by kind: one for each feature.
+    feature_coords: dict[str, list[str]] | None = None
     nodata: float | None = None
     cube: Cube | None = None
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
@@ -149,6 +155,37 @@ def row_dtype(dtype: np.dtype, subject: str, text: bool = False) -> np.dtype:
     if dtype.kind == "c":
         raise InputError(f"Complex data not supported: {subject} holds {dtype}")
     raise InputError(f"{subject} holds {dtype}, but k-means needs integers or float16, float32 or float64")
+
+
+def cast_exactly(values: np.ndarray, dtype: np.dtype, subject: str) -> np.ndarray:
+    """Lazy data is only declared to be of some type, and a plain cast would turn NaN into an integer."""
+    if np.can_cast(values.dtype, dtype):
+        return values.astype(dtype, order="C", copy=False)
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
+        cast = values.astype(dtype, order="C")
+        if ((cast == values) | ((cast != cast) & (values != values))).all():
+            return cast
+    raise StoreError(
+        f"{subject} holds {values.dtype} values that its declared type, {dtype}, cannot hold; "
+        "declare or convert it with astype"
+    )
+
+
+def check_feature_order(
+    fitted: Mapping[str, list[str]] | None, found: Mapping[str, list[str]] | None
+) -> None:
+    """Refuse ``feature_coords`` in which one of the fit's stands at another position."""
+    for kind, labels in (found or {}).items():
+        expected = (fitted or {}).get(kind, [])
+        known = set(expected)
+        if kind == "column" and known != set(labels):
+            continue  # a frame's numbered columns shift when one is dropped
+        for position, (label, wanted) in enumerate(zip(labels, expected, strict=False)):
+            if label != wanted and label in known:
+                raise InputError(
+                    f"the features must be in the order of the fit: feature {position} has the {kind} "
+                    f"{label}, which was that of feature {expected.index(label)}"
+                )
 
 
 def check_table_shape(shape: tuple[int, ...], subject: str) -> None:
