@@ -56,6 +56,11 @@ class Model:
         """The start that was used, which ``init="auto"`` does not say."""
         return self.parameters.get("init_method", self.parameters.get("init"))
 
+    @property
+    def known_weights(self) -> np.ndarray:
+        """The clusters' weights, or their sizes if the model was saved without."""
+        return self.sizes.astype(np.float64) if self.weights is None else self.weights
+
     def in_input_units(self, centers: np.ndarray) -> np.ndarray:
         return centers if self.offset is None else centers * self.scale + self.offset
 

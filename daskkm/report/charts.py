@@ -6,6 +6,7 @@ import base64
 import math
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,7 +16,7 @@ WIDTH, HEIGHT = 520, 280
 LEFT, RIGHT, TOP, BOTTOM = 62, 508, 12, 240
 SCATTER_HEIGHT = 330
 MAX_BARS = 150
-MAX_MARKED_CENTERS = 300
+MAX_NUMBERED_BARS = 16
 
 PALETTE = np.array(
     [
@@ -43,12 +44,18 @@ class Axis:
         share = (np.asarray(values, np.float64) - self.low) / (self.high - self.low)
         return np.round(self.first + share * (self.last - self.first), 1)
 
+    def _step(self, most_gaps: int) -> float:
+        rough = max((self.high - self.low) / most_gaps, 1 if self.whole else 0)
+        power = 10.0 ** math.floor(math.log10(rough))
+        return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+
+    def tick_values(self, most_gaps: int) -> np.ndarray:
+        step = self._step(most_gaps)
+        return np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1) * step
+
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        rough = max((self.high - self.low) / 6, 1 if self.whole else 0)
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-        values = np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1) * step
+        step, values = self._step(6), self.tick_values(6)
         # Enough digits to tell neighbouring ticks apart.
         digits = math.floor(math.log10(max(abs(self.low), abs(self.high), step) / step)) + 2
         return [(float(self(value)), short_number(value, digits)) for value in values]
@@ -74,15 +81,17 @@ class Chart:
     marks: list[tuple]
 
 
-def line_chart(values: list[float]) -> Chart | None:
-    """Marks are (x, y), for steps counted from 1."""
-    heights = np.array(values, np.float64)
-    steps = np.flatnonzero(np.isfinite(heights))
-    if not len(steps):
+def line_chart(values: Sequence[float], positions: Sequence[float] | None = None) -> Chart | None:
+    """Marks are (x, y). Without positions, the values are steps counted from 1."""
+    ys = np.array(values, np.float64)
+    xs = np.arange(1.0, len(ys) + 1) if positions is None else np.array(positions, np.float64)
+    xs, ys = xs[np.isfinite(ys)], ys[np.isfinite(ys)]
+    if not len(ys):
         return None
-    x = Axis(0.5, len(heights) + 0.5, LEFT, RIGHT, whole=True)
-    y = Axis(*_padded(heights[steps]), BOTTOM, TOP)
-    return Chart(x, y, list(zip(x(steps + 1).tolist(), y(heights[steps]).tolist(), strict=True)))
+    whole = bool((xs % 1 == 0).all())
+    x = Axis(*((xs.min() - 0.5, xs.max() + 0.5) if whole else _padded(xs)), LEFT, RIGHT, whole)
+    y = Axis(*_padded(ys), BOTTOM, TOP)
+    return Chart(x, y, list(zip(x(xs).tolist(), y(ys).tolist(), strict=True)))
 
 
 def size_chart(sizes: np.ndarray, colors: list[str]) -> Chart:
@@ -112,33 +121,6 @@ def numbered_ticks(sizes: Chart, clusters: list[int]) -> list[tuple[float, str]]
     return [(float(sizes.x(rank)), str(cluster)) for rank, cluster in enumerate(clusters, 1)]
 
 
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """The first three principal axes of a sample. Axes that it lacks are zero."""
-
-    mean: np.ndarray
-    axes: np.ndarray  # (3, n_features)
-    explained: float  # share of the variance along the first two
-
-    @classmethod
-    def of(cls, rows: np.ndarray) -> Projection:
-        mean = rows.mean(axis=0, dtype=np.float64)
-        centered = rows - mean
-        axes = np.zeros((3, rows.shape[1]))
-        largest = np.abs(centered).max()
-        if largest == 0:
-            return cls(mean, axes, 1.0)
-        centered /= largest  # so that squares neither overflow nor vanish
-        _, singular, found = np.linalg.svd(centered, full_matrices=False)
-        axes[: len(found)] = found[:3] / largest
-        return cls(mean, axes, float((singular[:2] ** 2).sum() / (singular**2).sum()))
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        # In slices, because float64 copies of all centres can be large.
-        pieces = np.array_split(rows, math.ceil(rows.size / 2**21))
-        return np.concatenate([(piece - self.mean) @ self.axes.T for piece in pieces])
-
-
 def cluster_colors(projected_centers: np.ndarray) -> np.ndarray:
     """RGB bytes: a palette while it lasts, then similar colours for similar centres."""
     if len(projected_centers) <= len(PALETTE):
@@ -152,16 +134,15 @@ def cluster_colors(projected_centers: np.ndarray) -> np.ndarray:
 def scatter_chart(
     points: np.ndarray, labels: np.ndarray, centers: np.ndarray, colors: list[str]
 ) -> tuple[Chart, list[tuple]]:
-    """Marks are (x, y, colour). Also returns (x, y, cluster) of the centres, if they are few."""
-    shown = range(len(centers) if len(centers) <= MAX_MARKED_CENTERS else 0)
-    drawn = np.concatenate([points, centers[: len(shown)]])
+    """Marks are (x, y, colour). Also returns (x, y) of the centres."""
+    drawn = np.concatenate([points, centers])
     (left, right), (bottom, top) = _padded(drawn[:, 0]), _padded(drawn[:, 1])
     scale = min(WIDTH / (right - left), SCATTER_HEIGHT / (top - bottom))  # one for both, to keep shapes
     width, height = scale * (right - left), scale * (top - bottom)
     x = Axis(left, right, (WIDTH - width) / 2, (WIDTH + width) / 2)
     y = Axis(bottom, top, (SCATTER_HEIGHT + height) / 2, (SCATTER_HEIGHT - height) / 2)
     marks = zip(x(points[:, 0]).tolist(), y(points[:, 1]).tolist(), (colors[i] for i in labels), strict=True)
-    return Chart(x, y, list(marks)), [(float(x(centers[i, 0])), float(y(centers[i, 1])), i) for i in shown]
+    return Chart(x, y, list(marks)), [(float(x(center[0])), float(y(center[1]))) for center in centers]
 
 
 def label_image(labels: np.ndarray, colors: np.ndarray) -> str:

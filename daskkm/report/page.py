@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from daskkm.outputs.model import Model
 from daskkm.report import charts
+from daskkm.report.projection import Projection
 from daskkm.report.sample import MapGrid, ReportSample
 
 LISTED_CLUSTERS = 12
@@ -32,7 +33,7 @@ def render_report(
 ) -> str:
     """The page for a run whose ``run.json`` is ``record``. Its size is bounded whatever the rows and k."""
     centers = model.centers
-    projection = charts.Projection.of(sample.rows if len(sample.rows) else centers[:1])
+    projection = Projection.of(sample.rows if len(sample.rows) else centers[:1])
     projected_centers = projection(centers)
     are_colors = grid and centers.shape[1] == 3 and record["input"]["dtype"] == "uint8"
     if are_colors and model.metric == "euclidean" and not model.standardize:
@@ -44,9 +45,10 @@ def render_report(
     scatter = None
     marked_centers: list[tuple] = []
     if len(sample.rows):
-        scatter, marked_centers = charts.scatter_chart(
-            projection(sample.rows), sample.labels, projected_centers, colors
+        scatter, places = charts.scatter_chart(
+            projection(sample.rows), sample.labels, projected_centers[:300], colors
         )
+        marked_centers = [(x, y, label) for label, (x, y) in enumerate(places)]
     label_map = None
     if grid:
         down, across = grid.axes

@@ -2,48 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.protocols import Backend, Rows
+from daskkm.inputs.dataset import Dataset
+from daskkm.protocols import Array, Backend, Rows
+from daskkm.protocols.rows import row_bytes_of, stack_rows
+from daskkm.report.maps import MapGrid, grid_of
 
 MAX_ROWS = 4000
 MAX_VALUES = 2**21  # wide rows are sampled more thinly
-MAP_SIDE = 720  # pixels
-
-
-@dataclass(frozen=True)
-class MapGrid:
-    """Every ``step``-th pixel along a cube's two longest dimensions, at the first index of the others."""
-
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-
-    @property
-    def axes(self) -> tuple[int, int]:
-        down, across = sorted(np.argsort(self.shape, kind="stable")[-2:].tolist())
-        return down, across
-
-    @property
-    def step(self) -> int:
-        return math.ceil(max(self.shape) / MAP_SIDE)
-
-    def offsets(self, axis: int) -> np.ndarray:
-        return np.arange(0, self.shape[axis], self.step, dtype=np.int64) * math.prod(self.shape[axis + 1 :])
-
-    def positions(self, start: int, stop: int) -> np.ndarray:
-        """The grid's rows from ``start`` up to ``stop``, in order."""
-        lines, columns = map(self.offsets, self.axes)
-        lines = lines[(lines < stop) & (lines + columns[-1] >= start)]
-        positions = (lines[:, None] + columns).ravel()
-        return positions[(positions >= start) & (positions < stop)]
 
 
 @dataclass(frozen=True, eq=False)
 class ReportSample:
-    rows: np.ndarray  # prepared as the centres are; none is omitted
+    rows: Array  # dense or sparse, prepared as the centres are; none is omitted
     labels: np.ndarray
     map_labels: np.ndarray  # flat, in the grid's order
 
@@ -54,6 +28,12 @@ class Sampler:
 
     positions: np.ndarray
     grid: MapGrid | None
+
+    @classmethod
+    def for_dataset(cls, dataset: Dataset, shape: tuple[int, int]) -> Sampler:
+        """``shape`` is the engine's, since a Dask array may not know its own."""
+        values_per_row = max(1, row_bytes_of(dataset.values) // dataset.values.dtype.itemsize)
+        return cls.for_table((shape[0], values_per_row), grid_of(dataset.cube))
 
     @classmethod
     def for_table(cls, shape: tuple[int, int], grid: MapGrid | None) -> Sampler:
@@ -75,7 +55,7 @@ class Sampler:
 def join_samples(parts: list[ReportSample], n_features: int) -> ReportSample:
     no_labels = np.empty(0, np.int32)
     return ReportSample(
-        np.concatenate([np.empty((0, n_features)), *(part.rows for part in parts)]),
+        stack_rows([np.empty((0, n_features)), *(part.rows for part in parts)]),
         np.concatenate([no_labels, *(part.labels for part in parts)]),
         np.concatenate([no_labels, *(part.map_labels for part in parts)]),
     )
