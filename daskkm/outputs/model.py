@@ -34,6 +34,7 @@ class Model:
     weights: np.ndarray | None = None
     inertias: np.ndarray | None = None
     lengths: np.ndarray | None = None  # for cosine, of each cluster's weighted sum of unit rows
+    feature_coords: dict[str, list[str]] | None = None  # see OpenedInput
 
     @property
     def n_iter(self) -> int:
@@ -88,6 +89,8 @@ def model_bytes(model: Model) -> bytes:
         "feature_names": model.feature_names,
         "history": model.history,
     }
+    if model.feature_coords:
+        metadata["feature_coords"] = model.feature_coords
     return pack("model", FORMAT_VERSION, metadata, arrays)
 
 
@@ -106,7 +109,7 @@ def read_model(path: PathLike) -> Model:
         raise InputError(f"there is no model file at {location}") from None
     metadata, arrays = unpack("model", FORMAT_VERSION, content, str(location))
     try:
-        names = metadata["feature_names"]
+        names, coords = metadata["feature_names"], dict(metadata.get("feature_coords", {}))
         model = Model(
             centers=np.ascontiguousarray(arrays["centers"]),
             sizes=arrays["sizes"],
@@ -115,6 +118,7 @@ def read_model(path: PathLike) -> Model:
             history=list(metadata["history"]),
             parameters=dict(metadata["parameters"]),
             feature_names=None if names is None else tuple(names),
+            feature_coords={kind: list(map(str, each)) for kind, each in coords.items()} or None,
             **{name: arrays.get(name) for name in _OPTIONAL_ARRAYS},
         )
         _verify(model)
