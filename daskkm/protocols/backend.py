@@ -37,7 +37,10 @@ class Device(Protocol):
         """Zero unless ``on_device``."""
 
     def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
-        """The most that one call takes beside the block, the partials and memos."""
+        """The most that one call takes beside the block, the centres, the partials and memos."""
+
+    def centers_bytes(self, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
+        """The most that ``load_centers`` holds. All threads of a worker share it."""
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Host memory that ``upload`` is fastest from."""
@@ -60,10 +63,17 @@ class Device(Protocol):
 class Labeller(Protocol):
     """Exact labels and distances."""
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Any:
-        """Lay float32 or float64 centres out for rows stored as ``dtype``. Threads may share the result."""
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> Any:
+        """Lay float32 or float64 centres out for rows stored as ``dtype``. Threads may share the result.
+
+        ``approximate`` is for a start: a row may then get a near centre in place of the nearest, and
+        ``rank`` need fill only the first label and the first two distances.
+        """
 
     def assign(self, rows: Rows, centers: Any, memo: Memo | None = None) -> Assignment: ...
+
+    def rank(self, rows: Rows, centers: Any, n: int) -> Assignment:
+        """The ``n`` nearest centres of each row, exactly, and in order of index in a tie. ``n`` ≤ k."""
 
     def pairwise(self, rows: Rows, centers: Any) -> Array:
         """(n_rows, n_clusters) distances, not squared, in the rows' ``center_dtype``. NaN if omitted."""
@@ -83,7 +93,8 @@ class Summer(Protocol):
     def merge(self, left: Any, right: Any) -> Any:
         """Add two partials with the bits of ``Totals.__add__``. Either may be ``Totals``. Both are spent."""
 
-    def totals(self, partial: Any) -> Totals: ...
+    def totals(self, partial: Any) -> Totals:
+        """On the host, and dense."""
 
     def update(self, partial: Any, centers: Any, unit_norm: bool) -> Update:
         """Finish a step from the partial, or ``Totals``, of all blocks."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
 
 from daskkm.protocols.rows import Array
+
+_SCATTER_BYTES = 2**17  # adding by index makes a copy, which should stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,19 +33,47 @@ class Totals:
     inertia: float
     n_rechecked: int
     peaks: np.ndarray  # (n_blocks,) float64: per block, the largest squared distance of a row with weight
+    # A block touches few of many clusters. The first three arrays then have entries for these alone.
+    clusters: np.ndarray | None = None
+    n_clusters: int = 0  # given together with clusters
 
-    def __add__(self, other: Totals) -> Totals:
+    def dense(self) -> Totals:
+        """With an entry for every cluster."""
+        if self.clusters is None:
+            return self
+        arrays = []
+        for compact in (self.sums, self.weights, self.counts):
+            arrays.append(np.zeros((self.n_clusters, *compact.shape[1:]), compact.dtype))
+            arrays[-1][self.clusters] = compact
+        sums, weights, counts = arrays
+        return Totals(sums, weights, counts, self.inertia, self.n_rechecked, self.peaks)
+
+    def absorb(self, other: Totals) -> Totals:
+        """``self + other``, in the memory of one of them where that is dense. Both are spent."""
+        target, source = (other, self) if self.clusters is not None else (self, other)
+        target = target.dense()
+        sums, weights, counts = (np.require(each, requirements="W") for each in target._arrays)
+        for total, part in zip((sums, weights, counts), source._arrays, strict=True):
+            if source.clusters is None:
+                total += part
+                continue
+            step = max(1, _SCATTER_BYTES // max(1, part[:1].nbytes))
+            for start in range(0, len(part), step):
+                total[source.clusters[start : start + step]] += part[start : start + step]
+        peaks = np.concatenate([self.peaks, other.peaks])
         return Totals(
-            self.sums + other.sums,
-            self.weights + other.weights,
-            self.counts + other.counts,
-            self.inertia + other.inertia,
-            self.n_rechecked + other.n_rechecked,
-            np.concatenate([self.peaks, other.peaks]),
+            sums, weights, counts, self.inertia + other.inertia, self.n_rechecked + other.n_rechecked, peaks
         )
 
+    def __add__(self, other: Totals) -> Totals:
+        return deepcopy(self.dense()).absorb(other)
+
+    @property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.sums, self.weights, self.counts
+
     def means(self, previous: np.ndarray, unit_norm: bool) -> np.ndarray:
-        """The next centres. A cluster with no weight, or no direction, keeps its previous one."""
+        """The next centres, of dense totals. A cluster with no weight or direction keeps its centre."""
         divisor = np.sqrt(np.einsum("kd,kd->k", self.sums, self.sums)) if unit_norm else self.weights
         centers = previous.copy()
         np.divide(self.sums, divisor[:, None], out=centers, where=divisor[:, None] > 0, casting="same_kind")
@@ -63,7 +94,7 @@ class Update:
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """The exact labels of one block."""
+    """The exact labels of one block. ``rank`` gives each array a second axis, from near to far."""
 
     labels: Array  # (n_rows,) int32, OMITTED for an omitted row
     distances: Array  # (n_rows,) float64, squared, from float64 differences; NaN for an omitted row
