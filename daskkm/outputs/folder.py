@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import uuid
 from collections.abc import Iterable, Mapping
@@ -13,26 +14,39 @@ from daskkm.files.locations import Location, PathLike, remove_temporaries, write
 
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.npz"
+# What a fit or a prediction may have written, where its run.json has no list of ``files``.
 _RESULTS = ("model.npz", "labels.zarr", "labels.parquet", "report.html")
 _STAGING = ".daskkm-staging"
+_SCRATCH = ".daskkm-scratch"
 _REPLACED = ".replaced"
 _CLAIM = ".claim-"
 
 
+class TakenOverError(StoreError):
+    """Another run has begun in this run's output folder. Whatever lies there is now that run's."""
+
+
 class OutputFolder:
-    """Where one run puts its result. Making one checks the place and writes nothing."""
+    """Where one run puts its result. Making one checks the place and writes nothing.
+
+    ``results`` names what the run will write. ``scratch`` is a folder that outlives a failure, as the
+    checkpoint does, for what a resumed run can use.
+    """
 
     def __init__(
         self,
         path: PathLike,
         *,
         inputs: Iterable[PathLike] = (),
+        results: Iterable[str] = (),
         overwrite: bool = False,
         resume: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.location = Location(path, storage_options)
         self.checkpoint = self.location / CHECKPOINT
+        self.scratch = self.location / _SCRATCH
+        self._results = {*_RESULTS, *results}
         self._staging = self.location / _STAGING
         # A folder for each run, so that the workers of an earlier or rival one cannot write into it.
         self._own = self._staging / uuid.uuid4().hex
@@ -66,13 +80,15 @@ class OutputFolder:
         visible = [name for name in names if not name.startswith(".")]
         # Results without their record are ours only if a publication was cut short.
         interrupted = _STAGING in names and (self._staging / RECORD).exists()
-        if RECORD in names or (set(_RESULTS) & set(names) and not (interrupted and self._resume)):
+        if RECORD in names or (self._results & set(names) and not (interrupted and self._resume)):
             raise InputError(f"{self.location} already holds a result; pass --overwrite to replace it")
         if self._resume:
             return
-        if CHECKPOINT in names:
+        if CHECKPOINT in names or _SCRATCH in names:
+            kind = "fit" if CHECKPOINT in names else "run"
             raise InputError(
-                f"{self.location} holds an unfinished fit; pass --resume to go on, or --overwrite to restart"
+                f"{self.location} holds an unfinished {kind}; pass --resume to go on, "
+                "or --overwrite to restart"
             )
         if visible:
             raise InputError(
@@ -82,6 +98,18 @@ class OutputFolder:
     @property
     def is_complete(self) -> bool:
         return (self.location / RECORD).exists()
+
+    def check_writable(self) -> None:
+        """Refuse a place that cannot be written, without disturbing a run that is under way there."""
+        probe = self.location / f".{self._own.name}"
+        try:
+            self.location.make_folder()
+            write_file(probe, b"")
+            probe.remove()
+        except OSError as error:
+            raise self._unusable(error) from None
+        finally:
+            self._remove_if_empty()
 
     def begin(self) -> Location:
         """An empty folder for the results. Any other run's goes, and unless resuming the checkpoint too."""
@@ -97,6 +125,7 @@ class OutputFolder:
             self._own.make_folder()
             if not self._resume:
                 self.checkpoint.remove()
+                self.scratch.remove()
         except OSError as error:
             raise self._unusable(error) from None
         return self._own
@@ -105,21 +134,34 @@ class OutputFolder:
         if not self._overwrite and self.is_complete:
             raise InputError(f"another run has put its result in {self.location}; choose another output")
 
+    def check_claim(self) -> None:
+        """Raise if another run has begun here since this one did."""
+        if not self._claim.exists():
+            raise TakenOverError(f"another run has taken over {self.location}; give each run its own output")
+
+    def _old_results(self) -> set[str]:
+        """What earlier runs wrote here, as opposed to the user's own files."""
+        listed: set[str] = set()
+        for record in (self.location / RECORD, self._staging / RECORD):
+            if record.exists():
+                listed.update(_RESULTS)
+                with suppress(ValueError, KeyError, TypeError):
+                    listed.update(json.loads(record.read_bytes())["files"])
+        return {name for name in self.location.names() if name in listed and not name.startswith(".")}
+
     def publish(self, record: bytes) -> None:
         """Replace the old result by the staged one, with ``record`` as its ``run.json``."""
-        if not self._claim.exists():
-            raise StoreError(f"another run has taken over {self.location}; give each run its own output")
+        self.check_claim()
         self._check_still_unused()
-        staged = self._own.names()
-        had_result = self.is_complete or (self._staging / RECORD).exists()
+        staged = [name for name in self._own.names() if not name.startswith(".")]
+        replaced = self._old_results() | set(staged)
         # All that needs space is written before anything old is touched.
         write_file(self._staging / RECORD, record)
         (self._own / _REPLACED).make_folder()
         (self.location / RECORD).remove()
         self._sync()
-        for name in _RESULTS:
-            if had_result or name in staged:
-                self._discard(name)
+        for name in sorted(replaced):
+            self._discard(name)
             if name in staged:
                 (self._own / name).move(self.location / name)
         self._sync()
@@ -127,6 +169,7 @@ class OutputFolder:
         self._sync()
         self.checkpoint.remove()
         with suppress(OSError):  # the result is whole, whatever stays behind here
+            self.scratch.remove()
             self._staging.remove()
 
     def _discard(self, name: str) -> None:
@@ -152,5 +195,9 @@ class OutputFolder:
                 self._own.remove()
             elif self.is_complete or not (self._staging / RECORD).exists():
                 self._staging.remove()
-            if self.location.is_local and not self._existed:
-                os.rmdir(self.location.path)  # only if empty
+        self._remove_if_empty()
+
+    def _remove_if_empty(self) -> None:
+        if self.location.is_local and not self._existed:
+            with suppress(OSError):
+                os.rmdir(self.location.path)
