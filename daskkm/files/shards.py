@@ -11,7 +11,8 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.files.damage import blaming, changed, decoding
 from daskkm.files.digests import digest
-from daskkm.files.locations import REMOTE_REQUESTS, Entry, Location, for_each
+from daskkm.files.failures import for_each
+from daskkm.files.locations import REMOTE_REQUESTS, Entry, Location
 
 _SHARD_NAME = re.compile(r".\.(?:(npy)|(?:parquet|parq|pq)(?:\.(?:gzip|snappy|zstd|zst|lz4|brotli))?)$", re.I)
 _HIVE_NAME = re.compile(r"(?:^|/)\d+_\d+[^./]*$")
@@ -133,8 +134,17 @@ class ShardSource:
 
     in_memory = False
 
-    def __init__(self, files: FileSet, shapes: Sequence[tuple[int, int]], dtypes: Sequence[np.dtype]) -> None:
+    def __init__(
+        self,
+        files: FileSet,
+        shapes: Sequence[tuple[int, int]],
+        dtypes: Sequence[np.dtype],
+        exact: bool = False,
+    ) -> None:
+        """``exact`` is for ids, which a common type must not round."""
         self._files = files
+        self.is_remote = not files.root.is_local
+        self.files_at_once = REMOTE_REQUESTS if self.is_remote else 1
         self._offsets = np.cumsum([0, *(n_rows for n_rows, _ in shapes)], dtype=np.int64)
         filled = [index for index, (n_rows, _) in enumerate(shapes) if n_rows] or [0]
         width = shapes[filled[0]][1]
@@ -147,6 +157,10 @@ class ShardSource:
                 raise InputError(f"of {files[filled[0]]} and {files[index]}, one holds text and one numbers")
         self.shape = (int(self._offsets[-1]), width)
         self.dtype = np.result_type(*{dtypes[index] for index in filled})
+        if exact and self.dtype.kind == "f" and any(dtypes[index].kind in "iu" for index in filled):
+            examples = {dtypes[index]: index for index in reversed(filled)}
+            found = " and ".join(f"{dtype} in {files[index]}" for dtype, index in examples.items())
+            raise InputError(f"the ids are {found}, and no type holds them all; store them in one type")
 
     def block_edges(self, target_rows: int) -> np.ndarray:
         return even_edges(self.shape[0], target_rows)
@@ -154,10 +168,20 @@ class ShardSource:
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:
             out = np.empty((stop - start, self.shape[1]), self.dtype)
-        for index, low, high in self._spans(start, stop):
+
+        def read_span(span: tuple[int, int, int]) -> None:
+            index, low, high = span
             with blaming(self._files[index]):
                 self._read_shard(index, low - int(self._offsets[index]), out[low - start : high - start])
+
+        for_each(read_span, list(self._spans(start, stop)), self.files_at_once)
         return out
+
+    def most_files_open(self, rows: int) -> int:
+        """How many files one read of so many rows may have open at once."""
+        ends = np.unique(self._offsets)[1:]
+        spanned = np.searchsorted(ends[:-1], ends - 1 + rows) - np.arange(len(ends)) + 1
+        return min(self.files_at_once, int(spanned.max(initial=1)))
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         while start < stop:

@@ -12,12 +12,18 @@ from daskkm.files.shards import FileSet, format_by_name
 from daskkm.inputs.hdf5 import open_hdf5
 from daskkm.inputs.npy import open_npy
 from daskkm.inputs.opened import OpenedInput, Selection, listed
-from daskkm.inputs.parquet.source import open_parquet
 from daskkm.inputs.zarr.opening import is_zarr, open_zarr_path
+
+
+def _open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
+    from daskkm.inputs.parquet.source import open_parquet  # Arrow costs a worker 60 MB
+
+    return open_parquet(files, selection)
+
 
 _READERS: dict[str, Callable[[FileSet, Selection], OpenedInput]] = {
     "npy": open_npy,
-    "parquet": open_parquet,
+    "parquet": _open_parquet,
     "hdf5": open_hdf5,
 }
 _SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"\x89HDF": "hdf5", b"CDF": "netcdf3"}
