@@ -12,8 +12,10 @@ from daskkm.kernels.cuda.compiler import SOURCE_FOLDER
 from tests.emulator.arrays import Allocation, DeviceArray
 from tests.emulator.build import kernel_library
 from tests.emulator.launch import CompiledKernel
+from tests.emulator.pool import PoolModel
 
 MAX_SHARED_BYTES = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+MAX_SHARED_BYTES |= {100: 227 << 10, 120: 99 << 10}
 
 _kernels = {}
 
@@ -41,12 +43,15 @@ class EmulatedDevice:
         self.n_multiprocessors = 2
         self.max_shared_bytes = MAX_SHARED_BYTES[architecture]
         self.total_bytes = total_bytes
+        self.shares_host_memory = False
         self.matmul_may_use_tf32 = False
         self.identity = (self.name, Path(source_folder))
 
         self.seconds_per_block = 60.0  # of processor time, after which a block counts as hung
         self.launches = Counter()  # by file and kernel name
         self.n_waits = 0  # how often the host has waited for the kernels
+        self.n_uploads = self.n_downloads = 0
+        self.pool = PoolModel()
         self.peak_bytes = 0
         self._folder = Path(source_folder)
         self._seed = seed
@@ -73,6 +78,19 @@ class EmulatedDevice:
     def free_bytes(self):
         return max(0, self.total_bytes - self.used_bytes)
 
+    def give_back(self):
+        self.pool.free_all_blocks()
+
+    def counts(self):
+        """What the device has done so far."""
+        return Counter(
+            launches=self.launches.total(),
+            waits=self.n_waits,
+            fresh_allocations=self.pool.n_fresh,
+            uploads=self.n_uploads,
+            downloads=self.n_downloads,
+        )
+
     def empty(self, shape, dtype):
         shape = shape if isinstance(shape, tuple) else (shape,)
         if min(shape, default=0) < 0:
@@ -83,6 +101,8 @@ class EmulatedDevice:
         allocation = Allocation(nbytes)
         self._sizes[id(allocation)] = nbytes
         weakref.finalize(allocation, self._sizes.pop, id(allocation))
+        if nbytes:
+            weakref.finalize(allocation, setattr, self.pool.take(nbytes), "is_free", True)
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         return DeviceArray(allocation, allocation.bytes.view(dtype).reshape(shape))
 
@@ -99,13 +119,19 @@ class EmulatedDevice:
             if _contents(values).flags.c_contiguous:
                 return values
             values = values.contents
+        else:
+            self.n_uploads += 1
         array = self.empty(values.shape, values.dtype)
         array.contents[...] = values
         return array
 
     def to_host(self, array):
+        return self.all_to_host(array)[0]
+
+    def all_to_host(self, *arrays):
         self.n_waits += 1
-        return _contents(array).copy()
+        self.n_downloads += len(arrays)
+        return [_contents(array).copy() for array in arrays]
 
     def matmul_transposed(self, left, right, out):
         operands = [_contents(array) for array in (left, right, out)]
@@ -133,6 +159,7 @@ class EmulatedDevice:
             raise ValueError("copy_in copies contiguous bytes")
         if values.nbytes > target.nbytes:
             raise ValueError(f"copy_in of {values.nbytes} bytes overruns a target of {target.nbytes}")
+        self.n_uploads += 1
         target.contents.reshape(-1).view(np.uint8)[: values.nbytes] = values.reshape(-1).view(np.uint8)
 
     def synchronize(self):

@@ -88,6 +88,20 @@ def check_assign(backend, values, centers, preparation=IDENTITY):
     return labels
 
 
+def check_rank(backend, values, centers, count, preparation=IDENTITY):
+    rows = upload_rows(backend, values, None, preparation)
+    found = backend.rank(rows, backend.load_centers(centers, values.dtype), count)
+    labels, distances = backend.download(found.labels), backend.download(found.distances)
+    expected = prepared(values, preparation)
+    squares, valid = oracle.squared_distances(expected, centers), np.isfinite(expected).all(axis=1)[:, None]
+    order = squares.argsort(axis=1, kind="stable")[:, :count]
+    assert (labels.dtype, distances.dtype) == (np.int32, np.float64)
+    assert_array_equal(labels, np.where(valid, order, -1))
+    true_distances = np.where(valid, np.take_along_axis(squares, order, axis=1), np.nan)
+    assert_allclose(distances, true_distances, rtol=1e-12, atol=1e-320)
+    return labels
+
+
 def check_totals(totals, rows, centers, weights=None):
     """``rows`` are prepared already."""
     labels, distances = oracle.assign(rows, centers)

@@ -5,7 +5,7 @@ import numpy as np
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Preparation
-from tests.kernels.backend_checks import check_block, upload_rows
+from tests.kernels.backend_checks import check_block, check_rank, upload_rows
 
 
 def run_cases(native, older):
@@ -22,6 +22,8 @@ def run_cases(native, older):
     rows, loaded = upload_rows(backend, values), backend.load_centers(centers, values.dtype)
     backend.update(backend.merge(backend.step(rows, loaded), backend.step(rows, loaded)), loaded, True)
     backend.moments(rows)
+    check_rank(backend, values[:99], centers, 3)
+    backend.totals(backend.tally(backend.assign(rows, loaded), None, len(centers)))
     backend.download(backend.pairwise(rows, loaded))
     nearest = backend.nearest(rows, loaded, None)
     backend.gather(rows, backend.draw(rows, nearest, 0, 0, 50, np.inf).offsets)

@@ -14,9 +14,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from daskkm.kernels.cuda import compiler
+from daskkm.kernels.cuda import compiler, ranking
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.compiler import SOURCE_FOLDER, CompileError, Variant, compile_variant, target_name
+from daskkm.kernels.cuda.launcher import Launcher
 from daskkm.protocols import Preparation, Rows, center_dtype
 from tests.emulator import DeviceArray, EmulatedDevice
 from tests.kernels.backend_checks import STORED_TYPES
@@ -64,6 +65,7 @@ def use_every_method(backend, device):
                 centers = backend.load_centers(np.zeros((n_clusters, n_features), real), stored)
                 partial = backend.merge(backend.step(aligned, centers), backend.step(shifted, centers))
                 backend.assign(aligned, centers)
+                ranking.rank(Launcher(device), aligned.values, centers.values, 1)
                 backend.pairwise(aligned, centers)
                 backend.update(partial, centers, False)
     for real, n_trials in itertools.product((np.float32, np.float64), range(1, 33)):

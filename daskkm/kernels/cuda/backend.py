@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from daskkm.errors import KernelFallbackWarning
-from daskkm.kernels.cuda import operands, partials, products, seeding, sums
+from daskkm.errors import InputError, KernelFallbackWarning
+from daskkm.kernels.cuda import operands, partials, products, ranking, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
 from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import Partial
-from daskkm.kernels.cuda.selfcheck import why_not_fused
+from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
 from daskkm.kernels.cuda.uploads import Uploads
 from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
 
@@ -27,7 +27,8 @@ Outcome = TypeVar("Outcome")
 
 BYTES_PER_ROW = 48  # labels, two lists, two sorted orders, distances and keys
 
-_fallbacks: dict[Any, str | None] = {}  # for each device checked in this process, why it is not fused
+_fallbacks: dict[Hashable, str | None] = {}  # for each device checked in this process, why it is not fused
+_ranking_faults: dict[Hashable, str | None] = {}  # likewise, why it cannot rank
 _checking = threading.Lock()
 
 
@@ -40,6 +41,7 @@ class CudaBackend:
         self._device = device
         self._launcher = Launcher(device)
         self._uploads = Uploads(device)
+        self._prepare = row_kernels.Preparer(self._launcher)
         self._forced = fused
         self._latest: DeviceCenters | None = None
         with _checking:
@@ -68,12 +70,13 @@ class CudaBackend:
             return function(self._launcher, *arguments, False)
 
     def _prepared(self, rows: Rows) -> Array:
-        return row_kernels.prepare(self._launcher, rows.values, rows.preparation)
+        return self._prepare(rows.values, rows.preparation)
 
     def describe(self) -> dict[str, Any]:
         return {
             "device": self._device.name,
             "device_memory": self._device.total_bytes,
+            "shares_host_memory": self._device.shares_host_memory,
             "kernels": "fused" if self._fused else "portable",
             "fallback": _fallbacks[self._device.identity] if self._forced is None else None,
         }
@@ -83,8 +86,12 @@ class CudaBackend:
 
     def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
         slots = (min(block_rows // 32 + 1, sums.most_runs(n_features)) + n_clusters) * (n_features + 2) * 8
-        centers = (n_clusters + operands.TILE_CENTERS) * (n_features + operands.SLAB_FEATURES) * 20
-        return products.WORKSPACE_BYTES + block_rows * BYTES_PER_ROW + slots + centers
+        return products.WORKSPACE_BYTES + block_rows * BYTES_PER_ROW + slots
+
+    def centers_bytes(self, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
+        """A step holds its own centres and the next, each with its operands."""
+        padded = (n_clusters + operands.TILE_CENTERS) * (n_features + operands.SLAB_FEATURES)
+        return 2 * padded * (center_dtype(dtype).itemsize + (2 if self._fused else 4))
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return self._device.pinned_empty(shape, dtype)
@@ -101,9 +108,11 @@ class CudaBackend:
     def close(self) -> None:
         self._device.synchronize()
         self._uploads.clear()
-        self._latest = None
+        self._latest, self._prepare = None, row_kernels.Preparer(self._launcher)
+        self._device.give_back()
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> DeviceCenters:
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> DeviceCenters:
+        """Labels are exact even where ``approximate`` would allow less."""
         real = np.promote_types(centers.dtype, center_dtype(dtype))
         if self._latest is not None and self._latest.host is centers and self._latest.values.dtype == real:
             return self._latest
@@ -124,6 +133,17 @@ class CudaBackend:
         return Assignment(
             labels, row_kernels.measure(self._launcher, values, centers.values, labels, previous)
         )
+
+    def rank(self, rows: Rows, centers: DeviceCenters, n: int) -> Assignment:
+        with _checking:
+            if self._device.identity not in _ranking_faults:
+                _ranking_faults[self._device.identity] = why_not_ranking(self._launcher)
+        if fault := _ranking_faults[self._device.identity]:
+            raise InputError(f'{self._device.name} cannot rank centres: {fault}; use backend "cpu"')
+        return ranking.rank(self._launcher, self._prepared(rows), centers.values, n)
+
+    def tally(self, assignment: Assignment, weights: Array | None, n_clusters: int) -> Partial:
+        return sums.tally(self._launcher, assignment, weights, n_clusters)
 
     def step(self, rows: Rows, centers: DeviceCenters, memo: Memo | None = None) -> Partial:
         return self._on_best_path(sums.step, self._prepared(rows), rows.weights, centers)
@@ -147,7 +167,10 @@ class CudaBackend:
         return update
 
     def pairwise(self, rows: Rows, centers: DeviceCenters) -> Array:
-        return row_kernels.pairwise(self._launcher, self._prepared(rows), centers.values)
+        values = self._prepared(rows)
+        distances = self._device.empty((len(values), len(centers.host)), center_dtype(values.dtype))
+        row_kernels.pairwise(self._launcher, values, centers.values, distances)
+        return distances
 
     def draw(
         self, rows: Rows, distances: Array | None, seed: int, first_row: int, count: int, ceiling: float

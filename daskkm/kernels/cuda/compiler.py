@@ -33,6 +33,23 @@ def target_name(architecture: int) -> str:
     return "sm_90a" if architecture == 90 else f"sm_{architecture}"
 
 
+def why_unsupported(card: str, architecture: int) -> str | None:
+    """Why the installed NVRTC cannot compile for a card, or None if it can."""
+    try:
+        from cuda.bindings import nvrtc
+
+        (_, major, minor), (_, known) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
+    except (ImportError, RuntimeError) as error:
+        return f"NVRTC cannot be loaded ({' '.join(str(error).split())}); install daskkm's cuda12 or cuda13 extra"
+    if architecture in known:
+        return None
+    remedy = "cuda12 extra in place of cuda13" if architecture < min(known) else "newest cuda13 extra"
+    return (
+        f"NVRTC {major}.{minor} cannot compile for the {card} (compute capability {architecture / 10}); "
+        f"install daskkm's {remedy}"
+    )
+
+
 def compile_variant(variant: Variant, target: str, extra_flags: tuple[str, ...] = ()) -> tuple[bytes, str]:
     """The code and the compiler's log: a cubin for an ``sm_`` target, PTX for a ``compute_`` one.
 

@@ -1,11 +1,12 @@
-"""Every call to CuPy. The tests swap this one class for an emulator, so it decides nothing."""
+"""The calls to CuPy. The tests swap this one class for an emulator."""
 
 from __future__ import annotations
 
 import math
 import os
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from daskkm.errors import DeviceMemoryError
 from daskkm.kernels.cuda.compiler import Variant, compiled_file, target_name
+from daskkm.kernels.cuda.memory import DeviceMemory
 from daskkm.protocols import Array
 
 STAGING_BYTES = 8 << 20
@@ -45,11 +47,11 @@ def _properties(device_id: int) -> dict[str, Any]:
     return cupy.cuda.runtime.getDeviceProperties(device_id)
 
 
-def _allocating(function: Callable[..., Array], *arguments: Any) -> Array:
-    try:
-        return function(*arguments)
-    except MemoryError as error:  # CuPy's pool and RMM both raise a kind of it
-        raise DeviceMemoryError(f"the GPU is full: {error}") from None
+def _pin_outside_pool(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """CuPy's pinned pool rounds up to a power of two, and keeps what is freed."""
+    size = math.prod(shape)
+    memory = cupy.cuda.PinnedMemory(max(1, size * np.dtype(dtype).itemsize))
+    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size).reshape(shape)
 
 
 def _is_pinned(values: np.ndarray) -> bool:
@@ -68,27 +70,54 @@ class Device:
         # Other threads cannot name this thread's default stream, but the legacy stream waits for it.
         self._stream = cupy.cuda.Stream.null if current.ptr == cupy.cuda.Stream.ptds.ptr else current
         self._reader = threading.local()
+        self._memory = DeviceMemory()
+        self._can_pin = True
         properties = _properties(self._device.id)
         self.name: str = properties["name"].decode()
         self.architecture: int = architecture or 10 * properties["major"] + properties["minor"]
         self.n_multiprocessors: int = properties["multiProcessorCount"]
         self.max_shared_bytes: int = properties["sharedMemPerBlockOptin"]
         self.total_bytes: int = properties["totalGlobalMem"]
+        self.shares_host_memory = bool(properties["integrated"])
         self.matmul_may_use_tf32 = any(
             os.environ.get(name, "0") not in ("", "0") for name in ("CUPY_TF32", "NVIDIA_TF32_OVERRIDE")
         )
         self._target = f"compute_{architecture}" if architecture else target_name(self.architecture)
-        self.identity: Any = (self._device.id, self._target)
+        self.identity: Hashable = (self._device.id, self._target)
 
     def kernel(self, variant: Variant, name: str) -> Kernel:
         return _load(self._device.id, self._target, variant, name)
 
     def free_bytes(self) -> int:
         with cupy.cuda.Device(self._device.id):
-            return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+            return self._memory.free_bytes()
+
+    def give_back(self) -> None:
+        with cupy.cuda.Device(self._device.id):
+            self._memory.give_back()
+
+    def _allocating(self, function: Callable[..., Array], *arguments: Any) -> Array:
+        try:
+            with cupy.cuda.using_allocator(self._memory.allocator):
+                return function(*arguments)
+        except MemoryError as error:  # CuPy's pool and RMM both raise a kind of it
+            raise DeviceMemoryError(f"the GPU is full: {error}") from None
+
+    def _pinned(
+        self, allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: DTypeLike
+    ) -> np.ndarray:
+        """Pageable memory once the driver has refused to pin, as it does past a limit under WSL2."""
+        if self._can_pin:
+            try:
+                return allocate(shape, dtype)
+            except cupy.cuda.runtime.CUDARuntimeError as error:
+                self._can_pin = False
+                message = f"the driver pins no more host memory, so copies to the GPU are slower: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return np.empty(shape, dtype)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        return _allocating(cupy.ndarray, shape, dtype)
+        return self._allocating(cupy.ndarray, shape, dtype)
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         array = self.empty(shape, dtype)
@@ -107,24 +136,34 @@ class Device:
                 self.synchronize()
             return array
         with cupy.cuda.Device(self._device.id), self._stream:
-            return _allocating(cupy.asarray, values, None, "C")
+            return self._allocating(cupy.asarray, values, None, "C")
 
     def to_host(self, array: Array) -> np.ndarray:
         """Waits for the kernels queued so far."""
         if array.nbytes in PINNED_DOWNLOAD_BYTES:
-            return array.get(out=cupyx.empty_pinned(array.shape, array.dtype))
+            return array.get(out=self._pinned(cupyx.empty_pinned, array.shape, array.dtype))
         return array.get()
+
+    def all_to_host(self, *arrays: Array) -> list[np.ndarray]:
+        """Several arrays for one wait."""
+        copies = [
+            self._pinned(cupyx.empty_pinned, array.shape, array.dtype)
+            if array.nbytes < PINNED_DOWNLOAD_BYTES.stop
+            else np.empty(array.shape, array.dtype)
+            for array in arrays
+        ]
+        for array, copy in zip(arrays, copies, strict=True):
+            array.get(stream=self._stream, out=copy, blocking=False)
+        self.synchronize()
+        return copies
 
     def matmul_transposed(self, left: Array, right: Array, out: Array) -> None:
         """``out = left @ right.T``, in float32."""
-        _allocating(lambda: cupy.matmul(left, right.T, out=out))
+        self._allocating(lambda: cupy.matmul(left, right.T, out=out))
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """Not from CuPy's pinned pool, which rounds up to a power of two and keeps what is freed."""
-        size = math.prod(shape)
         with cupy.cuda.Device(self._device.id):
-            memory = cupy.cuda.PinnedMemory(max(1, size * np.dtype(dtype).itemsize))
-        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size).reshape(shape)
+            return self._pinned(_pin_outside_pool, shape, dtype)
 
     def mark(self) -> Any:
         """A point in the kernels' queue, for ``copy_in`` to wait for."""
@@ -143,7 +182,7 @@ class Device:
                 self._reader.stream = cupy.cuda.Stream(non_blocking=True)
             stream = self._reader.stream
             stream.wait_event(after)
-            if _is_pinned(values):
+            if _is_pinned(values) or not self._can_pin:
                 target.data.copy_from_host_async(values.ctypes.data, values.nbytes, stream)
             else:
                 self._copy_through_staging(target, values.reshape(-1).view(np.uint8), stream)
@@ -151,7 +190,7 @@ class Device:
 
     def _copy_through_staging(self, target: Array, source: np.ndarray, stream: Any) -> None:
         """The driver stages pageable memory too, but for one thread at a time."""
-        halves = cupyx.empty_pinned((2, min(STAGING_BYTES, len(source))), np.uint8)
+        halves = self._pinned(cupyx.empty_pinned, (2, min(STAGING_BYTES, len(source))), np.uint8)
         for index, start in enumerate(range(0, len(source), STAGING_BYTES)):
             piece, staged = source[start : start + STAGING_BYTES], halves[index % 2]
             staged[: len(piece)] = piece

@@ -53,10 +53,10 @@ def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
 def on_host(launcher: Launcher, partial: Partial | Totals) -> Totals:
     if isinstance(partial, Totals):
         return partial
-    words = launcher.device.to_host(partial.words)
-    inertia, n_rechecked, counts, weights, _ = _read_header(words, partial.n_centers)
+    words, peaks = launcher.device.all_to_host(partial.words, partial.peaks)
+    inertia, n_rechecked, counts, weights, _ = read_header(words, partial.n_centers)
     sums = words[partial.n_header_words :].reshape(partial.n_centers, -1)
-    return Totals(sums, weights, counts, inertia, n_rechecked, launcher.device.to_host(partial.peaks))
+    return Totals(sums, weights, counts, inertia, n_rechecked, peaks)
 
 
 def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
@@ -69,37 +69,50 @@ def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
     return Partial(left.words, peaks, left.n_centers)
 
 
+def next_centers(
+    launcher: Launcher, partial: Partial, previous: Array, unit_norm: bool = False, narrow: bool = False
+) -> tuple[Array, Array]:
+    """Words that hold the partial's header and then the next centres, and a view of those centres.
+
+    One download so brings both. With ``narrow`` the centres are rounded to float32, whatever type holds them.
+    """
+    # The padding is zeroed, or compute-sanitizer would report the download.
+    outcome = launcher.device.zeros(_first_center_word(partial) + ceil_div(previous.nbytes, 8), np.float64)
+    centers = _centers_in(outcome, partial, previous)
+    pair = (previous, centers)
+    launcher.kernel("partials.cu", "update_centers")(
+        ceil_div(32 * len(previous), THREADS), THREADS, partial.words, *previous.shape, int(unit_norm),
+        int(narrow), *((*pair, None, None) if previous.dtype == np.float32 else (None, None, *pair)), outcome,
+    )  # fmt: skip
+    return outcome, centers
+
+
+def _first_center_word(partial: Partial) -> int:
+    return round_up(partial.n_header_words, 4)
+
+
+def _centers_in(outcome: Array, partial: Partial, like: Array) -> Array:
+    return outcome[_first_center_word(partial) :].view(like.dtype)[: like.size].reshape(like.shape)
+
+
 def update(
     launcher: Launcher, partial: Partial, previous: DeviceCenters, unit_norm: bool
 ) -> tuple[Update, DeviceCenters]:
     """The step's outcome, and its centres ready for the next step."""
-    host, real = previous.host, previous.values.dtype
-    # A copy of the header and then the centres, so that one download brings both. Its padding is zeroed, or
-    # compute-sanitizer would report the download.
-    first_word = round_up(partial.n_header_words, 4)
-    outcome = launcher.device.zeros(first_word + ceil_div(host.size * real.itemsize, 8), np.float64)
-
-    def centers_in(words: Array) -> Array:
-        return words[first_word:].view(real)[: host.size].reshape(host.shape)
-
-    values = centers_in(outcome)
-    pair = (previous.values, values)
-    launcher.kernel("partials.cu", "update_centers")(
-        ceil_div(32 * len(host), THREADS), THREADS, partial.words, *host.shape, int(unit_norm),
-        int(host.dtype == np.float32), *((*pair, None, None) if real == np.float32 else (None, None, *pair)),
-        outcome,
-    )  # fmt: skip
+    host = previous.host
+    outcome, values = next_centers(launcher, partial, previous.values, unit_norm, host.dtype == np.float32)
     following = DeviceCenters(host, values)
     if previous.operands is not None:  # queued now, these launches cost the next step no time
         center_operands(launcher, following, previous.operands.halves)
 
     words = launcher.device.to_host(outcome)
-    following.host = centers_in(words).astype(host.dtype, copy=False)
-    inertia, n_rechecked, counts, weights, shifts = _read_header(words, len(host))
+    following.host = _centers_in(words, partial, values).astype(host.dtype, copy=False)
+    inertia, n_rechecked, counts, weights, shifts = read_header(words, len(host))
     totals = None if weights.all() else on_host(launcher, partial)
     return Update(following.host, float(shifts.sum()), counts, inertia, n_rechecked, totals), following
 
 
-def _read_header(words: np.ndarray, n_centers: int) -> tuple[float, int, np.ndarray, np.ndarray, np.ndarray]:
+def read_header(words: np.ndarray, n_centers: int) -> tuple[float, int, np.ndarray, np.ndarray, np.ndarray]:
+    """Inertia, rechecked rows, and each cluster's count, weight and squared shift."""
     counts, weights, shifts = words[2 : 2 + 3 * n_centers].reshape(3, n_centers)
     return float(words[0]), int(words[1:2].view(np.int64)[0]), counts.view(np.int64).copy(), weights, shifts

@@ -9,27 +9,38 @@ import numpy as np
 from daskkm.kernels.cuda import partials
 from daskkm.kernels.cuda.labelling import TILE_SIDE
 from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div, row_lanes
-from daskkm.protocols import Array, Moments, Preparation, Totals, center_dtype
+from daskkm.protocols import Array, Moments, Preparation, center_dtype
 
 PREPARED_ROWS = 32
 MOMENT_THREADS = 1 << 18
 
 
-def prepare(launcher: Launcher, rows: Array, preparation: Preparation) -> Array:
-    if preparation.is_identity:
-        return rows
-    device = launcher.device
-    prepared = device.empty(rows.shape, center_dtype(rows.dtype))
-    offset, scale = (
-        None if values is None else device.to_device(np.asarray(values, np.float64))
-        for values in (preparation.offset, preparation.scale)
-    )
-    nodata = math.nan if preparation.nodata is None else float(preparation.nodata)
-    launcher.kernel("rows.cu", "prepare_rows", rows.dtype, prepared.dtype)(
-        ceil_div(len(rows), PREPARED_ROWS), THREADS, rows, *rows.shape, nodata, offset, scale,
-        int(preparation.unit_norm), prepared,
-    )  # fmt: skip
-    return prepared
+class Preparer:
+    """Prepares blocks. The offset and scale stay on the device for as long as they do not change."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._host = np.empty(0)
+        self._on_device: Array = None
+
+    def __call__(self, rows: Array, preparation: Preparation) -> Array:
+        if preparation.is_identity:
+            return rows
+        prepared = self._launcher.device.empty(rows.shape, center_dtype(rows.dtype))
+        nodata = math.nan if preparation.nodata is None else float(preparation.nodata)
+        self._launcher.kernel("rows.cu", "prepare_rows", rows.dtype, prepared.dtype)(
+            ceil_div(len(rows), PREPARED_ROWS), THREADS, rows, *rows.shape, nodata,
+            *self._offset_and_scale(preparation), int(preparation.unit_norm), prepared,
+        )  # fmt: skip
+        return prepared
+
+    def _offset_and_scale(self, preparation: Preparation) -> tuple[Array, Array]:
+        if preparation.offset is None:
+            return None, None
+        both = np.array([preparation.offset, preparation.scale], np.float64)
+        if not np.array_equal(both, self._host):
+            self._on_device, self._host = self._launcher.device.to_device(both), both
+        return self._on_device[0], self._on_device[1]
 
 
 def gather(launcher: Launcher, rows: Array, offsets: np.ndarray) -> Array:
@@ -57,14 +68,13 @@ def measure(launcher: Launcher, rows: Array, centers: Array, labels: Array, prev
     return distances
 
 
-def pairwise(launcher: Launcher, rows: Array, centers: Array) -> Array:
-    distances = launcher.device.empty((len(rows), len(centers)), center_dtype(rows.dtype))
+def pairwise(launcher: Launcher, rows: Array, centers: Array, distances: Array) -> None:
+    """Fills the first rows of ``distances``, which is float32 or float64."""
     outputs = (distances, None) if distances.dtype == np.float32 else (None, distances)
     launcher.kernel("tiles.cu", "pairwise", rows.dtype, centers.dtype)(
         ceil_div(len(rows), TILE_SIDE) * ceil_div(len(centers), TILE_SIDE), THREADS, rows, *rows.shape,
         centers, len(centers), *outputs,
     )  # fmt: skip
-    return distances
 
 
 def mark_finite(launcher: Launcher, rows: Array) -> tuple[Array, Array]:
@@ -84,21 +94,23 @@ def moments(launcher: Launcher, rows: Array, weights: Array) -> Moments:
     n_parts = min(ceil_div(n_rows, 64), ceil_div(MOMENT_THREADS, max(n_features, 16)))
     slots = device.empty((n_parts, n_features + 2), np.float64)
 
-    def sum_columns(mean: Array) -> Totals:
+    def sum_columns(mean: Array) -> partials.Partial:
         launcher.kernel("rows.cu", "sum_columns", rows.dtype, center_dtype(rows.dtype))(
             ceil_div(n_parts * n_features, THREADS), THREADS, rows, weights, marks, n_rows, n_features, mean,
             n_parts, slots,
         )  # fmt: skip
-        partial = partials.combine_slots(launcher, (1, n_features), slots, None, None, n_parts, last)
-        return partials.on_host(launcher, partial)
+        return partials.combine_slots(launcher, (1, n_features), slots, None, None, n_parts, last)
 
-    totals = sum_columns(None)
-    mean = totals.means(np.zeros((1, n_features)), unit_norm=False)[0]
-    from_end = int(device.to_host(last)[0])
+    # The rows are totalled as one cluster, so a Lloyd update from the origin gives their mean.
+    outcome, mean = partials.next_centers(
+        launcher, sum_columns(None), device.zeros((1, n_features), np.float64)
+    )
+    header, deviations, (from_end,) = device.all_to_host(outcome, sum_columns(mean).words, last)
+    _, _, counts, total_weights, _ = partials.read_header(header, 1)
     return Moments(
-        n_valid=int(totals.counts[0]),
-        first_omitted=n_rows - from_end if from_end else None,
-        weight=float(totals.weights[0]),
-        mean=mean,
-        squared_deviations=sum_columns(device.to_device(mean)).sums[0],
+        n_valid=int(counts[0]),
+        first_omitted=n_rows - int(from_end) if from_end else None,
+        weight=float(total_weights[0]),
+        mean=header[-n_features:].copy(),
+        squared_deviations=deviations[-n_features:].copy(),
     )

@@ -1,10 +1,10 @@
-"""Checks the fused kernels of a device against the portable ones."""
+"""Checks a device's fused kernels against the portable ones, and its ranking against the host."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from daskkm.kernels.cuda import partials, sums
+from daskkm.kernels.cuda import partials, ranking, sums
 from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 
@@ -54,3 +54,12 @@ def why_not_fused(launcher: Launcher) -> str | None:
         if found.n_rechecked > N_HARD_ROWS:
             return f"the {regime} kernel left clear rows in doubt in the self-check"
     return None
+
+
+def why_not_ranking(launcher: Launcher) -> str | None:
+    device, (rows, centers), count = launcher.device, hard_block(40, 21, 70), 3
+    squares = np.square(rows[:, None].astype(np.float64) - centers).cumsum(axis=2)[:, :, -1]
+    expected = squares.argsort(axis=1, kind="stable")[:, :count]
+    found = ranking.rank(launcher, device.to_device(rows), device.to_device(centers), count)
+    n_wrong = np.count_nonzero(device.to_host(found.labels) != expected)
+    return f"it got {n_wrong} of {expected.size} labels wrong in the self-check" if n_wrong else None

@@ -7,7 +7,7 @@ import numpy as np
 from daskkm.kernels.cuda.labelling import label_rows, plan_one_read
 from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher, ceil_div, round_up
 from daskkm.kernels.cuda.partials import Partial, combine_slots
-from daskkm.protocols import Array
+from daskkm.protocols import Array, Assignment
 
 MAX_DIGIT_BITS = 12
 MAX_TABLE_ENTRIES = 1 << 21
@@ -27,6 +27,14 @@ def step(launcher: Launcher, rows: Array, weights: Array, centers: DeviceCenters
     tallies = device.empty((count, 2), np.float64)
     one_read.launch(launcher, rows, centers.values, counters, weights=weights, slots=slots, tallies=tallies)
     return combine_slots(launcher, shape, slots, None, tallies, count, counters)
+
+
+def tally(launcher: Launcher, assignment: Assignment, weights: Array, n_centers: int) -> Partial:
+    """The totals of the distances, taken as rows of one feature: their sums are the clusters' inertias."""
+    zeros = launcher.device.zeros
+    origins, counters = zeros((n_centers, 1), np.float64), zeros(N_BLOCK_COUNTERS, np.int32)
+    distances = assignment.distances.reshape(-1, 1)
+    return sum_by_label(launcher, distances, weights, origins, assignment.labels, counters)
 
 
 def sum_by_label(

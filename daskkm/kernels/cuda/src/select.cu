@@ -1,0 +1,37 @@
+// The nearest few centres of each row, exactly, from the distances that `pairwise` in tiles.cu stored.
+#include "ranking.cuh"
+
+constexpr int THREADS = 256;
+constexpr double TAKEN = -1;
+
+// A warp takes a row, and finds one more centre in each round. The stored distances are rounded in another way
+// than the defining sum, which decides among those within the errors of the least. A lane reads and writes only
+// its own columns of `distances`, so no barrier is needed.
+KERNEL(THREADS) select_nearest(const Stored* __restrict__ rows, i64 n_rows, i64 n_features,
+                               const Real* __restrict__ centers, i64 n_centers, double* distances,
+                               double relative_error, double absolute_error, i64 count, int* labels,
+                               double* squares) {
+  const i64 row = thread_index() / 32;
+  if (row >= n_rows) return;
+  double* own = distances + row * n_centers;
+  for (i64 place = row * count; place < (row + 1) * count; ++place) {
+    double least = infinity<double>();
+    for (i64 center = lane_index(); center < n_centers; center += 32)
+      if (own[center] >= 0) least = fmin(least, own[center]);
+    least = -warp_max(-least);
+    const double limit = least * least * (1 + relative_error) + absolute_error;
+
+    Nearest nearest;
+    for (i64 center = lane_index(); center < n_centers; center += 32)
+      if (own[center] >= 0 && own[center] * own[center] <= limit)
+        nearest.add(exact_distance(rows + row * n_features, centers + center * n_features, (int)n_features),
+                    (int)center);
+    nearest.merge_lanes(32);
+    const bool omitted = nearest.index >= n_centers;  // all of such a row's distances are NaN
+    if (!omitted && nearest.index % 32 == lane_index()) own[nearest.index] = TAKEN;
+    if (lane_index() == 0) {
+      labels[place] = omitted ? OMITTED : nearest.index;
+      squares[place] = omitted ? not_a_number() : nearest.distance;
+    }
+  }
+}
