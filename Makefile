@@ -1,8 +1,11 @@
 # Needs Python 3.11 or newer, pip and make. Everything is installed into .venv.
 PYTHON ?= $(if $(wildcard .venv/bin/python),.venv/bin/python,python3)
 BIN := .venv/bin
+JOBS ?= 2
+# A file's tests stay in one process, where they share their clusters and compiled kernels.
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist loadfile
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-slow test-all lint gpu-check
 
 # Cluster the pixels of two photographs on two workers.
 demo: .venv/.demo
@@ -11,7 +14,12 @@ demo: .venv/.demo
 	$(BIN)/daskkm run pipelines/demo.yaml --overwrite
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -11,8 +11,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Deselects what cannot run here, so that a skip in the summary always deserves a look."""
+    has_gpu = why_unavailable() is None
+
+    def can_run(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return (has_gpu or "gpu" not in marks) and not marks >= {"emulated", "large"}
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := why_unavailable()):
-        pytest.skip(reason)
     if item.get_closest_marker("emulated") and not shutil.which("g++"):
         pytest.skip("the emulator needs g++")

@@ -32,8 +32,3 @@ def backend(request):
     backend = BACKENDS[request.param]()
     yield backend
     backend.close()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("large") and item.get_closest_marker("emulated"):
-        pytest.skip("too slow on the emulator")

@@ -40,7 +40,8 @@ def why_unsupported(card: str, architecture: int) -> str | None:
 
         (_, major, minor), (_, known) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
     except (ImportError, RuntimeError) as error:
-        return f"NVRTC cannot be loaded ({' '.join(str(error).split())}); install daskkm's cuda12 or cuda13 extra"
+        cause = " ".join(str(error).split())
+        return f"NVRTC cannot be loaded ({cause}); install daskkm's cuda12 or cuda13 extra"
     if architecture in known:
         return None
     remedy = "cuda12 extra in place of cuda13" if architecture < min(known) else "newest cuda13 extra"

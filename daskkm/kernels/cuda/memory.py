@@ -55,7 +55,7 @@ class DeviceMemory:
         return free
 
     def _used_of_rmm(self) -> int:
-        """RMM counts only through an adaptor. Without one, the engine shrinks its cache when the pool is full."""
+        """RMM counts only through an adaptor. Without one, the cache shrinks when the pool is full."""
         if tracker := self._rmm.get("TrackingResourceAdaptor"):
             return tracker.get_allocated_bytes()
         if statistics := self._rmm.get("StatisticsResourceAdaptor"):

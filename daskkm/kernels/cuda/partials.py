@@ -44,6 +44,7 @@ def combine_slots(
 def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
     if isinstance(partial, Partial):
         return partial
+    partial = partial.dense()
     integers = np.concatenate([[partial.n_rechecked], partial.counts]).astype(np.int64).view(np.float64)
     shifts = np.zeros_like(partial.weights)
     words = np.concatenate([[partial.inertia], integers, partial.weights, shifts, partial.sums.ravel()])
@@ -52,7 +53,7 @@ def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
 
 def on_host(launcher: Launcher, partial: Partial | Totals) -> Totals:
     if isinstance(partial, Totals):
-        return partial
+        return partial.dense()
     words, peaks = launcher.device.all_to_host(partial.words, partial.peaks)
     inertia, n_rechecked, counts, weights, _ = read_header(words, partial.n_centers)
     sums = words[partial.n_header_words :].reshape(partial.n_centers, -1)
