@@ -1,16 +1,18 @@
-"""Runs passes over the blocks of a table, in this process or on a Dask cluster. It knows no k-means."""
+"""Runs passes over the blocks of the data, in this process or on a Dask cluster. It knows no k-means."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from daskkm.engine.base import BaseEngine, Options
 from daskkm.engine.local import LocalEngine
-from daskkm.engine.memory import Plan, format_size
+from daskkm.engine.memory import format_size
+from daskkm.engine.plan import Plan
 from daskkm.engine.stats import Stats
 from daskkm.protocols import Backend
+from daskkm.protocols.passes import Footprint
 
 __all__ = ["BaseEngine", "Plan", "Stats", "current_client", "format_size", "open_engine"]
 
@@ -36,11 +38,10 @@ def open_engine(
     weights: Any = None,
     *,
     backend: str = "auto",
-    n_clusters: int = 1,
+    footprints: Sequence[Footprint] = (),
     client: Any = _CURRENT,
     memory_limit: int | str | None = None,
     transient: bool = False,
-    reserve_bytes: int = 0,
     _backend_factory: Callable[[], Backend] | None = None,
     _device_cache_bytes: int | None = None,
     _host_cache_bytes: int | None = None,
@@ -52,16 +53,14 @@ def open_engine(
     ----------
     values, weights
         Each a ``Source`` or a Dask array.
-    n_clusters
-        Sizes the partials and the workspace in the memory plan.
+    footprints
+        The memory of each kind of pass that will run.
     client
         By default the current ``distributed.Client``. With None, passes run in this process.
     memory_limit
         Of this process, or of each worker whose own limit is higher.
     transient
         Passes will prepare a copy of each block, so blocks must be small even if the rows are on the device.
-    reserve_bytes
-        Host memory on each worker that some pass needs for its partials, such as a sample's rows.
 
     The arguments with an underscore replace what would be chosen, for tests and benchmarks.
     """
@@ -70,7 +69,7 @@ def open_engine(
 
         memory_limit = parse_bytes(memory_limit)
     replaced = _backend_factory, _device_cache_bytes, _host_cache_bytes, _threads
-    options = Options(backend, n_clusters, memory_limit, transient, reserve_bytes, *replaced)
+    options = Options(backend, tuple(footprints), memory_limit, transient, *replaced)
     if client is _CURRENT:
         client = current_client()
     if client is None:

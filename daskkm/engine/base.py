@@ -13,14 +13,15 @@ import numpy as np
 from daskkm.engine.arrays.lazy import Outputs, map_lazily
 from daskkm.engine.blocks import BlockedColumns, is_stored
 from daskkm.engine.checks import Guard
-from daskkm.engine.memory import Needs, Plan
-from daskkm.engine.rows import Take
+from daskkm.engine.memory import Needs
+from daskkm.engine.plan import Plan
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Span
 from daskkm.errors import InputError
 from daskkm.kernels import create_backend
 from daskkm.kernels.cuda import device_empty
 from daskkm.protocols import Array, Backend, Outcome, Pass, RowMap
+from daskkm.protocols.passes import Footprint
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,9 @@ class Options:
     """The arguments of ``open_engine``."""
 
     backend: str
-    n_clusters: int
+    footprints: tuple[Footprint, ...]
     memory_limit: int | None
     transient: bool
-    reserve_bytes: int
     backend_factory: Callable[[], Backend] | None
     device_cache: int | None
     host_cache: int | None
@@ -40,9 +40,8 @@ class Options:
     def make_backend(self) -> Backend:
         return self.backend_factory() if self.backend_factory else create_backend(self.backend)
 
-    def needs(self, table: BlockedColumns, local: bool) -> Needs:
-        caches = {"device_cache": self.device_cache, "host_cache": self.host_cache}
-        return Needs.of(table, self.n_clusters, self.reserve_bytes, local, **caches)
+    def needs(self, data: BlockedColumns, local: bool) -> Needs:
+        return Needs.of(data, local, self.device_cache, self.host_cache)
 
 
 class BaseEngine(ABC):
@@ -50,26 +49,32 @@ class BaseEngine(ABC):
 
     stats: Stats
 
-    def __init__(self, table: BlockedColumns, options: Options, backend_name: str) -> None:
-        self._table, self._options = table, options
+    def __init__(self, data: BlockedColumns, options: Options, backend_name: str) -> None:
+        self._data, self._options = data, options
         self.backend_name = backend_name
         self.on_progress: Callable[[int], None] | None = None
         """Called during a pass, on the caller's thread, with the rows done in that pass so far."""
-        self._guard = Guard([column for column in table.columns if is_stored(column)])
-        self._everything = Span(range(table.layout.tree.n_blocks))
+        self._guard = Guard([column for column in data.columns if is_stored(column)])
+        self._everything = Span(range(data.layout.tree.n_blocks))
         self._closed = self._has_run = False
+        self._rows_visited = 0
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._table.layout.n_rows, self._table.layout.n_features
+        return self._data.layout.n_rows, self._data.layout.n_features
 
     @property
     def dtype(self) -> np.dtype:
-        return self._table.layout.dtype
+        return self._data.layout.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that is planned for one stored row."""
+        return self._data.layout.value_bytes
 
     @property
     def block_edges(self) -> np.ndarray:
-        return self._table.layout.edges
+        return self._data.layout.edges
 
     @property
     @abstractmethod
@@ -78,9 +83,6 @@ class BaseEngine(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """JSON values: ``backend``, ``distributed``, the first ``fallback`` or None, and ``workers``."""
-
-    @abstractmethod
-    def call(self, function: Callable[[Backend], Outcome]) -> Outcome: ...
 
     @abstractmethod
     def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome: ...
@@ -113,24 +115,18 @@ class BaseEngine(ABC):
         except (InputError, OSError):
             self._guard.check()  # a store that changed is the cause of whatever was found in it
             raise
-        self.stats.passes += blocks is None
+        self._rows_visited += (
+            self.shape[0] if blocks is None else int(np.diff(self.block_edges)[blocks].sum())
+        )
+        self.stats.passes = -(-self._rows_visited // self.shape[0])
         self._guard.check(now=blocks is None and self.stats.bytes_read > read_before)
         return result
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        wanted, order = np.unique(np.asarray(positions, np.int64), return_inverse=True)
-        if not len(wanted):
-            return np.empty((0, self.shape[1]), self.dtype)
-        if wanted[0] < 0 or wanted[-1] >= self.shape[0]:
-            raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among {self.shape[0]} rows")
-        blocks = np.unique(np.searchsorted(self.block_edges, wanted, side="right") - 1)
-        return np.concatenate(self.reduce(Take(wanted), blocks))[order]
-
     def map(self, row_map: RowMap, outputs: Outputs) -> tuple[Array, ...]:
         """One array for each ``(dtype, trailing shape)``: computed now for rows in memory, otherwise lazy."""
-        if not self._table.columns[0].in_memory:
-            return map_lazily(self._table, self._guard, self._options.make_backend, row_map, outputs)
-        empty: Callable[..., Array] = device_empty if self._table.on_device else np.empty
+        if not self._data.columns[0].in_memory:
+            return map_lazily(self._data, self._guard, self._options.make_backend, row_map, outputs)
+        empty: Callable[..., Array] = device_empty if self._data.on_device else np.empty
         arrays = tuple(empty((self.shape[0], *shape), dtype) for dtype, shape in outputs)
         if self.shape[0]:
             self._fill(row_map, arrays)
@@ -139,7 +135,7 @@ class BaseEngine(ABC):
     def fingerprint(self) -> str:
         """A digest of the values and weights as they were opened. Rows in memory are hashed now."""
         stored = iter(self._guard.expected)
-        columns = [column for column in self._table.columns if column is not None]
+        columns = [column for column in self._data.columns if column is not None]
         parts = [next(stored) if is_stored(column) else column.fingerprint() for column in columns]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
@@ -154,7 +150,7 @@ class BaseEngine(ABC):
         try:
             self._release()
         finally:
-            for column in filter(is_stored, self._table.columns):
+            for column in filter(is_stored, self._data.columns):
                 column.close()
 
     def __enter__(self) -> Self:

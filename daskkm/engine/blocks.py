@@ -1,8 +1,8 @@
-"""The block plan: a function of the source's shape and chunking and of the back end's name, nothing else."""
+"""The block layout: a function of the data's shape and chunks, the back end's name and the footprints."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,21 +10,24 @@ from typing import Any
 import numpy as np
 
 from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, is_dask_array
-from daskkm.engine.tree import Tree
+from daskkm.engine.tree import LARGE_PARTIAL_BYTES, Tree
 from daskkm.errors import InputError
 from daskkm.kernels.cuda import is_device_array
+from daskkm.protocols.passes import Footprint
+from daskkm.protocols.rows import is_sparse, row_bytes_of
 
 Column = Any
-"""The values or the weights of a table: a ``Source``, ``Chunked``, or on a worker ``EvaluatedChunks``."""
+"""The values or the weights of the data: a ``Source``, ``Chunked``, or on a worker ``EvaluatedChunks``."""
 
 VALUES, WEIGHTS = 0, 1
-NARROW_ROWS, NARROW_BYTES = 2**15, 2**19  # with fewer of both, a block is done before it repays its Python
-AMPLE_BYTES = 2**22  # up to here, Python's share is still worth halving the number of blocks
+# A block below both of these sizes spends more time in Python than in the kernel.
+NARROW_ROWS, NARROW_BYTES = 2**15, 2**19
+AMPLE_BYTES = 2**22  # up to this size, halving the number of blocks still saves time in Python
 
 
 @dataclass(frozen=True)
 class _BlockRule:
-    max_blocks: int  # until they are as large as they may be
+    max_blocks: int  # exceeded only when blocks have reached their largest size
     min_rows: int
     max_rows: int
     max_bytes: float
@@ -48,13 +51,15 @@ _ON_DEVICE = _BlockRule(1, 1, 2**22, float("inf"))
 
 @dataclass(frozen=True, eq=False)
 class BlockLayout:
-    """What every worker knows of the table."""
+    """What every worker knows of the data."""
 
     edges: np.ndarray
     n_features: int
     dtype: np.dtype
     weighted: bool
     tree: Tree
+    value_bytes: int  # of one row, without its weight
+    sparse: bool
 
     @property
     def n_rows(self) -> int:
@@ -62,7 +67,7 @@ class BlockLayout:
 
     @property
     def row_bytes(self) -> int:
-        return self.n_features * self.dtype.itemsize + 8 * self.weighted
+        return self.value_bytes + 8 * self.weighted
 
     @cached_property
     def block_rows(self) -> int:
@@ -82,30 +87,59 @@ def is_stored(column: Column) -> bool:
 
 
 def lies_on_device(column: Column) -> bool:
-    if not column.in_memory:
-        return False
     if hasattr(column, "on_device"):
         return column.on_device
-    return is_device_array(column.read(0, min(1, column.shape[0])))
+    return column.in_memory and is_device_array(column.read(0, min(1, column.shape[0])))
+
+
+def _reads_device_views(column: Column) -> bool:
+    """Whether blocks are views of a device array. Those of a Fortran-ordered one, for example, are copies."""
+    if not (column.in_memory and lies_on_device(column)):
+        return False
+    first, second = (column.read(0, min(2, column.shape[0])) for _ in range(2))
+    return first.__cuda_array_interface__["data"][0] == second.__cuda_array_interface__["data"][0]
+
+
+def _rows_for_small_values(footprints: Sequence[Footprint]) -> list[int]:
+    """For each large partial, the rows of a block whose own value is not large."""
+    return [
+        1 << max(0, (LARGE_PARTIAL_BYTES // each.partial_per_row).bit_length() - 1)
+        for each in footprints
+        if each.partial > LARGE_PARTIAL_BYTES and each.partial_per_row
+    ]
 
 
 class BlockedColumns:
     """The columns of a job, cut into blocks. Columns that are handed over come in chunks of whole blocks."""
 
-    def __init__(self, values: Any, weights: Any, backend_name: str, views: bool) -> None:
-        """``views``: rows that lie on the device can be used in place, with no copy of a block."""
+    def __init__(
+        self,
+        values: Column,
+        weights: Column,
+        backend_name: str,
+        views: bool,
+        footprints: Sequence[Footprint] = (),
+    ) -> None:
+        """``views``: the passes can use rows that lie on the device in place, with no copy of a block."""
         values, weights = (Chunked(each) if is_dask_array(each) else each for each in (values, weights))
         n_rows, n_features = values.shape
         if weights is not None and weights.shape[0] != n_rows:
             raise InputError(f"there are {weights.shape[0]} weights for {n_rows} rows")
         self.on_device = lies_on_device(values)
-        rule = _ON_DEVICE if views and self.on_device and backend_name == "cuda" else _RULES[backend_name]
-        target = rule.target_rows(n_rows, max(1, n_features * values.dtype.itemsize))
+        self.views = views and backend_name == "cuda" and _reads_device_views(values)
+        row_bytes = row_bytes_of(values)
+        target = (_ON_DEVICE if self.views else _RULES[backend_name]).target_rows(n_rows, max(1, row_bytes))
+        if backend_name == "cpu":
+            target = min([target, *_rows_for_small_values(footprints)])
         edges = np.unique(np.asarray(values.block_edges(target) if n_rows else [0], np.int64))
         # Dask's chunks lie anywhere, so no two of them may share a leaf.
         self.placed = isinstance(values, Chunked)
         tree = Tree.over(len(edges) - 1, one_block_leaves=self.placed)
-        self.layout = BlockLayout(edges, n_features, values.dtype, weights is not None, tree)
+        for each in () if self.placed else footprints:
+            tree = tree.capped(each.partial, n_rows * each.partial_per_row or tree.n_blocks * each.partial)
+        self.layout = BlockLayout(
+            edges, n_features, values.dtype, weights is not None, tree, row_bytes, is_sparse(values)
+        )
         self.chunk_edges = values.chunk_edges if self.placed else edges
         if isinstance(weights, Chunked) and n_rows:
             chunks = values.array.chunks[0] if self.placed else tuple(np.diff(edges).tolist())
@@ -118,6 +152,6 @@ class BlockedColumns:
         return self.chunk_edges[np.searchsorted(self.chunk_edges, self.layout.edges[:-1], side="right") - 1]
 
     def chunk_bytes(self, columns: list[Column]) -> dict[int, int]:
-        row_bytes = sum(column.shape[1] * column.dtype.itemsize for column in columns)
+        row_bytes = sum(map(row_bytes_of, columns))
         sizes = np.diff(self.chunk_edges) * row_bytes
         return dict(zip(self.chunk_edges[:-1].tolist(), sizes.tolist(), strict=True))

@@ -3,35 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
 from daskkm.engine.blocks import Column
 from daskkm.errors import InputError, StoreError
+from daskkm.files.failures import with_retries
 from daskkm.protocols import Array, Source
 
-RETRY_DELAYS = (0.05, 0.25, 1.0, 4.0)  # seconds
 _CHECK_SHARE = 0.02  # of the time, at most, goes to checks that are not due after a read
-
-Read = TypeVar("Read")
-
-
-def with_retries(read: Callable[[], Read], on_retry: Callable[[], None] | None = None) -> Read:
-    """Only ``OSError`` is tried again: damage is a ``StoreError``."""
-    for delay in RETRY_DELAYS:
-        try:
-            return read()
-        except OSError:
-            if on_retry:
-                on_retry()
-            time.sleep(delay)
-    try:
-        return read()
-    except OSError as error:
-        error.add_note(f"The read failed {len(RETRY_DELAYS) + 1} times.")
-        raise
 
 
 def checked_weights(column: Array, start: int) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from functools import cache, partial
 from time import perf_counter
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, batches, leading
 from daskkm.engine.base import BaseEngine, Options
 from daskkm.engine.blocks import BlockedColumns, Column
-from daskkm.engine.checks import with_retries
-from daskkm.engine.memory import Plan
+from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Fill
 from daskkm.engine.runner import Runner, usable_cores
 from daskkm.engine.tree import Node, Span
-from daskkm.protocols import Array, Backend, Outcome, Pass, RowMap
+from daskkm.files.failures import with_retries
+from daskkm.protocols import Array, Outcome, Pass, RowMap
 
 
 @cache
@@ -43,18 +42,20 @@ class LocalEngine(BaseEngine):
     def __init__(self, values: Any, weights: Any, options: Options) -> None:
         backend = options.make_backend()
         try:
-            table = BlockedColumns(values, weights, backend.name, views=not options.transient)
-            super().__init__(table, options, backend.name)
-            self._needs = options.needs(table, local=True)
+            data = BlockedColumns(values, weights, backend.name, not options.transient, options.footprints)
+            super().__init__(data, options, backend.name)
+            self._needs = options.needs(data, local=True)
             threads = 1 if backend.on_device else options.threads or default_threads()
-            self._runner = Runner(self._needs, backend, "this process", options.memory_limit, threads)
-            self._runner.own(range(table.layout.tree.n_blocks), table.layout.n_rows)
+            self._runner = Runner(
+                self._needs, options.footprints, backend, "this process", options.memory_limit, threads
+            )
+            self._runner.own(range(data.layout.tree.n_blocks), data.layout.n_rows)
         except BaseException:
             backend.close()
             raise
         self.stats = self._runner.stats
         self._rows_done = 0
-        self._lazy = [column for column in table.columns if isinstance(column, Chunked)]
+        self._lazy = [column for column in data.columns if isinstance(column, Chunked)]
         self._kept: dict[Column, dict[int, Array]] = {column: {} for column in self._lazy}
 
     @property
@@ -66,9 +67,6 @@ class LocalEngine(BaseEngine):
         worker = {"name": plan.name, "threads": plan.threads, "memory_limit": plan.limit}
         return self._describe([{**worker, **self._runner.backend.describe()}], distributed=False)
 
-    def call(self, function: Callable[[Backend], Outcome]) -> Outcome:
-        return self._runner.retrying(partial(function, self._runner.backend))
-
     def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
         return self._runner.retrying(partial(self._attempt, job, span))
 
@@ -79,16 +77,18 @@ class LocalEngine(BaseEngine):
         self._rows_done = 0
         on_block = self._report if self.on_progress else None
         if not self._lazy:
-            runner.fold(job, context, [span], self._table.columns, forest, on_block)
+            runner.fold(job, context, [span], self._data.columns, forest, on_block)
             return runner.finish(job, context, forest)
-        sizes = self._table.chunk_bytes(self._lazy)
-        resident = set(leading(sizes, sizes, runner.plan.host.resident))
+        sizes = self._data.chunk_bytes(self._lazy)
+        resident = set(leading(sizes, sizes, runner.plan.chunks(self._needs).resident))
         costs = {chunk: 0 if chunk in resident else size for chunk, size in sizes.items()}
         if len(resident) < len(sizes):
             self._lazy[0].settle_reductions(self._get)
-        budget = runner.plan.host.read_ahead // 2  # the other half is for what the chunks are made from
-        for batch, chunks in batches(span, self._table.chunk_of_block, costs, budget):
-            columns = [self._evaluate(column, chunks, resident) for column in self._table.columns]
+        budget = (
+            runner.plan.chunks(self._needs).read_ahead // 2
+        )  # the other half is for what the chunks are made from
+        for batch, chunks in batches(span, self._data.chunk_of_block, costs, budget):
+            columns = [self._evaluate(column, chunks, resident) for column in self._data.columns]
             runner.fold(job, context, [batch], columns, forest, on_block)
             del columns
         return runner.finish(job, context, forest)

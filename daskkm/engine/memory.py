@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from daskkm.engine.blocks import BlockedColumns, BlockLayout, is_stored
 from daskkm.errors import InputError
+from daskkm.protocols.passes import Footprint
 
 # Shares of a worker's limit. Dask starts to spill at 0.7 and pauses the worker at 0.8.
 _PLANNED, _SPILL, _PAUSE = 0.5, 0.7, 0.8
 _PROGRAM_BYTES = 280_000_000  # an idle worker, once its libraries and compiled kernels are loaded
 _DEVICE_SHARE = 0.85  # of what is free; the rest is for fragmentation and for libraries
-_DISTANCE_BYTES, _BOUND_BYTES = 8, 16  # for each row: seeding's distance, pruning's label and bounds
-_MAX_ROW_STATE_BYTES = 256  # where there is room, pruning may keep bounds for groups of centres
-_MAX_READERS = 8
+_MAX_ROW_STATE_BYTES = 256  # the most that memos get for each row, once all rows are cached
+_MAX_READERS = 32  # a thread decodes about a twentieth of what the bus to a GPU carries
+_REMOTE_READERS = 16  # latency limits remote reads, not the cores
+_MERGED_AT_ONCE = 4  # partials on the worker that joins two others: both as they came, and a copy of each
 
 
 def format_size(n_bytes: float) -> str:
@@ -33,34 +36,42 @@ class Needs:
     """What a job asks of any worker, in bytes."""
 
     layout: BlockLayout
-    n_clusters: int
-    reserve: int  # host memory that some pass holds in place of Lloyd's partials, such as a sample
     read_overhead: int
+    remote: bool  # reads wait for a network
     chunk: int  # the largest chunk that is handed over by Dask or the client; zero if none is
     held: bool  # the values already lie in the worker's own memory
-    on_device: bool  # and that is device memory
-    device_cache: int | None = None  # replaces the planned size
-    host_cache: int | None = None
+    on_device: bool  # the values or their chunks are device arrays
+    views: bool  # and blocks are views of them
+    device_cache: int | None  # replaces the planned size
+    host_cache: int | None
 
     @classmethod
-    def of(
-        cls, table: BlockedColumns, n_clusters: int, reserve: int, local: bool, **caches: int | None
-    ) -> Needs:
-        layout, values = table.layout, table.columns[0]
-        stored = filter(is_stored, table.columns)
+    def of(cls, data: BlockedColumns, local: bool, device_cache: int | None, host_cache: int | None) -> Needs:
+        layout, values = data.layout, data.columns[0]
+        stored = list(filter(is_stored, data.columns))
+        remote = any(getattr(column, "is_remote", False) for column in stored)
         overhead = sum(column.read_overhead_bytes(layout.block_rows) for column in stored)
-        held = values.in_memory if local else table.placed and values.persisted
+        held = values.in_memory if local else data.placed and values.persisted
         handed_over = not held and not is_stored(values)
-        chunk = int(np.diff(table.chunk_edges).max(initial=0)) * layout.row_bytes if handed_over else 0
-        return cls(layout, n_clusters, reserve, overhead, chunk, held, local and table.on_device, **caches)
+        chunk = int(np.diff(data.chunk_edges).max(initial=0)) * layout.row_bytes if handed_over else 0
+        on_device = data.on_device and (local or data.placed)
+        return cls(layout, overhead, remote, chunk, held, on_device, data.views, device_cache, host_cache)
 
     @property
     def block(self) -> int:
         return self.layout.block_rows * self.layout.row_bytes
 
-    @property
-    def partial(self) -> int:
-        return self.n_clusters * (self.layout.n_features + 2) * 8
+    def share_bytes(self, rows: int) -> int:
+        """A worker's share is whole blocks, so it may be one more than its rows suggest."""
+        return min(rows + self.layout.block_rows, self.layout.n_rows) * self.layout.row_bytes
+
+
+class PassBytes(NamedTuple):
+    """A footprint, with the sizes that one worker's back end gave it."""
+
+    declared: Footprint
+    per_worker: int
+    per_thread: int
 
 
 @dataclass(frozen=True)
@@ -75,11 +86,16 @@ class Capacity:
     cores: int
     on_device: bool
     device_free: int
-    workspace: int  # of one call to the back end
+    shares_host_memory: bool  # the device has no memory of its own
+    passes: tuple[PassBytes, ...]
 
     @property
     def device_budget(self) -> int:
         return int(_DEVICE_SHARE * self.device_free)
+
+    @property
+    def per_row(self) -> int:
+        return max(each.declared.per_row for each in self.passes)
 
 
 def host_allowance(limit: int | None, claimed: int) -> tuple[int, int, int]:
@@ -105,10 +121,11 @@ class Budget:
     row_state: int = 0
     partials: int = 0
     workspace: int = 0
+    shared: int = 0  # by the threads
 
     @property
     def working(self) -> int:
-        return self.read_ahead + self.partials + self.workspace
+        return self.read_ahead + self.partials + self.workspace + self.shared
 
     @property
     def total(self) -> int:
@@ -125,43 +142,52 @@ class WorkerPlan:
     host: Budget
     device: Budget | None
 
+    def chunks(self, needs: Needs) -> Budget:
+        """The budget that holds the chunks of a Dask array."""
+        return self.device if self.device and needs.on_device else self.host
+
 
 def results_in_flight(threads: int, readers: int) -> int:
     """How far the threads may run ahead of the oldest block that is not yet merged."""
     return 2 * threads + readers
 
 
-def _partials(needs: Needs, rows: int, in_flight: int) -> int:
-    """One waits on each level of the worker's subtree; the rest are for centres, merging and shipping."""
-    layout = needs.layout
-    n_blocks = -(-rows * layout.tree.n_blocks // max(layout.n_rows, 1))
-    levels = max(1, layout.tree.depth + 1 - (layout.tree.n_blocks // max(n_blocks, 1)).bit_length())
-    return (min(n_blocks, levels + in_flight) + 2) * needs.partial
+def _partials(needs: Needs, declared: Footprint, rows: int, in_flight: int, compact: bool) -> int:
+    """One waits on each level of the worker's subtree, beside the values of the blocks in flight."""
+    layout, tree = needs.layout, needs.layout.tree
+    n_blocks = -(-rows * tree.n_blocks // max(layout.n_rows, 1))
+    levels = max(0, tree.depth + 1 - (tree.n_blocks // max(n_blocks, 1)).bit_length())
+    of_block = declared.partial
+    if compact and declared.partial_per_row:
+        of_block = min(of_block, layout.block_rows * declared.partial_per_row)
+    folding = min(n_blocks, levels + 1) * declared.partial + min(n_blocks, in_flight) * of_block
+    return max(folding, _MERGED_AT_ONCE * declared.partial * (rows < layout.n_rows))
 
 
-def _divide(spare: int, rows: int, data: int) -> tuple[int, int]:
+def _largest(capacity: Capacity, budget_of: Callable[[PassBytes], Budget]) -> tuple[Budget, Footprint]:
+    return max(((budget_of(each), each.declared) for each in capacity.passes), key=lambda pair: pair[0].total)
+
+
+def _divide(spare: int, rows: int, data: int, per_row: int) -> tuple[int, int]:
     """Share spare memory between resident blocks and per-row state."""
     spare = max(0, spare)
-    if data + rows * _DISTANCE_BYTES <= spare:
-        return data, min(spare - data, rows * _MAX_ROW_STATE_BYTES + 2**20)
-    row_state = min(rows * (_DISTANCE_BYTES + _BOUND_BYTES), spare // 2)
+    if data + rows * per_row <= spare:
+        return data, min(spare - data, rows * max(per_row, _MAX_ROW_STATE_BYTES) + 2**20)
+    row_state = min(rows * per_row, spare // 2)
     return min(data, spare - row_state), row_state
 
 
-def _refusal(needs: Needs, capacity: Capacity, least: Budget, available: int, kind: str) -> InputError:
-    if least.partials == needs.reserve > least.read_ahead:
-        cause = "with the rows that seeding or sampling holds, it needs"
-        remedy = 'use fewer clusters, a smaller sample or init="random"'
-    elif least.partials + least.workspace > least.read_ahead:
-        cause = f"{needs.n_clusters} clusters of {needs.layout.n_features} features need"
-        remedy = "use fewer clusters"
-    else:
-        cause = f"reading {format_size(max(needs.block, needs.chunk))} of rows at a time needs"
+def _refusal(
+    needs: Needs, capacity: Capacity, least: Budget, declared: Footprint, available: int, kind: str
+) -> InputError:
+    cause, remedy = declared.purpose, declared.remedy
+    if 2 * least.read_ahead >= least.total:
+        cause = f"reading {format_size(max(needs.block, needs.chunk))} of rows at a time"
         remedy = "store the data in smaller chunks"
     more = "a larger GPU" if kind == "device" else f"a memory limit above {format_size(capacity.limit)}"
     return InputError(
-        f"the job does not fit on {capacity.name}: {cause} {format_size(least.total)} of {kind} memory, "
-        f"and {format_size(available)} can be used; {remedy}, or {more}"
+        f"the job does not fit on {capacity.name}: {cause} needs {format_size(least.total)} of {kind} "
+        f"memory, and {format_size(available)} can be used; {f'{remedy}, or' if remedy else 'use'} {more}"
     )
 
 
@@ -179,127 +205,118 @@ def _batch_room(least: int, data: int, spare: int) -> int:
 
 
 def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
-    def working(threads: int, readers: int) -> Budget:
-        return Budget(
-            read_ahead=_reading(needs, threads + readers),
-            partials=max(needs.reserve, _partials(needs, rows, results_in_flight(threads, readers))),
-            workspace=threads * capacity.workspace,
+    def working(threads: int, readers: int) -> tuple[Budget, Footprint]:
+        in_flight = results_in_flight(threads, readers)
+        return _largest(
+            capacity,
+            lambda each: Budget(
+                read_ahead=_reading(needs, threads + readers),
+                partials=each.declared.on_host + _partials(needs, each.declared, rows, in_flight, True),
+                workspace=threads * each.per_thread,
+                shared=each.per_worker,
+            ),
         )
 
+    least, declared = working(1, 0)
+    if least.total > capacity.ceiling:
+        raise _refusal(needs, capacity, least, declared, capacity.ceiling, "host")
+    # A job that fills the budget on one thread may still add threads that are cheap beside the rest.
+    allowed = max(capacity.budget, least.total + min(least.total // 4, (capacity.ceiling - least.total) // 2))
     threads = capacity.threads
     readers = 0 if needs.held or needs.chunk else 1 + threads // 4
-    while threads > 1 and working(threads, readers).total > capacity.budget:
-        threads, readers = (threads, readers - 1) if readers > 1 else (threads - 1, readers)
-    if working(threads, readers).total > capacity.budget:
+    if needs.remote and readers:
+        most = min(_REMOTE_READERS, needs.layout.tree.n_blocks)
+        while readers < most and _reading(needs, threads + readers + 1) <= capacity.budget // 2:
+            readers += 1
+    while readers > 1 and working(threads, readers)[0].total > allowed:
+        readers -= 1
+    while threads > 1 and working(threads, readers)[0].total > allowed:
+        threads -= 1
+    if working(threads, readers)[0].total > allowed:
         readers = 0
-    least = working(threads, readers)
-    if least.total > capacity.ceiling:
-        raise _refusal(needs, capacity, least, capacity.ceiling, "host")
-    spare = capacity.budget - least.partials - least.workspace
-    # A worker's share is whole blocks, so it may be one more than its rows suggest.
-    data = (
-        0 if needs.held else min(rows + needs.layout.block_rows, needs.layout.n_rows) * needs.layout.row_bytes
-    )
+    least, _ = working(threads, readers)
+
+    spare = capacity.budget - least.total + least.read_ahead
+    data = 0 if needs.held else needs.share_bytes(rows)
+    everything = data + rows * capacity.per_row
     read_ahead = least.read_ahead
     decoding = (threads + readers) * needs.read_overhead
-    if needs.chunk:
-        read_ahead = _batch_room(read_ahead, data + rows * _DISTANCE_BYTES, spare)
-    elif data + rows * _DISTANCE_BYTES + decoding <= spare:
+    if needs.on_device:
+        data = 0  # a CPU back end cannot tell how many chunks the device has room for
+    elif needs.chunk:
+        read_ahead = _batch_room(read_ahead, everything, spare)
+    elif everything + decoding <= spare:
         read_ahead = decoding  # every block is read straight into its place
-    resident, row_state = _divide(spare - read_ahead, rows, data)
+    resident, row_state = _divide(spare - read_ahead, rows, data, capacity.per_row)
     resident = resident if needs.host_cache is None else needs.host_cache
-    host = Budget(resident, read_ahead, row_state, least.partials, least.workspace)
+    host = replace(least, resident=resident, read_ahead=read_ahead, row_state=row_state)
     return WorkerPlan(capacity.name, capacity.limit, rows, threads, readers, host, None)
 
 
-def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
-    usable = capacity.device_budget
-    readers = 0 if needs.on_device else min(_MAX_READERS, max(2, capacity.cores))
+def _device_readers(needs: Needs, capacity: Capacity, usable: int) -> int:
+    """Each decodes a block into a pinned buffer and uploads it, so each needs room on both sides."""
+    wanted = max(_REMOTE_READERS if needs.remote else 2, capacity.cores)
+    readers = 0 if needs.on_device else min(_MAX_READERS, wanted, needs.layout.tree.n_blocks)
     while readers > 1 and (
         (not needs.chunk and _reading(needs, readers) > capacity.budget // 2)
         or (readers + 1) * needs.block > usable // 4
     ):
         readers -= 1
-    least = Budget(
-        read_ahead=0 if needs.on_device else (readers + 1) * needs.block,
-        partials=max(_partials(needs, rows, 1), needs.reserve // 2),
-        workspace=capacity.workspace,
-    )
-    # A pool that holds freed memory makes the device look fuller than it is, so rows that lie there may try.
-    if least.total > capacity.device_free and not needs.on_device:
-        raise _refusal(needs, capacity, least, capacity.device_free, "device")
-    data = min(rows + needs.layout.block_rows, needs.layout.n_rows) * needs.layout.row_bytes
-    wanted = 8 * rows * needs.layout.weighted if needs.on_device else data
-    resident, row_state = _divide(usable - least.total, rows, wanted)
-    resident = resident if needs.device_cache is None else needs.device_cache
-    device = Budget(resident, least.read_ahead, row_state, least.partials, least.workspace)
+    return readers
 
-    least = Budget(read_ahead=_reading(needs, readers), partials=max(4 * needs.partial, needs.reserve))
-    if least.total > capacity.ceiling:
-        raise _refusal(needs, capacity, least, capacity.ceiling, "host")
-    if needs.chunk:
-        least = replace(
-            least, read_ahead=_batch_room(least.read_ahead, data, capacity.budget - least.partials)
-        )
-    # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
-    resident = 0 if needs.held else max(0, min(data, capacity.budget - least.total))
-    resident = resident if needs.host_cache is None else needs.host_cache
-    host = Budget(resident, least.read_ahead, partials=least.partials)
+
+def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
+    usable, data = capacity.device_budget, needs.share_bytes(rows)
+    if capacity.shares_host_memory:
+        usable = min(usable, capacity.budget)
+    readers = _device_readers(needs, capacity, usable)
+    host, declared = _largest(
+        capacity,
+        lambda each: Budget(
+            read_ahead=0 if needs.on_device else _reading(needs, readers),
+            partials=each.declared.on_host + _MERGED_AT_ONCE * each.declared.partial,
+        ),
+    )
+    if host.total > capacity.ceiling:
+        raise _refusal(needs, capacity, host, declared, capacity.ceiling, "host")
+    if capacity.shares_host_memory:
+        usable = min(usable, capacity.budget - host.total)
+
+    blocks = 0 if needs.views else (readers + 1) * needs.block
+    least, declared = _largest(
+        capacity,
+        lambda each: Budget(
+            read_ahead=blocks + needs.on_device * _reading(needs, 0),
+            # Picked rows may go back to the device, to be compared there.
+            partials=each.declared.on_host // 2 + _partials(needs, each.declared, rows, 1, False),
+            workspace=each.per_thread,
+            shared=each.per_worker,
+        ),
+    )
+    already_there = needs.on_device and needs.held
+    # A pool that holds freed memory makes the device look fuller than it is, so rows that lie there may try.
+    if least.total > capacity.device_free and not already_there:
+        raise _refusal(needs, capacity, least, declared, capacity.device_free, "device")
+    if needs.chunk and needs.on_device:
+        spare = usable - least.total + least.read_ahead
+        least = replace(least, read_ahead=_batch_room(least.read_ahead, data, spare))
+    wanted = 8 * rows * needs.layout.weighted if already_there else data
+    resident, row_state = _divide(usable - least.total, rows, wanted, capacity.per_row)
+    resident = resident if needs.device_cache is None else needs.device_cache
+    device = replace(least, resident=resident, row_state=row_state)
+
+    resident = 0
+    if not (needs.held or needs.on_device or capacity.shares_host_memory):
+        if needs.chunk:
+            host = replace(
+                host, read_ahead=_batch_room(host.read_ahead, data, capacity.budget - host.partials)
+            )
+        # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
+        resident = max(0, min(data, capacity.budget - host.total))
+    host = replace(host, resident=resident if needs.host_cache is None else needs.host_cache)
     return WorkerPlan(capacity.name, capacity.limit, rows, 1, readers, host, device)
 
 
 def plan_worker(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     """The plan of a worker that owns so many rows. Raises ``InputError`` if nothing can make them fit."""
     return (_plan_device if capacity.on_device else _plan_cpu)(needs, capacity, rows)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The block layout and every worker's memory. ``str`` gives a table."""
-
-    backend: str
-    n_rows: int
-    n_features: int
-    dtype: str
-    n_blocks: int
-    block_rows: int
-    block_bytes: int
-    data_bytes: int
-    bytes_per_pass: int  # read again by each pass after the first
-    workers: tuple[WorkerPlan, ...]
-
-    @classmethod
-    def of(cls, backend: str, needs: Needs, workers: tuple[WorkerPlan, ...]) -> Plan:
-        layout = needs.layout
-        again = 0
-        for worker in () if needs.held else workers:
-            size = worker.rows * layout.row_bytes
-            for budget in filter(None, (worker.device, worker.host)):
-                whole_blocks = budget.resident - budget.resident % max(needs.block, 1)
-                size = 0 if size <= budget.resident else size - whole_blocks
-            again += size
-        shape = layout.n_rows, layout.n_features, layout.dtype.name
-        blocks = layout.tree.n_blocks, layout.block_rows, needs.block
-        return cls(backend, *shape, *blocks, layout.n_rows * layout.row_bytes, again, workers)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "workers": [asdict(worker) for worker in self.workers]}
-
-    def __str__(self) -> str:
-        lines = [
-            f"Data: {self.n_rows:,} x {self.n_features:,} {self.dtype}, {format_size(self.data_bytes)}",
-            f"Blocks: {self.n_blocks:,} of up to {self.block_rows:,} rows ({format_size(self.block_bytes)})",
-            f"Bytes per pass: {format_size(self.data_bytes)} read by the first, "
-            f"{format_size(self.bytes_per_pass)} by each later one",
-            f"Memory plan ({self.backend}):",
-        ]
-        for worker in self.workers:
-            lines.append(
-                f"  {worker.name}: {worker.rows:,} rows, limit {format_size(worker.limit)}, "
-                f"threads: {worker.threads} computing, {worker.readers} reading"
-            )
-            for kind, budget in (("host", worker.host), ("device", worker.device)):
-                if budget:
-                    parts = (f"{use.replace('_', ' ')} {format_size(n)}" for use, n in asdict(budget).items())
-                    lines.append(f"    {kind}: up to {format_size(budget.total)} ({', '.join(parts)})")
-        return "\n".join(lines)

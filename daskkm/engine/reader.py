@@ -11,8 +11,9 @@ import numpy as np
 
 from daskkm.engine.blocks import VALUES, WEIGHTS, BlockLayout, Column
 from daskkm.engine.cache import Cache, Key
-from daskkm.engine.checks import checked_weights, with_retries
+from daskkm.engine.checks import checked_weights
 from daskkm.engine.stats import Stats
+from daskkm.files.failures import with_retries
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array, Backend
 
@@ -65,7 +66,7 @@ class Loader:
 
     def _admit(self, cache: Cache, key: Key) -> bool:
         index = key[0]
-        row_bytes = 8 if key[1] == WEIGHTS else self._layout.n_features * self._layout.dtype.itemsize
+        row_bytes = 8 if key[1] == WEIGHTS else self._layout.value_bytes
         n_bytes = (self._edges[index + 1] - self._edges[index]) * row_bytes
         return index in self.owned and cache.reserve(key, n_bytes)
 
@@ -109,7 +110,7 @@ class Loader:
 
     def _read_stored(self, key: Key, column: Column, stays: bool, buffers: list[np.ndarray]) -> Array:
         n_rows = self._edges[key[0] + 1] - self._edges[key[0]]
-        if key[1] == WEIGHTS:
+        if key[1] == WEIGHTS or self._layout.sparse:
             out = None
         elif stays:
             out = self._backend.host_empty((n_rows, self._layout.n_features), self._layout.dtype)

@@ -1,4 +1,4 @@
-"""The engine's own passes, which bring rows and per-row results back."""
+"""The engine's own passes, which bring per-row results back."""
 
 from __future__ import annotations
 
@@ -8,35 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.kernels.cuda import is_device_array
-from daskkm.protocols import Array, Backend, Block, RowMap, Rows
-
-
-class _Listing:
-    """A pass whose value is a list of host items, in block order."""
-
-    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
-        return dtype
-
-    def merge(self, backend: Backend, left: list, right: list) -> list:
-        return left + right
-
-    def export(self, backend: Backend, value: list) -> list:
-        return value
-
-    def finish(self, backend: Backend, context: Any, value: list) -> list:
-        return value
-
-
-@dataclass(frozen=True, eq=False)
-class Take(_Listing):
-    positions: np.ndarray  # sorted
-
-    def apply(self, backend: Backend, context: np.dtype, block: Block) -> list[np.ndarray]:
-        first, stop = np.searchsorted(self.positions, [block.start, block.start + len(block.values)])
-        offsets = self.positions[first:stop] - block.start
-        if backend.on_device:
-            return [backend.gather(Rows(block.values), offsets).astype(context)]
-        return [block.values[offsets]]
+from daskkm.protocols import Array, Backend, Block, RowMap
 
 
 def store(outputs: tuple[Array, ...], start: int, results: tuple[Array, ...]) -> None:
@@ -49,8 +21,8 @@ def store(outputs: tuple[Array, ...], start: int, results: tuple[Array, ...]) ->
 
 
 @dataclass(frozen=True, eq=False)
-class Collect(_Listing):
-    """Lists each block's first row and results."""
+class Collect:
+    """Lists each block's first row and results, in block order."""
 
     row_map: RowMap
 
@@ -59,6 +31,15 @@ class Collect(_Listing):
 
     def apply(self, backend: Backend, context: Any, block: Block) -> list:
         return [(block.start, tuple(map(backend.download, self.row_map.apply(backend, context, block))))]
+
+    def merge(self, backend: Backend, left: list, right: list) -> list:
+        return left + right
+
+    def export(self, backend: Backend, value: list) -> list:
+        return value
+
+    def finish(self, backend: Backend, context: object, value: list) -> list:
+        return value
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 from daskkm.engine.blocks import VALUES, Column, lies_on_device
 from daskkm.engine.cache import BlockMemo, Cache, claimed_bytes
-from daskkm.engine.memory import Capacity, Needs, host_allowance, plan_worker, results_in_flight
+from daskkm.engine.memory import Capacity, Needs, PassBytes, host_allowance, plan_worker, results_in_flight
 from daskkm.engine.reader import Loaded, Loader
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Node, Span, push
 from daskkm.errors import DeviceMemoryError
 from daskkm.protocols import Backend, Block, Pass
+from daskkm.protocols.passes import Footprint
 
 Item = TypeVar("Item")
 
@@ -33,9 +34,14 @@ class Runner:
     """One job's back end, caches and threads. It serves one call at a time."""
 
     def __init__(
-        self, needs: Needs, backend: Backend, name: str, limit: int | None, threads: int, pooled: int = 0
+        self,
+        needs: Needs,
+        footprints: Sequence[Footprint],
+        backend: Backend,
+        name: str,
+        limit: int | None,
+        threads: int,
     ) -> None:
-        """``pooled``: device bytes that an allocator holds for us, and that the back end cannot see."""
         self.backend, self.layout, self._needs = backend, needs.layout, needs
         layout = needs.layout
         self.capacity = Capacity(
@@ -44,9 +50,11 @@ class Runner:
             threads=threads,
             cores=usable_cores(),
             on_device=backend.on_device,
-            device_free=backend.free_device_bytes() + max(pooled, claimed_bytes("device")),
-            workspace=backend.workspace_bytes(
-                max(1, layout.block_rows), layout.n_features, needs.n_clusters, layout.dtype
+            device_free=backend.free_device_bytes() + claimed_bytes("device"),
+            shares_host_memory=getattr(backend, "shares_host_memory", False),
+            passes=tuple(
+                PassBytes(each, *each.sizes(backend, max(1, layout.block_rows)))
+                for each in footprints or [Footprint()]
             ),
         )
         self._edges = layout.edges.tolist()

@@ -12,7 +12,7 @@ class Stats:
     A device only queues its work, so the time spent waiting for it appears under ``reduce_seconds``.
     """
 
-    passes: int = 0  # over all blocks
+    passes: int = 0  # the rows that passes have visited, in units of all rows and rounded up
     bytes_read: int = 0  # decoded from a store, or evaluated from a lazy array
     bytes_moved: int = 0  # partials that went from one worker to another
     bytes_broadcast: int = 0  # passes, with their centres, that went to workers

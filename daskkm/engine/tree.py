@@ -16,6 +16,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 MAX_DEPTH = 10
+LARGE_PARTIAL_BYTES = 2**25
+_LEAST_CAPPED_DEPTH = 3  # a leaf has one worker, so even the largest partials leave work for eight
+_LEAF_RATIO = 4  # of the values of a leaf's blocks, before they are merged, to one partial
+_MOST_WAITING_BYTES = 2**35
 _END = 64  # the height before the first block and after the last
 _IMBALANCE = 0.015  # a cut may move by this much of a share, to reach a higher gap
 
@@ -59,6 +63,23 @@ class Tree:
     def over(cls, n_blocks: int, one_block_leaves: bool = False) -> Tree:
         depth = max(n_blocks - 1, 0).bit_length()
         return cls(n_blocks, depth if one_block_leaves else min(depth, MAX_DEPTH))
+
+    def capped(self, partial_bytes: int, unmerged_bytes: int) -> Tree:
+        """Fewer and larger leaves for large partials, since one waits on each level.
+
+        ``unmerged_bytes`` is the size of all blocks' values together.
+        """
+        depth = self.depth
+        while (
+            partial_bytes > LARGE_PARTIAL_BYTES
+            and depth > _LEAST_CAPPED_DEPTH
+            and (
+                unmerged_bytes >> depth < _LEAF_RATIO * partial_bytes
+                or (depth + 1) * partial_bytes > _MOST_WAITING_BYTES
+            )
+        ):
+            depth -= 1
+        return Tree(self.n_blocks, depth)
 
     def gap(self, left: int | None, right: int | None) -> int:
         if left is None or right is None:

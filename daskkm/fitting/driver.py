@@ -11,7 +11,7 @@ from daskkm.engine import BaseEngine, open_engine
 from daskkm.files.locations import Location, PathLike
 from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
 from daskkm.fitting.parameters import Parameters
-from daskkm.fitting.planning import check_fit, reserve_bytes
+from daskkm.fitting.planning import check_fit, fit_footprints
 from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.fitting.state import Checkpointer, State, identity_of
 from daskkm.fitting.subsample import draw_sample
@@ -20,10 +20,10 @@ from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import Dataset
 from daskkm.lloyd import Run
 from daskkm.outputs.model import Model
+from daskkm.passes.base import centers_footprint
 from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import Sample
-from daskkm.passes.steps import score
 from daskkm.protocols import Preparation
 
 
@@ -56,10 +56,7 @@ def fit(
     with locating_bad_rows(dataset), checkpointer.saving_on_failure():
         table, run = _find_centers(engine, dataset, parameters, checkpointer, tell)
         tell(Progress("labelling"))
-        if write is None and observer is None:
-            labelling = _score_only(table, run)
-        else:
-            labelling = engine.reduce(LabelRows(table.check, run.centers, write, observer))
+        labelling = engine.reduce(LabelRows(table.check, run.centers, write, observer))
     warn_of_zero_rows(labelling.n_zero_rows)
     _warn_of_empty_clusters(labelling.sizes)
 
@@ -70,6 +67,9 @@ def fit(
         converged=run.converged,
         history=list(run.history),
         parameters=parameters.to_json() | {"seed": checkpointer.state.seed},
+        weights=labelling.weights,
+        inertias=labelling.inertias,
+        lengths=labelling.lengths if parameters.metric == "cosine" else None,
         offset=table.preparation.offset,
         scale=table.preparation.scale,
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
@@ -120,9 +120,13 @@ def _train_on_sample(
         values,
         None if (sample.weights == 1).all() else ArraySource(sample.weights),
         backend=whole.engine.backend_name,
-        n_clusters=parameters.n_clusters,
         transient=not preparation.is_identity,
-        reserve_bytes=reserve_bytes(replace(parameters, sample_size=None), *values.shape, values.dtype),
+        footprints=fit_footprints(
+            replace(parameters, sample_size=None),
+            centers_footprint(parameters.n_clusters, values.shape[1], values.dtype),
+            *values.shape,
+            values.dtype,
+        ),
     ) as engine:
         run = train(
             _table(engine, preparation, parameters, "the sample"), parameters, checkpointer, tell, values
@@ -137,15 +141,6 @@ def _table(
     return PreparedData(
         engine, preparation, parameters.n_clusters, omit=omit, needs_variance=parameters.tol > 0, name=name
     )
-
-
-def _score_only(table: PreparedData, run: Run) -> Labelling:
-    """When nobody wants the labels, none leaves the back end, and often no pass is needed."""
-    final = run.score if run.score is not None and table.summary is not None else score(table, run.centers)
-    assert table.summary is not None
-    n_labelled = int(final.sizes.sum())
-    n_omitted, n_zero_rows = table.engine.shape[0] - n_labelled, table.summary.n_finite - n_labelled
-    return Labelling(final.inertia, final.sizes, n_omitted, n_zero_rows, [])
 
 
 def _warn_of_empty_clusters(sizes: np.ndarray) -> None:

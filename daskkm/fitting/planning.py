@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,43 +14,66 @@ from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
 from daskkm.inputs.dataset import Dataset
 from daskkm.outputs.model import Model
+from daskkm.passes.base import centers_footprint
 from daskkm.passes.sampling import sample_peak_bytes
+from daskkm.passes.steps import totals_footprint
 from daskkm.protocols import Engine, center_dtype
+from daskkm.protocols.passes import Footprint
 from daskkm.seeding import seeding_bytes
+
+_SUMMARY_BYTES = 32  # for each cluster in the labelling pass: its size, weight, inertia and length
 
 
 def open_engine_for(
-    dataset: Dataset, task: Parameters | Model, *, backend: str = "auto", **options: Any
+    dataset: Dataset,
+    task: Parameters | Model,
+    *,
+    backend: str = "auto",
+    labelling: Footprint = Footprint(),  # noqa: B008 (it is immutable)
+    passes: Sequence[Footprint] = (),
+    **options: Any,
 ) -> BaseEngine:
-    """An engine whose memory plan suits a fit with these parameters, or predictions by this model."""
+    """An engine whose memory plan suits a fit with these parameters, or predictions by this model.
 
-    def open_with(**needs: Any) -> BaseEngine:
-        return open_engine(dataset.values, dataset.weights, backend=backend, **needs, **options)
-
-    n_rows, n_features = dataset.values.shape
-    transient = dataset.nodata is not None or task.metric == "cosine" or task.standardize
+    ``labelling`` is what the caller adds to the labelling pass, and ``passes`` are others that it will run.
+    """
+    values = dataset.values
+    n_rows, n_features = values.shape
+    prepared = dataset.nodata is not None or task.metric == "cosine" or task.standardize
+    n_clusters = len(task.centers) if isinstance(task, Model) else task.n_clusters
+    centers = centers_footprint(n_clusters, n_features, values.dtype, prepared)
+    footprints = [centers + Footprint(partial=_SUMMARY_BYTES * n_clusters) + labelling, *passes]
     if isinstance(task, Model):
         check_features(task, n_features, dataset.feature_names)
-        return open_with(n_clusters=len(task.centers), transient=transient)
+    else:
+        if math.isnan(n_rows) and isinstance(task.sample_size, float):
+            with open_engine(values, dataset.weights, backend=backend, **options) as counting:
+                n_rows = counting.shape[0]
+        n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
+        _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
+        footprints += fit_footprints(task, centers, n_rows, n_features, values.dtype)
+    return open_engine(
+        values, dataset.weights, backend=backend, footprints=footprints, transient=prepared, **options
+    )
 
-    if math.isnan(n_rows) and isinstance(task.sample_size, float):
-        with open_with() as counting:
-            n_rows = counting.shape[0]
-    n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
-    _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
-    reserve = reserve_bytes(task, n_rows, n_features, dataset.values.dtype)
-    return open_with(n_clusters=task.n_clusters, transient=transient, reserve_bytes=reserve)
 
-
-def reserve_bytes(parameters: Parameters, n_rows: int, n_features: int, dtype: np.dtype) -> int:
-    """The memory that seeding and sampling take on a worker, beside Lloyd's."""
-    total = 0
+def fit_footprints(
+    parameters: Parameters, centers: Footprint, n_rows: int, n_features: int, dtype: np.dtype
+) -> list[Footprint]:
+    """Of the Lloyd step, and of the passes that pick rows."""
+    picked = 0
     if isinstance(parameters.init, str):
         row_bytes = n_features * center_dtype(dtype).itemsize
-        total += seeding_bytes(parameters.init, parameters.n_clusters, n_rows, row_bytes)
+        picked += seeding_bytes(parameters.init, parameters.n_clusters, n_rows, row_bytes)
     if (n_sampled := parameters.sample_rows(n_rows)) is not None:
-        total += sample_peak_bytes(n_sampled, n_features * dtype.itemsize)
-    return total
+        picked += sample_peak_bytes(n_sampled, n_features * dtype.itemsize)
+    seeding = replace(
+        centers,
+        on_host=picked,
+        purpose="holding the rows that seeding draws",
+        remedy='use fewer clusters or init="random"',
+    )
+    return [centers + totals_footprint(parameters.n_clusters, n_features), seeding]
 
 
 def check_fit(engine: Engine, parameters: Parameters) -> None:

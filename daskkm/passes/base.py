@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.protocols import Backend, Block, Pass, Preparation, Rows
+from daskkm.protocols import Backend, Block, Pass, Preparation, Rows, center_dtype
+from daskkm.protocols.passes import Footprint
 
 
 def rows_of(block: Block, preparation: Preparation) -> Rows:
@@ -16,6 +17,25 @@ def rows_of(block: Block, preparation: Preparation) -> Rows:
 
 def host_weights(backend: Backend, block: Block) -> np.ndarray | None:
     return None if block.weights is None else backend.download(block.weights)
+
+
+def centers_footprint(n_clusters: int, n_features: int, dtype: np.dtype, prepared: bool = False) -> Footprint:
+    """Of a pass that labels rows stored as ``dtype``. ``prepared``: their preparation is not the identity."""
+    center_bytes = n_features * center_dtype(dtype).itemsize
+
+    def per_worker(backend: Backend, block_rows: int) -> int:
+        return n_clusters * center_bytes + backend.centers_bytes(n_features, n_clusters, dtype)
+
+    def per_thread(backend: Backend, block_rows: int) -> int:
+        copy = block_rows * center_bytes if prepared and backend.on_device else 0
+        return backend.workspace_bytes(block_rows, n_features, n_clusters, dtype) + copy
+
+    return Footprint(
+        per_worker,
+        per_thread,
+        purpose=f"a pass with {n_clusters} clusters of {n_features} features",
+        remedy="use fewer clusters",
+    )
 
 
 class HostPass:

@@ -12,6 +12,14 @@ from daskkm.passes.checks import mean_error, refuse_overflow
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import NEAREST, FarthestRows
 from daskkm.protocols import Backend, Block, Preparation, Totals, Update
+from daskkm.protocols.passes import Footprint
+from daskkm.protocols.rows import dense_rows
+
+
+def totals_footprint(n_clusters: int, n_features: int) -> Footprint:
+    """What a Lloyd step takes beyond labelling: the totals, and for each row a label and two bounds."""
+    cluster_bytes = (n_features + 3) * 8
+    return Footprint(per_row=24, partial=n_clusters * cluster_bytes, partial_per_row=cluster_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +88,8 @@ def relocate_empty_clusters(table: PreparedData, centers: np.ndarray, update: Up
     farthest = table.engine.reduce(FarthestRows(table.preparation, len(empty), centers), blocks)
     labels = farthest.labels
 
-    # A row that only rounding parts from its centre would go from one empty cluster to the next for ever.
-    rows, unit_norm = farthest.rows.astype(np.float64), table.preparation.unit_norm
+    # A row that equals its centre but for rounding would move from one empty cluster to the next for ever.
+    rows, unit_norm = dense_rows(farthest.rows).astype(np.float64), table.preparation.unit_norm
     rounding = mean_error(totals.counts[labels]) + unit_norm * np.finfo(centers.dtype).eps
     apart = farthest.distances > np.square(rounding[:, None] * rows).sum(axis=1)
     if not apart.any():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,52 @@ class Block:
     values: Array
     weights: Array | None
     memo: Memo
+
+
+Size: TypeAlias = int | Callable[[Backend, int], int]
+"""Bytes, or a picklable function that finds them from a worker's back end and the rows of a block."""
+
+
+def _bytes(size: Size, backend: Backend, block_rows: int) -> int:
+    return size(backend, block_rows) if callable(size) else size
+
+
+def _add(first: Size, second: Size) -> Size:
+    return lambda backend, rows: _bytes(first, backend, rows) + _bytes(second, backend, rows)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a pass takes beside the blocks, in bytes, declared when its engine is opened.
+
+    It lies where the back end computes, except for ``on_host``. Passes run one at a time, so the plan is
+    that of the largest. ``a + b`` is the footprint of two passes that share one read.
+    """
+
+    per_worker: Size = 0  # what the threads share, such as laid-out centres
+    per_thread: Size = 0  # the workspace of one ``apply``
+    per_row: int = 0  # memos that save more time than cached rows would; they may still be refused
+    partial: int = 0  # the largest value that ``merge`` returns
+    partial_per_row: int = 0  # if not 0, the value of one block on the CPU is at most so much for each row
+    on_host: int = 0  # once a worker, such as the rows that a pass picks
+    purpose: str = "a pass"  # these two complete the message that refuses a job
+    remedy: str = ""
+
+    def __add__(self, other: Footprint) -> Footprint:
+        compact = all(each.partial_per_row or not each.partial for each in (self, other))
+        return replace(
+            self,
+            per_worker=_add(self.per_worker, other.per_worker),
+            per_thread=_add(self.per_thread, other.per_thread),
+            per_row=self.per_row + other.per_row,
+            partial=self.partial + other.partial,
+            partial_per_row=(self.partial_per_row + other.partial_per_row) * compact,
+            on_host=self.on_host + other.on_host,
+        )
+
+    def sizes(self, backend: Backend, block_rows: int) -> tuple[int, int]:
+        """``per_worker`` and ``per_thread`` with this back end."""
+        return _bytes(self.per_worker, backend, block_rows), _bytes(self.per_thread, backend, block_rows)
 
 
 Value = TypeVar("Value")
@@ -57,7 +103,7 @@ Outcome = TypeVar("Outcome")
 
 
 class Engine(Protocol):
-    """Runs passes over one table, in this process or on a cluster."""
+    """Runs passes over the blocks of one data set, in this process or on a cluster."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -71,9 +117,3 @@ class Engine(Protocol):
 
     def reduce(self, job: Pass[Any, Outcome], blocks: np.ndarray | None = None) -> Outcome:
         """Fold a pass over all blocks along the fixed tree, or over those with the given sorted indices."""
-
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        """Stored rows, on the host, in the order asked for."""
-
-    def call(self, function: Callable[[Backend], Outcome]) -> Outcome:
-        """Run a picklable function where a back end is."""

@@ -13,7 +13,6 @@ from daskkm import KMeans, open_data, start_cluster
 from daskkm.engine import current_client
 from daskkm.errors import InputError, StoreError
 from daskkm.passes.checks import Statistics
-from daskkm.passes.labelling import Labelling
 from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, column, sorted_centers, to_zarr
 
 A = column(0, 2, 10, 12)
@@ -143,8 +142,6 @@ def test_too_few_distinct_rows(init, values):
 
 
 def test_counts_do_not_overflow_32_bits():
-    labelling = Labelling(0.0, np.array([2**31]), 2**31, 0, [])
-    assert ((labelling + labelling).sizes.tolist(), (labelling + labelling).n_omitted) == ([2**32], 2**32)
     statistics = Statistics(2**31, 2**31, 2.0**31, np.zeros(1), np.zeros(1))
     assert (statistics + statistics).n_valid == 2**32
 

@@ -13,6 +13,8 @@ import zarr
 from daskkm.engine.cache import claimed_bytes
 from daskkm.errors import DeviceMemoryError, InputError
 from daskkm.kernels.cpu import CpuBackend
+from daskkm.passes.base import centers_footprint
+from daskkm.passes.steps import totals_footprint
 
 
 def pause(seconds):
@@ -31,6 +33,12 @@ def noise(n_rows, n_features=3, seed=0):
     """Float64 of many magnitudes, so that any other order of additions gives other bits."""
     rng = np.random.default_rng(seed)
     return rng.standard_normal((n_rows, n_features)) * 10.0 ** rng.integers(-3, 4, (n_rows, 1))
+
+
+def lloyd(n_clusters, n_features, dtype=np.float64):
+    return centers_footprint(n_clusters, n_features, np.dtype(dtype)) + totals_footprint(
+        n_clusters, n_features
+    )
 
 
 def write_zarr(path, rows, chunk_rows):
@@ -240,6 +248,9 @@ class FakeDevice:
     def workspace_bytes(self, block_rows, n_features, n_clusters, dtype):
         return 0
 
+    def centers_bytes(self, n_features, n_clusters, dtype):
+        return 0
+
     def host_empty(self, shape, dtype):
         with self._lock:
             self.n_pinned += 1
@@ -262,9 +273,6 @@ class FakeDevice:
     def download(self, values):
         self.computers.add(threading.get_ident())
         return values.hidden.copy()
-
-    def gather(self, rows, offsets):
-        return rows.values.hidden[offsets].astype(np.float64)
 
     def close(self):
         self.closed = True

@@ -1,6 +1,7 @@
 """Residency and streaming, on a pretended device."""
 
 import threading
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -74,13 +75,15 @@ def test_rows_in_memory_are_uploaded_once(wrap):
         for _ in range(2):
             np.testing.assert_allclose(engine.reduce(Sum()), weights @ rows)
         assert device.uploaded == rows.nbytes + 8 * len(rows)
-        np.testing.assert_array_equal(engine.take([150_000, 1]), rows[[150_000, 1]])
     with open_engine(wrap(rows), client=None, _backend_factory=FakeDevice) as engine:
         np.testing.assert_array_equal(engine.map(Doubled(), Doubled.outputs)[1], 2 * rows[:, :2])
 
 
 class Huge(Stored):
     in_memory = True
+
+    def read(self, start, stop, out=None):
+        return SimpleNamespace(__cuda_array_interface__={"data": (start, False)})
 
     def block_edges(self, target_rows):
         return Stored(self.shape[0], target_rows).block_edges(0)

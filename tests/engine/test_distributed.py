@@ -80,7 +80,6 @@ def test_every_kind_of_column_gives_the_in_process_bits(client, tmp_path, values
     columns = column(values, ROWS), column(weights, WEIGHTS)
     with cpu(*columns, _host_cache_bytes=cache) as engine:
         sums = [engine.reduce(Sum()).tobytes() for _ in range(2)]
-        np.testing.assert_array_equal(engine.take([49_999, 20_000, 3]), ROWS[[49_999, 20_000, 3]])
         mapped, _ = engine.map(Doubled(), Doubled.outputs)
     assert sums == [in_process(Sum(), *columns).tobytes()] * 2
     assert isinstance(mapped, np.ndarray if values == "memory" else da.Array)
@@ -209,7 +208,7 @@ def test_workers_choose_the_back_end_and_a_fallback_warns_once(client):
             source, _backend_factory=partial(FakeDevice, fallback="it will not compile")
         ) as engine:
             sums = [engine.reduce(Sum()).tobytes() for _ in range(2)]
-            assert engine.call(lambda backend: backend.uploaded) in (9 * 2400, 10 * 2400, 11 * 2400)
+            assert engine.stats.bytes_read == 30 * 2400
     assert sums == [in_process(Sum(), source).tobytes()] * 2
     assert (engine.backend_name, engine.describe()["fallback"]) == ("cuda", "it will not compile")
     (warning,) = (each for each in caught if each.category is KernelFallbackWarning)

@@ -10,11 +10,23 @@ import pytest
 import zarr
 from threadpoolctl import threadpool_limits
 
-from daskkm.engine import checks, open_engine
+from daskkm.engine import open_engine
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import open_data
-from tests.engine.helpers import BadBlock, Doubled, Refuse, Stored, Sum, Visits, leftovers, noise, write_zarr
+from daskkm.protocols.passes import Footprint
+from tests.engine.helpers import (
+    BadBlock,
+    Doubled,
+    Refuse,
+    Stored,
+    Sum,
+    Visits,
+    leftovers,
+    lloyd,
+    noise,
+    write_zarr,
+)
 
 
 def local(values, weights=None, **options):
@@ -107,16 +119,7 @@ def test_memos_last_from_pass_to_pass_and_subsets_visit_only_their_blocks():
     with local(Stored(50, 10)) as engine:
         engine.reduce(Visits(), np.array([1, 4]))
         assert [count for _, _, count in engine.reduce(Visits())] == [1, 2, 1, 1, 2]
-        assert engine.stats.passes == 1
-
-
-def test_take_gives_stored_rows_in_the_order_asked_for():
-    rows = np.arange(60_000, dtype=np.int64).reshape(-1, 2) + 2**60
-    with local(ArraySource(rows)) as engine:
-        np.testing.assert_array_equal(engine.take([29_999, 0, 9000, 0]), rows[[29_999, 0, 9000, 0]])
-        assert engine.take([]).shape == (0, 2)
-        with pytest.raises(IndexError):
-            engine.take([30_000])
+        assert engine.stats.passes == 2  # a part of a pass is rounded up
 
 
 def test_the_lowest_bad_block_wins_and_the_engine_lives_on():
@@ -146,7 +149,7 @@ def test_weights_of_another_length_are_refused():
 
 
 def test_read_errors_are_retried_a_bounded_number_of_times(monkeypatch):
-    monkeypatch.setattr(checks, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("daskkm.files.failures.RETRY_DELAYS", (0, 0, 0))
     with local(source := Stored(20, 10, failures=3)) as engine:
         np.testing.assert_allclose(engine.reduce(Sum()), source.rows().sum(axis=0))
         assert engine.stats.read_retries == 6
@@ -190,10 +193,10 @@ def test_an_interrupt_ends_the_pass_and_its_threads():
         (Stored(1000, 10, overhead=2 * 10**9), {}, "smaller chunks"),
         (
             Stored(10**6, 100, 1000),
-            {"n_clusters": 100_000},
+            {"footprints": [lloyd(100_000, 1000)]},
             "100000 clusters of 1000 features.*fewer clusters",
         ),
-        (Stored(1000, 10), {"reserve_bytes": 10**9}, "smaller sample"),
+        (Stored(1000, 10), {"footprints": [Footprint(on_host=10**9, remedy="pick less")]}, "pick less"),
     ],
 )
 def test_a_job_that_cannot_fit_is_refused_before_any_read(source, options, words):
@@ -205,7 +208,7 @@ def test_a_job_that_cannot_fit_is_refused_before_any_read(source, options, words
 def test_the_plan_keeps_to_half_the_limit_whatever_the_rows():
     totals = []
     for n_rows in (10**9, 10**10):
-        with local(Stored(n_rows, 100_000, 32), memory_limit="40GB", n_clusters=256) as engine:
+        with local(Stored(n_rows, 100_000, 32), memory_limit="40GB", footprints=[lloyd(256, 32)]) as engine:
             totals.append(engine.plan.workers[0].host.total)
     assert totals == [20 * 10**9] * 2
     assert json.loads(json.dumps(engine.plan.to_dict()))["n_blocks"] == 100_000

@@ -1,4 +1,4 @@
-"""Dask arrays as columns of a table, and their evaluated chunks as something to read blocks from."""
+"""Dask arrays as columns of the data, and their evaluated chunks as something to read blocks from."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
+from daskkm.protocols.rows import is_sparse
 
 _MAX_REDUCTIONS, _MAX_REDUCTION_BYTES = 64, 2**24
 
@@ -29,6 +30,12 @@ class Chunked:
     in_memory = False
 
     def __init__(self, array: Any) -> None:
+        from dask.array.utils import meta_from_array
+
+        self.on_device = is_device_array(meta_from_array(array))
+        self.is_sparse = is_sparse(array)
+        if self.is_sparse:
+            self.row_bytes = array.row_bytes
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()  # it works in place
         self.array = array.rechunk({1: -1}) if array.ndim == 2 and array.numblocks[1] > 1 else array
@@ -108,6 +115,8 @@ class EvaluatedChunks:
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array:
         first = self._starts[bisect_right(self._starts, start) - 1]
         rows = self._arrays[first][start - first : stop - first]
+        if is_sparse(rows):
+            return rows
         if isinstance(rows, np.ma.MaskedArray):
             if np.ma.is_masked(rows) and self._dtype.kind != "f":
                 raise StoreError(f"the Dask chunk at row {first} has masked integers: convert them to float")

@@ -83,7 +83,7 @@ def _map_chunk(mapper: _Mapper, bounds: np.ndarray, values: Any = None, weights:
 
 
 def map_lazily(
-    table: BlockedColumns,
+    data: BlockedColumns,
     guard: Guard,
     make_backend: Callable[[], Backend],
     row_map: RowMap,
@@ -92,20 +92,20 @@ def map_lazily(
     import dask
     import dask.array as da
 
-    values = table.columns[0]
-    if not table.layout.n_rows:
+    values = data.columns[0]
+    if not data.layout.n_rows:
         return tuple(da.empty((0, *shape), dtype=dtype) for dtype, shape in outputs)
-    lengths = values.array.chunks[0] if table.placed else tuple(np.diff(table.layout.edges).tolist())
+    lengths = values.array.chunks[0] if data.placed else tuple(np.diff(data.layout.edges).tolist())
     bounds = np.empty(len(lengths), [("start", np.int64), ("stop", np.int64)])
     bounds["stop"] = np.cumsum(lengths)
     bounds["start"] = bounds["stop"] - lengths
 
     token = uuid.uuid4().hex
-    stored = [column if is_stored(column) else None for column in table.columns]
-    mapper = _Mapper(row_map, outputs, table.layout, stored, guard, make_backend)
+    stored = [column if is_stored(column) else None for column in data.columns]
+    mapper = _Mapper(row_map, outputs, data.layout, stored, guard, make_backend)
     opened = dask.delayed(_open_mapper)(cloudpickle.dumps(mapper), dask_key_name=f"daskkm-open-{token}")
     arguments: list[Any] = [opened, None, da.from_array(bounds, chunks=1, name=f"daskkm-rows-{token}"), "i"]
-    for column, axes in zip(table.columns, ("ij", "ik"), strict=True):
+    for column, axes in zip(data.columns, ("ij", "ik"), strict=True):
         if isinstance(column, Chunked):
             arguments += [column.array, axes[: column.array.ndim]]
         elif column is not None and column.in_memory:

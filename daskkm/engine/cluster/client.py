@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,17 +17,18 @@ from distributed import Client, Future
 from daskkm.engine.arrays.chunks import batches, leading
 from daskkm.engine.base import BaseEngine, Options
 from daskkm.engine.blocks import BlockedColumns, is_stored
-from daskkm.engine.cluster import tasks as worker_tasks
+from daskkm.engine.cluster import tasks
 from daskkm.engine.cluster.feeds import ChunkFeeds
 from daskkm.engine.cluster.rounds import Broadcast, Round
 from daskkm.engine.cluster.tasks import Order, Reply
-from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, WorkLost, too_many_attempts
-from daskkm.engine.memory import Plan, plan_worker
+from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, too_many_attempts
+from daskkm.engine.memory import plan_worker
+from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Collect, store
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Span
 from daskkm.errors import InputError, KernelFallbackWarning
-from daskkm.protocols import Array, Backend, Outcome, Pass, RowMap
+from daskkm.protocols import Array, Outcome, Pass, RowMap
 
 _COLLECTED_BYTES = 2**26  # of per-row results, on their way to the client at one time
 _MAX_FAN_IN = 16
@@ -42,12 +42,9 @@ def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
         worker_set.await_workers()
         pickled = dumps(options)
         replies = worker_set.ask_each(
-            {
-                each: worker_set.submit(worker_tasks.name_backend, pickled, on=each)
-                for each in worker_set.alive
-            }
+            {each: worker_set.submit(tasks.name_backend, pickled, on=each) for each in worker_set.alive}
         )
-        if failed := worker_tasks.first_failure(list(replies.values())):
+        if failed := tasks.first_failure(list(replies.values())):
             raise failed.error  # type: ignore[misc]
         names = {reply.result: address for address, reply in replies.items()}
         if len(names) > 1:
@@ -67,14 +64,14 @@ class DistributedEngine(BaseEngine):
         worker_set.await_workers()
         backend_name = _agree_on_backend(worker_set, options)
         with client.as_current():
-            table = BlockedColumns(values, weights, backend_name, views=False)
-        super().__init__(table, options, backend_name)
-        self._needs = options.needs(table, local=False)
-        stored = tuple(column if is_stored(column) else None for column in table.columns)
+            data = BlockedColumns(values, weights, backend_name, False, options.footprints)
+        super().__init__(data, options, backend_name)
+        self._needs = options.needs(data, local=False)
+        stored = tuple(column if is_stored(column) else None for column in data.columns)
         self._setup = dumps(
-            worker_tasks.Setup(replace(options, backend=backend_name), self._needs, stored, os.getpid())
+            tasks.Setup(replace(options, backend=backend_name), self._needs, stored, os.getpid())
         )
-        self._feeds = ChunkFeeds(table, worker_set, self.stats)
+        self._feeds = ChunkFeeds(data, worker_set, self.stats)
         self._members: list[Member] = []
         self._pass_number = self._rows_reported = 0
         self._warned = False
@@ -133,46 +130,45 @@ class DistributedEngine(BaseEngine):
         """For each block a member's number: contiguous ranges, in proportion to the members' threads."""
         if not len(blocks):
             return np.empty(0, np.intp)
-        cuts = self._table.layout.tree.cuts(blocks, np.diff(self.block_edges)[blocks], self._speeds())
+        cuts = self._data.layout.tree.cuts(blocks, np.diff(self.block_edges)[blocks], self._speeds())
         return np.repeat(np.arange(len(self._members)), np.diff(cuts))
 
     def _share_out(self) -> None:
-        table, everything = self._table, range(self._table.layout.tree.n_blocks)
+        data, everything = self._data, range(self._data.layout.tree.n_blocks)
         self._owners = self._divide(everything)
         cuts = np.searchsorted(self._owners, np.arange(len(self._members) + 1)).tolist()
         rows = np.diff(self.block_edges[cuts]).tolist()
-        if is_stored(table.columns[0]):
+        if is_stored(data.columns[0]):
             self._owned = list(map(range, cuts, cuts[1:]))
         else:
             self._owned = [everything] * len(rows)
-            if table.placed:
+            if data.placed:
                 rows = [-(-self.shape[0] * speed // sum(self._speeds())) for speed in self._speeds()]
         self._plans = tuple(
             plan_worker(self._needs, member.capacity, n_rows)
             for member, n_rows in zip(self._members, rows, strict=True)
         )
         room = min(member.capacity.budget for member in self._members) // 4  # for partials on their way
-        self._fan_in = int(
-            np.clip(room // max(4 * self._needs.partial, self._needs.reserve // 4), 2, _MAX_FAN_IN)
-        )
-        if not is_stored(table.columns[0]):
+        declared = self._options.footprints
+        self._partial_bytes = max([1, *(each.partial for each in declared)])
+        merged = max([4 * self._partial_bytes, *(each.on_host // 4 for each in declared)])
+        self._fan_in = int(np.clip(room // merged, 2, _MAX_FAN_IN))
+        if not is_stored(data.columns[0]):
             self._plan_batches(room)
 
     def _plan_batches(self, room_for_partials: int) -> None:
         """Decide which chunks stay on the cluster, and how many of the others are there at one time."""
-        table = self._table
-        sizes = table.chunk_bytes(
-            [each for each in table.columns if each is not None and not is_stored(each)]
-        )
-        room = sum(plan.host.resident for plan in self._plans)
+        data = self._data
+        sizes = data.chunk_bytes([each for each in data.columns if each is not None and not is_stored(each)])
+        room = sum(plan.chunks(self._needs).resident for plan in self._plans)
         self._resident = set(sizes if self._needs.held else leading(sizes, sizes, room))
         # One batch is in use and the next is on its way, with whatever that is made from.
-        self._batch_bytes = max(1, sum(plan.host.read_ahead for plan in self._plans) // 3)
+        self._batch_bytes = max(1, sum(plan.chunks(self._needs).read_ahead for plan in self._plans) // 3)
         least = 0.0
-        if table.placed:  # each chunk may lie apart from its neighbours, and so ship a partial of its own
-            least = self._batch_bytes / max(room_for_partials // self._needs.partial, 2 * sum(self._speeds()))
+        if data.placed:  # each chunk may lie apart from its neighbours, and so ship a partial of its own
+            least = self._batch_bytes / max(room_for_partials // self._partial_bytes, 2 * sum(self._speeds()))
         self._costs = {chunk: max(least, 0 if chunk in self._resident else n) for chunk, n in sizes.items()}
-        if table.placed:
+        if data.placed:
             self._feeds.drop()  # so that Dask spreads the chunks over the workers there are now
             self._workers.refresh()  # a round trip, after which the releases are on their way
         elif sizes:
@@ -182,9 +178,9 @@ class DistributedEngine(BaseEngine):
             )
 
     def _batches(self, span: Span) -> list[tuple[Span, list[int]]]:
-        if is_stored(self._table.columns[0]):
+        if is_stored(self._data.columns[0]):
             return [(span, [])]
-        return list(batches(span, self._table.chunk_of_block, self._costs, self._batch_bytes))
+        return list(batches(span, self._data.chunk_of_block, self._costs, self._batch_bytes))
 
     def _dispatch(
         self, upcoming: list[int], spans: list[Span], again: bool
@@ -192,13 +188,13 @@ class DistributedEngine(BaseEngine):
         self._update_workers()
         if not spans:
             return
-        table, feeds = self._table, self._feeds
+        data, feeds = self._data, self._feeds
         blocks = np.concatenate([np.asarray(span.blocks, np.int64) for span in spans])
-        chunk_of_block = table.chunk_of_block[blocks]
+        chunk_of_block = data.chunk_of_block[blocks]
         if feeds.is_needed:
             feeds.request(np.unique(chunk_of_block).tolist())
             feeds.request(upcoming)
-        if table.placed:
+        if data.placed:
             places = feeds.locate(np.unique(chunk_of_block).tolist())
             numbers = {member.address: number for number, member in enumerate(self._members)}
             owners = np.array([numbers[places[chunk]] for chunk in chunk_of_block.tolist()])
@@ -219,8 +215,8 @@ class DistributedEngine(BaseEngine):
     def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
         self._update_workers()
         planned = self._batches(span)
-        if self._table.placed and len(self._resident) < len(self._costs):
-            self._table.columns[0].settle_reductions(self._feeds.evaluate)
+        if self._data.placed and len(self._resident) < len(self._costs):
+            self._data.columns[0].settle_reductions(self._feeds.evaluate)
         broadcast = Broadcast(self._workers, job, self.stats)
         carried = None
         rows_done = self._rows_reported = 0
@@ -229,10 +225,10 @@ class DistributedEngine(BaseEngine):
                 self._pass_number += 1
                 final = number == len(planned) - 1
                 dispatch = partial(self._dispatch, [] if final else planned[number + 1][1])
-                batch = Round(
+                round_ = Round(
                     self._workers, broadcast, dispatch, self._fan_in, partial(self._report, rows_done)
                 )
-                reply = self._accept(batch.run(part, carried, final))
+                reply = self._accept(round_.run(part, carried, final))
                 carried = Reply("client", reply.nodes)
                 self._feeds.drop([chunk for chunk in chunks if chunk not in self._resident])
                 rows_done += int(np.diff(self.block_edges)[np.asarray(part.blocks)].sum())
@@ -261,30 +257,12 @@ class DistributedEngine(BaseEngine):
             message = f"a worker's GPU runs the slower portable kernels, not the fused ones: {cause}"
             warnings.warn(message, KernelFallbackWarning, stacklevel=2)
 
-    def call(self, function: Callable[[Backend], Outcome]) -> Outcome:
-        broadcast = Broadcast(self._workers, function, self.stats)
-        try:
-            for _ in range(MAX_ATTEMPTS):
-                self._update_workers()
-                member = self._members[0]
-                with suppress(WorkLost):
-                    task = self._workers.submit(
-                        worker_tasks.call, member.lease, broadcast.argument(member), on=member.address
-                    )
-                    for reply in self._workers.ask_each({member.address: task}).values():
-                        return self._accept(reply).result
-                self._workers.refresh()
-        finally:
-            broadcast.release()
-        raise too_many_attempts()
-
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
-        n_blocks = self._table.layout.tree.n_blocks
+        n_blocks = self._data.layout.tree.n_blocks
         n_rounds = min(n_blocks, 1 + sum(output.nbytes for output in outputs) // _COLLECTED_BYTES)
         for first in range(n_rounds):
             for start, results in self.reduce(Collect(row_map), np.arange(first, n_blocks, n_rounds)):
                 store(outputs, start, results)
-        self.stats.passes += 1
 
     def _release(self) -> None:
         self._feeds.drop()

@@ -25,9 +25,9 @@ _EVALUATION_RETRIES = 2
 class _Shipped:
     """Rows of the client's memory, scattered to the workers that own them."""
 
-    def __init__(self, column: Column, table: BlockedColumns, worker_set: WorkerSet) -> None:
+    def __init__(self, column: Column, data: BlockedColumns, worker_set: WorkerSet) -> None:
         self._column, self._workers = column, worker_set
-        self._stops = dict(pairwise(table.chunk_edges.tolist()))
+        self._stops = dict(pairwise(data.chunk_edges.tolist()))
         self.futures: dict[int, Future] = {}
         self._holders: dict[int, str] = {}
 
@@ -53,11 +53,11 @@ class _Shipped:
 
 
 class _Evaluated:
-    """EvaluatedChunks of a Dask array, wherever Dask makes them."""
+    """The chunks of a Dask array, wherever Dask makes them."""
 
-    def __init__(self, column: Chunked, table: BlockedColumns, worker_set: WorkerSet, stats: Stats) -> None:
+    def __init__(self, column: Chunked, data: BlockedColumns, worker_set: WorkerSet, stats: Stats) -> None:
         self._column, self._workers, self._stats = column, worker_set, stats
-        self._sizes = table.chunk_bytes([column])
+        self._sizes = data.chunk_bytes([column])
         self.futures: dict[int, Future] = {}
 
     def request(self, chunks: Sequence[int]) -> None:
@@ -96,19 +96,19 @@ class _Evaluated:
 
 
 class ChunkFeeds:
-    """EvaluatedChunks stay on the cluster until they are dropped."""
+    """Chunks stay on the cluster until they are dropped."""
 
-    def __init__(self, table: BlockedColumns, worker_set: WorkerSet, stats: Stats) -> None:
+    def __init__(self, data: BlockedColumns, worker_set: WorkerSet, stats: Stats) -> None:
         self._workers = worker_set
-        self._sizes = table.chunk_bytes([table.columns[0]])
+        self._sizes = data.chunk_bytes([data.columns[0]])
         self._feeds: list[_Shipped | _Evaluated | None] = []
-        for column in table.columns:
+        for column in data.columns:
             if column is None or is_stored(column):
                 self._feeds.append(None)
             elif isinstance(column, Chunked):
-                self._feeds.append(_Evaluated(column, table, worker_set, stats))
+                self._feeds.append(_Evaluated(column, data, worker_set, stats))
             else:
-                self._feeds.append(_Shipped(column, table, worker_set))
+                self._feeds.append(_Shipped(column, data, worker_set))
 
     @property
     def is_needed(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Protocol
 from cloudpickle import dumps
 from distributed import Future
 
-from daskkm.engine.cluster import tasks as worker_tasks
+from daskkm.engine.cluster import tasks
 from daskkm.engine.cluster.tasks import Order, Reply
 from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, WorkLost, too_many_attempts
 from daskkm.engine.stats import Stats
@@ -95,7 +95,7 @@ class Round:
         for member, order, chunks in shares:
             order.final = alone and len(shares) == 1 and not self._parts
             arguments = member.lease, self._job.argument(member), dumps(order), *chunks
-            future = self._workers.submit(worker_tasks.fold, *arguments, on=member.address)
+            future = self._workers.submit(tasks.fold, *arguments, on=member.address)
             self._parts.append(_Part(member, order.spans, future, order.final))
         self._parts.sort(key=lambda part: part.spans[0].blocks[0])
 
@@ -114,7 +114,7 @@ class Round:
                     inputs += self._workers.scatter([carried], member.address)
                     self._merges.append(inputs[-1])
                 arguments = member.lease, self._job.argument(member), final and is_root, *inputs
-                self._merges.append(self._workers.submit(worker_tasks.combine, *arguments, on=member.address))
+                self._merges.append(self._workers.submit(tasks.combine, *arguments, on=member.address))
                 level.append((member, self._merges[-1]))
             if is_root:
                 return level[0][1]
@@ -130,8 +130,8 @@ class Round:
             last = max(next(self._failed()).spans[-1].blocks)
             earlier = [part for part in self._parts if part.spans[0].blocks[0] <= last]
             replies = worker_set.gather([part.future for part in earlier], self._addresses(earlier))
-        reply = worker_tasks.first_failure(replies) or replies[0]
-        if isinstance(reply.error, worker_tasks.Abandoned):
+        reply = tasks.first_failure(replies) or replies[0]
+        if isinstance(reply.error, tasks.Abandoned):
             self._release([])
             raise WorkLost
         return reply
@@ -144,7 +144,7 @@ class Round:
         return self._workers.progress(part.member.address, part.future)
 
     def _failed(self) -> Iterator[_Part]:
-        return (part for part in self._parts if self._rows_done(part) == worker_tasks.FAILED)
+        return (part for part in self._parts if self._rows_done(part) == tasks.FAILED)
 
     def _poll(self) -> bool:
         self._on_rows(sum(max(0, self._rows_done(part) or 0) for part in self._parts))

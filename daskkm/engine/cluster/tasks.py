@@ -82,12 +82,6 @@ class Abandoned(Exception):
     """Nobody waits for this task any more."""
 
 
-def _pooled_device_bytes(worker: Any) -> int:
-    """The size of dask-cuda's RMM pool, which the driver counts as used."""
-    sizes = [getattr(plugin, "initial_pool_size", None) for plugin in worker.plugins.values()]
-    return sum(size for size in sizes if isinstance(size, int))
-
-
 class WorkerJob:
     """One job on one worker."""
 
@@ -109,8 +103,8 @@ class WorkerJob:
                 filter(None, (worker.memory_manager.memory_limit, options.memory_limit)), default=None
             )
             threads = options.threads or worker.state.nthreads
-            name, pooled = f"worker {worker.name}", _pooled_device_bytes(worker)
-            self._runner = Runner(self.setup.needs, options.make_backend(), name, limit, threads, pooled)
+            backend, name = options.make_backend(), f"worker {worker.name}"
+            self._runner = Runner(self.setup.needs, options.footprints, backend, name, limit, threads)
         return self._runner
 
     def holds(self, key: str, *states: str) -> bool:
@@ -214,13 +208,6 @@ def name_backend(pickled_options: bytes) -> Reply:
 def introduce(lease: Lease) -> Reply:
     def work(runner: Runner, reply: Reply) -> None:
         reply.result = runner.capacity, runner.backend.describe()
-
-    return _worker_job(lease).serve(work)
-
-
-def call(lease: Lease, pickled_function: bytes) -> Reply:
-    def work(runner: Runner, reply: Reply) -> None:
-        reply.result = loads(pickled_function)(runner.backend)
 
     return _worker_job(lease).serve(work)
 

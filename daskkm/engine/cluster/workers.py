@@ -19,7 +19,7 @@ import dask
 from dask.utils import parse_timedelta
 from distributed import Client, Future, KilledWorker
 
-from daskkm.engine.cluster import tasks as worker_tasks
+from daskkm.engine.cluster import tasks
 from daskkm.engine.memory import Capacity
 from daskkm.errors import ClusterError
 
@@ -165,29 +165,27 @@ class WorkerSet:
         futures = self.watch(send, [address]) or {}
         return [futures[key] for key in named]
 
-    def ask_each(self, tasks: dict[str, Future]) -> dict[str, worker_tasks.Reply]:
+    def ask_each(self, futures: dict[str, Future]) -> dict[str, tasks.Reply]:
         """The replies of the workers that live to give one."""
         replies = {}
         try:
-            for address, future in tasks.items():
+            for address, future in futures.items():
                 with suppress(WorkLost):
                     (replies[address],) = self.gather([future], [address])
         finally:
-            for future in tasks.values():
+            for future in futures.values():
                 future.release()
         return replies
 
     def enrol(self, setup: bytes) -> dict[str, BaseException]:
         """Make members of the workers that are new. Returns the errors of those that cannot serve."""
-        tasks = {}
+        introductions = {}
         for address in self.alive.keys() - self.members.keys():
             key = self._key("lease")
-            self._leases[address] = self.client.submit(
-                worker_tasks.Lease, key, setup, key=key, workers=[address]
-            )
-            tasks[address] = self.submit(worker_tasks.introduce, self._leases[address], on=address)
+            self._leases[address] = self.client.submit(tasks.Lease, key, setup, key=key, workers=[address])
+            introductions[address] = self.submit(tasks.introduce, self._leases[address], on=address)
         errors = {}
-        for address, reply in sorted(self.ask_each(tasks).items()):
+        for address, reply in sorted(self.ask_each(introductions).items()):
             if reply.error:
                 errors[address] = reply.error
             elif address in self._leases:
@@ -204,7 +202,7 @@ class WorkerSet:
 
     def progress(self, address: str, task: Future) -> int | None:
         """What the worker's last heartbeat said of a task; None if that had not begun."""
-        return self.alive.get(address, {}).get("metrics", {}).get(worker_tasks.METRIC, {}).get(task.key)
+        return self.alive.get(address, {}).get("metrics", {}).get(tasks.METRIC, {}).get(task.key)
 
     def close(self) -> None:
         """Releasing the leases is enough; the rest is so that the memory is free when this returns."""
@@ -214,7 +212,7 @@ class WorkerSet:
             self.dismiss(address)
 
         async def vacate() -> None:
-            await client.run(worker_tasks.vacate, self._job_id, workers=addresses, on_error="ignore")
+            await client.run(tasks.vacate, self._job_id, workers=addresses, on_error="ignore")
             while any((await client.scheduler.who_has(keys=keys)).values()):
                 await asyncio.sleep(0.005)
 
