@@ -73,6 +73,7 @@ def fit(
         offset=table.preparation.offset,
         scale=table.preparation.scale,
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
+        feature_coords=dataset.feature_coords,
     )
     return Fit(model, labelling, checkpointer.state.seed, checkpointer.resumed)
 

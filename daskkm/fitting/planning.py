@@ -13,6 +13,7 @@ from daskkm.engine import BaseEngine, open_engine
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
 from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import check_feature_order
 from daskkm.outputs.model import Model
 from daskkm.passes.base import centers_footprint
 from daskkm.passes.sampling import sample_peak_bytes
@@ -45,6 +46,7 @@ def open_engine_for(
     footprints = [centers + Footprint(partial=_SUMMARY_BYTES * n_clusters) + labelling, *passes]
     if isinstance(task, Model):
         check_features(task, n_features, dataset.feature_names)
+        check_feature_order(task.feature_coords, dataset.feature_coords)
     else:
         if math.isnan(n_rows) and isinstance(task.sample_size, float):
             with open_engine(values, dataset.weights, backend=backend, **options) as counting:

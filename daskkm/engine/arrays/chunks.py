@@ -13,6 +13,7 @@ import numpy as np
 
 from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
+from daskkm.inputs.opened import cast_exactly
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
 from daskkm.protocols.rows import is_sparse
@@ -38,7 +39,9 @@ class Chunked:
             self.row_bytes = array.row_bytes
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()  # it works in place
-        self.array = array.rechunk({1: -1}) if array.ndim == 2 and array.numblocks[1] > 1 else array
+        if array.ndim == 2 and array.numblocks[1] > 1:  # joining would cast them all to the first one's type
+            array = array.map_blocks(cast_exactly, array.dtype, "a Dask chunk", meta=array).rechunk({1: -1})
+        self.array = array
         self.shape = (int(array.shape[0]), int(array.shape[1]) if array.ndim == 2 else 1)
         self.dtype = array.dtype.newbyteorder("=")
         self._graph, self._settled = self.array.__dask_graph__(), False
@@ -125,7 +128,7 @@ class EvaluatedChunks:
             rows = np.require(np.asarray(rows), requirements="A")  # one off the network may be misaligned
         if len(rows) != stop - start or rows.size != len(rows) * self._n_columns:
             raise StoreError(f"the Dask chunk at row {first} does not have the shape that its array declares")
-        return rows.astype(self._dtype, order="C", copy=False).reshape(-1, self._n_columns)
+        return cast_exactly(rows, self._dtype, f"the Dask chunk at row {first}").reshape(-1, self._n_columns)
 
 
 def batches(
