@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -17,13 +17,13 @@ from daskkm.files.locations import Location
 _CLUSTER_KEYS = ("cluster", "scheduler", "workers", "memory_limit")
 
 
-def _not_a_switch(value: Any) -> Any:
+def _not_a_switch(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("a number is needed")
     return value
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: object) -> object:
     """Let 1e6 stand for a whole number."""
     if isinstance(value, str) and "e" in value.lower():
         with suppress(ValueError):
@@ -31,7 +31,7 @@ def _whole(value: Any) -> Any:
     return _not_a_switch(value)
 
 
-def _rows_or_share(value: Any) -> int | float:
+def _rows_or_share(value: object) -> int | float:
     """1 is one row; 1.0 and 100% are all of them."""
     text = str(value).strip()
     try:
@@ -45,13 +45,14 @@ def _rows_or_share(value: Any) -> int | float:
     raise ValueError("a number of rows, or a share such as 0.1 or 10%, is needed")
 
 
-def _names(value: Any) -> Any:
+def _names(value: object) -> object:
     if isinstance(value, str):
         return re.split(r"\s*,\s*", value.strip())
     return value if isinstance(value, list | tuple) else [value]
 
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_names)]
@@ -73,6 +74,10 @@ class Placement(Strict):
             raise ValueError(f"{given[0]} and {given[1]} exclude each other")
         return self
 
+    @property
+    def asks_for_workers(self) -> bool:
+        return any(getattr(self, key) is not None for key in _CLUSTER_KEYS)
+
     def cluster_config(self) -> ClusterConfig:
         own = {"address": self.scheduler, "workers": self.workers, "memory_limit": self.memory_limit}
         config = load_cluster_config(
@@ -84,20 +89,10 @@ class Placement(Strict):
 
 
 class Job(Placement):
-    """What a fit and a prediction share."""
+    """What every command that writes a result takes."""
 
-    input: Text
     output: Text
-    array: Text | None = None
-    columns: Names | None = None
-    feature_dim: Text | None = None
-    variables: Names | None = None
-    weights: Text | None = None
-    ids: Text | None = None
-    nodata: Number | None = None
-    nan_policy: Literal["raise", "omit"] | None = None
-    label_format: Literal["zarr", "parquet"] = "zarr"
-    storage_options: dict[str, Any] | None = Field(None, repr=False)
+    storage_options: dict[str, object] | None = Field(None, repr=False)
     resume: bool = False
     overwrite: bool = False
     dry_run: bool = False
@@ -106,36 +101,56 @@ class Job(Placement):
         return Location(path, self.storage_options)
 
 
-class FitJob(Job):
+class DataJob(Job):
+    """A job that reads rows."""
+
+    input: Text
+    array: Text | None = None
+    columns: Names | None = None
+    feature_dim: Text | None = None
+    variables: Names | None = None
+    weights: Text | None = None
+    ids: Text | None = None
+    nodata: Number | None = None
+    nan_policy: Literal["raise", "omit"] | None = None
+
+
+class LabelJob(DataJob):
+    """A job that writes a label for each row."""
+
+    label_format: Literal["zarr", "parquet"] = "zarr"
+
+
+class FitJob(LabelJob):
     n_clusters: Count
     init: Text = "k-means++"
     n_init: Count = 1
     max_iter: Count = 300
     tol: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 1e-4
-    seed: Annotated[int, BeforeValidator(_whole), Field(ge=0)] | None = None
+    seed: Whole | None = None
     metric: Literal["euclidean", "cosine"] = "euclidean"
     standardize: bool = False
     sample_size: Annotated[int | float, BeforeValidator(_rows_or_share)] | None = None
 
 
-class PredictJob(Job):
+class PredictJob(LabelJob):
     model: Text
 
 
 Kind = TypeVar("Kind", bound=Placement)
 
 
-def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _given(flags: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def job_from_flags(kind: type[Kind], flags: Mapping[str, Any]) -> Kind:
+def job_from_flags(kind: type[Kind], flags: Mapping[str, object]) -> Kind:
     return validate(kind, _given(flags), "command line")
 
 
-def load_job(path: str, flags: Mapping[str, Any]) -> FitJob | PredictJob:
-    """The job in a file, with ``flags`` taking precedence. Its paths hold from the file's folder."""
-    keys: dict[str, Any] = {}
+def read_job_file(path: str, flags: Mapping[str, object]) -> dict[str, object]:
+    """The keys of a job file, with ``flags`` taking precedence."""
+    keys: dict[str, object] = {}
     for key, value in load_yaml(path).items():
         name = "n_clusters" if key == "k" else str(key).replace("-", "_")  # as the flags are spelt
         if name in keys:
@@ -144,13 +159,10 @@ def load_job(path: str, flags: Mapping[str, Any]) -> FitJob | PredictJob:
     flags = _given(flags)
     for name in ("output", "cluster"):
         if name in flags:
-            flags[name] = Location(flags[name]).path
+            flags[name] = Location(str(flags[name])).path
     replaced = set(flags)
     if replaced & {"cluster", "scheduler"}:
         replaced.update(_CLUSTER_KEYS)
     elif replaced & {"workers", "memory_limit"}:
         replaced.update(("cluster", "scheduler"))
-    keys = {key: value for key, value in keys.items() if key not in replaced}
-    if "model" in keys:
-        return validate(PredictJob, keys | flags, path)
-    return validate(FitJob, keys | flags, path)
+    return {key: value for key, value in keys.items() if key not in replaced} | flags

@@ -59,14 +59,15 @@ def probe(backend_name: str) -> dict[str, Any]:
 def examine(placement: Placement) -> None:
     """Print the findings. Raises ``ClusterError`` if some worker cannot give exact labels."""
     console = plain_console()
-    config = checked_cluster(placement)
+    config = checked_cluster(placement) or placement.cluster_config()
     installed = versions() | versions(OPTIONAL)
     console.print("Versions")
     for package, version in installed.items():
         console.print(f"  {package:14} {version}")
 
     console.print("\nWorkers")
-    with started_workers(config, console) as client:
+    with started_workers(config, console, lambda _: None) as client:
+        assert client is not None
         workers = client.scheduler_info(n_workers=-1)["workers"]
         if not workers:
             raise ClusterError("the cluster has no workers")

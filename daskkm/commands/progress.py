@@ -12,6 +12,7 @@ from rich.console import Console
 from daskkm.fitting import Progress
 
 HEARTBEAT_SECONDS = 30  # between plain lines within one long pass
+COMPILING = "compiling kernels, which later runs will reuse"
 
 
 def plain_console() -> Console:
@@ -25,16 +26,14 @@ def _clock(seconds: float) -> str:
 
 
 class Display:
-    """Takes the fit's events through ``on_event`` and the engine's through ``on_rows``."""
+    """Takes the events of a fit (``on_event``), other steps (``phase``) and the engine's ``on_rows``."""
 
-    def __init__(
-        self, console: Console, n_rows: int, row_bytes: int, fitted_rows: int, restarts: int
-    ) -> None:
+    def __init__(self, console: Console) -> None:
         self._console = console
-        self._n_rows, self._row_bytes = n_rows, row_bytes
-        self._fitted_rows, self._restarts = fitted_rows, restarts
+        self._n_rows = self._row_bytes = self._fitted_rows = self._restarts = 1
+        self._phase = self._title = ""
+        self._is_compiling = self._has_compiled = False
         self.phase_seconds: dict[str, float] = defaultdict(float)
-        self._event: Progress | None = None
         self._figures = ""
         self._rows_done = 0
         self._event_time = self._pass_time = self._rows_time = self._line_time = monotonic()
@@ -45,7 +44,13 @@ class Display:
             console=console,
             transient=True,
         )
-        self._task = self._bar.add_task("", total=n_rows)
+        self._task = self._bar.add_task("", total=1)
+
+    def expect(self, n_rows: int, row_bytes: int, fitted_rows: int | None = None, restarts: int = 1) -> None:
+        """Set the size of the coming passes, and of the sample that a fit iterates on."""
+        self._n_rows, self._row_bytes = n_rows, row_bytes
+        self._fitted_rows, self._restarts = fitted_rows or n_rows, restarts
+        self._bar.update(self._task, total=n_rows)
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -53,29 +58,47 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._charge_phase()
+        self.charge_phase()
         if self._console.is_interactive:
             self._bar.stop()
 
+    def phase(self, name: str, detail: str = "", figures: str = "") -> None:
+        """Show that a phase has begun or advanced. Its seconds go into run.json under ``name``."""
+        self.charge_phase()
+        self._phase, self._title, self._figures = name, f"{name} {detail}".rstrip(), figures
+        self._pass_time, self._rows_done = monotonic(), 0
+        self._show(figures, line=True)
+
     def on_event(self, event: Progress) -> None:
-        self._charge_phase()
-        self._event, self._pass_time, self._rows_done = event, monotonic(), 0
-        self._figures = ""
+        detail = figures = ""
+        if event.total:
+            detail = f"{event.iteration}/{event.total}"
+            if self._restarts > 1:
+                detail += f" (start {event.restart + 1}/{self._restarts})"
         if event.seconds is not None:
             iterations_left = event.total * (self._restarts - event.restart) - event.iteration
             name = "inertia" if self._fitted_rows == self._n_rows else "sample inertia"
-            self._figures = (
+            figures = (
                 f"{name} {event.inertia:.7g}  {self._rate(self._fitted_rows, event.seconds)}"
                 f"  at most {_clock(iterations_left * event.seconds)} left"
             )
-        self._show(self._figures, line=True)
+        self.phase(event.phase, detail, figures)
+
+    def on_compiling(self, is_compiling: bool) -> None:
+        """May be called from any thread."""
+        self._is_compiling = is_compiling
+        if self._console.is_interactive:
+            self._show(self._figures, line=False)
+        elif is_compiling and not self._has_compiled:
+            self._console.print(COMPILING)
+        self._has_compiled = True
 
     def on_rows(self, done: int) -> None:
         now = monotonic()
         if done < self._rows_done:  # another pass of the same phase
             self._pass_time = self._rows_time
         self._rows_done, self._rows_time = done, now
-        if self._event is None or not done:
+        if not self._phase or not done:
             return
         seconds = now - self._pass_time
         left = _clock(seconds * (self._n_rows - done) / done)
@@ -86,21 +109,15 @@ class Display:
     def _rate(self, rows: int, seconds: float) -> str:
         return f"{round(rows * self._row_bytes / max(seconds, 1e-9) / 1e9, 3):g} GB/s"
 
-    def _charge_phase(self) -> None:
+    def charge_phase(self) -> None:
+        """Bring ``phase_seconds`` up to date."""
         now = monotonic()
-        if self._event is not None:
-            self.phase_seconds[self._event.phase] += now - self._event_time
+        if self._phase:
+            self.phase_seconds[self._phase] += now - self._event_time
         self._event_time = now
 
     def _show(self, figures: str, line: bool) -> None:
-        event = self._event
-        assert event is not None
-        text: str = event.phase
-        if event.total:
-            text += f" {event.iteration}/{event.total}"
-            if self._restarts > 1:
-                text += f" (start {event.restart + 1}/{self._restarts})"
-        text = f"{text}  {figures}".rstrip()
+        text = f"{self._title}  {COMPILING if self._is_compiling else figures}".strip()
         if self._console.is_interactive:
             self._bar.update(self._task, description=text, completed=self._rows_done)
         elif line:

@@ -1,10 +1,10 @@
-"""The cluster that a command runs on."""
+"""What a command computes on: a cluster, or its own threads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -12,9 +12,14 @@ from daskkm.cluster import ClusterConfig, describe_cluster, start_cluster
 from daskkm.job import Placement
 from daskkm.kernels import resolve_backend
 
+if TYPE_CHECKING:
+    from distributed import Client
 
-def checked_cluster(placement: Placement) -> ClusterConfig:
-    """The cluster to start. A missing GPU is refused now if the workers would be on this machine."""
+
+def checked_cluster(placement: Placement) -> ClusterConfig | None:
+    """The cluster to start, if any. A missing GPU is refused now if the workers would be on this machine."""
+    if not placement.asks_for_workers and resolve_backend(placement.backend) == "cpu":
+        return None
     config = placement.cluster_config()
     if placement.backend == "cuda" and config.kind in ("auto", "local", "local-cuda"):
         resolve_backend("cuda")
@@ -22,7 +27,19 @@ def checked_cluster(placement: Placement) -> ClusterConfig:
 
 
 @contextmanager
-def started_workers(config: ClusterConfig, console: Console) -> Iterator[Any]:
+def started_workers(
+    config: ClusterConfig | None, console: Console, on_compiling: Callable[[bool], object]
+) -> Iterator[Client | None]:
+    if config is None:
+        from daskkm.kernels.cpu.compiling import watching_compiler
+
+        with watching_compiler(on_compiling):
+            yield None
+        return
     with start_cluster(config) as client:
         console.print(describe_cluster(client))
+        if config.kind == "local" or (config.kind == "auto" and resolve_backend("auto") == "cpu"):
+            from daskkm.commands.compiling import follow_compilers
+
+            follow_compilers(client, on_compiling)
         yield client

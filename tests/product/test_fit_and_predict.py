@@ -20,12 +20,9 @@ from tests.inputs.s3 import KEY, SECRET, s3_server  # noqa: F401
 from tests.product.commands import COMMAND, RESULTS, centers, labels, names_in, record, run_process, store
 
 
-def test_fit_starts_its_own_cluster_and_writes_the_contract(tmp_path, data, rows):
-    out = run_process(
-        *COMMAND, "fit", data, "-k", 4, "-o", "out", "--backend", "cpu", cwd=tmp_path
-    ).succeeded()
-    assert "CPU worker" in out
-    assert "tcp://127.0.0.1:" in out
+def test_fit_uses_its_own_threads_and_writes_the_contract(command, client, tmp_path, data, rows):
+    out = command("fit", data, "-k", 4, "-o", "out", "--backend", "cpu").succeeded()
+    assert [worker["name"] for worker in record("out")["workers"]] == ["this process"]
     assert all(word in out for word in ("seeding", "iterating 1/300", "inertia", "GB/s", "left", "labelling"))
     assert "\x1b" not in out
 
@@ -192,7 +189,8 @@ def test_object_storage_in_and_out(on_cluster, s3_server, data, rows, tmp_path):
 def _shown(terminal, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     console = Console(file=io.StringIO(), force_terminal=terminal, width=80)
-    with Display(console, n_rows=10**9, row_bytes=8, fitted_rows=10**9, restarts=2) as display:
+    with Display(console) as display:
+        display.expect(n_rows=10**9, row_bytes=8, restarts=2)
         display.on_event(Progress("seeding", 0, 0, 64))
         display.on_rows(10**8)
         display.on_event(Progress("iterating", 0, 40, 100, inertia=1234.5, shift=1.0, seconds=4.0))
@@ -211,7 +209,8 @@ def test_a_long_pass_still_prints_lines(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("daskkm.commands.progress.monotonic", lambda: now[0])
     console = Console(file=io.StringIO(), force_terminal=False, width=120)
-    with Display(console, n_rows=10**9, row_bytes=100, fitted_rows=10**9, restarts=1) as display:
+    with Display(console) as display:
+        display.expect(n_rows=10**9, row_bytes=100)
         display.on_event(Progress("labelling"))
         for now[0], done in ((10, 10**8), (50, 25 * 10**7)):
             display.on_rows(done)

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskkm.cli import fit, predict
+from daskkm.cli.clustering import fit, predict
+from daskkm.commands import load_job
 from daskkm.errors import InputError
-from daskkm.job import FitJob, PredictJob, job_from_flags, load_job
+from daskkm.job import FitJob, PredictJob, job_from_flags
 from tests.product.commands import ROOT, centers, labels, record
 
 CLEAN = """\
@@ -27,7 +28,7 @@ memory_limit: 2000000000
 def load(tmp_path):
     def load(text, encoding="utf-8", **flags):
         (tmp_path / "job.yaml").write_bytes(text.encode(encoding))
-        return load_job(str(tmp_path / "job.yaml"), flags)
+        return load_job(str(tmp_path / "job.yaml"), flags)[1]
 
     return load
 

@@ -1,0 +1,66 @@
+"""The flags of the commands that find and apply centres."""
+
+from __future__ import annotations
+
+import click
+
+from daskkm.cli.base import (
+    Flag,
+    OneInput,
+    carry_out,
+    data_options,
+    options,
+    output_option,
+    run_options,
+    switch,
+    value,
+    worker_options,
+)
+
+_label_options = options(
+    value("--label-format", "zarr|parquet", "Format of the labels.  [default: zarr]"),
+)
+
+
+@click.command(cls=OneInput)
+@click.argument("input")
+@click.option("-k", "--n-clusters", required=True, metavar="K", help="Number of clusters.")
+@output_option
+@value("--init", "NAME|FILE.npy", "k-means++, 'k-means||', random, or K centres.  [default: k-means++]")
+@value("--n-init", "N", "Starts, of which the best is kept.  [default: 1]")
+@value("--max-iter", "N", "Most iterations of one start.  [default: 300]")
+@value("--tol", "T", "Stop at this centre shift, relative to the variance.  [default: 1e-4]")
+@value("--seed", "S", "Makes the result repeatable.  [default: drawn, and recorded]")
+@value("--metric", "euclidean|cosine", "The distance.  [default: euclidean]")
+@switch("--standardize", "Give each feature mean 0 and variance 1 first.")
+@value("--sample-size", "ROWS|SHARE", "Fit on a uniform sample (1e6, 0.1, 10%), then label every row.")
+@data_options
+@_label_options
+@worker_options
+@run_options
+def fit(**flags: Flag) -> None:
+    """Cluster the rows of INPUT.
+
+    INPUT is a path, glob or URL: Zarr, .npy, Parquet or HDF5. With no worker flag, each GPU of this
+    machine gets a worker; without a GPU, the command's own threads compute.
+    """
+    carry_out("fit", flags)
+
+
+@click.command(cls=OneInput)
+@click.argument("model")
+@click.argument("input")
+@output_option
+@data_options
+@_label_options
+@worker_options
+@run_options
+def predict(**flags: Flag) -> None:
+    """Label the rows of INPUT by a saved model.
+
+    MODEL is a model.npz, or the output folder of a fit.
+    """
+    carry_out("predict", flags)
+
+
+COMMANDS = (fit, predict)

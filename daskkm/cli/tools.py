@@ -1,0 +1,43 @@
+"""The flags of ``run`` and ``doctor``."""
+
+from __future__ import annotations
+
+from contextlib import chdir
+from pathlib import Path
+
+import click
+
+from daskkm.cli.base import Flag, run_options, stoppable, worker_options
+
+
+@click.command()
+@click.argument("job", metavar="JOB.yaml")
+@click.option("-o", "--output", metavar="OUT", help="Folder or URL for the results.")
+@worker_options
+@run_options
+def run(job: str, **flags: Flag) -> None:
+    """Run the command that a job file describes.
+
+    Its keys are the long flags of that command. Flags given here take precedence.
+    """
+    with stoppable():
+        from daskkm.commands import load_job
+        from daskkm.commands.frame import execute
+
+        name, loaded = load_job(job, flags)
+        with chdir(Path(job).expanduser().parent):  # paths in the file are relative to it
+            execute(name, loaded)
+
+
+@click.command()
+@worker_options
+def doctor(**flags: Flag) -> None:
+    """Check the installation, the workers and their kernels."""
+    with stoppable():
+        from daskkm.commands.doctor import examine
+        from daskkm.job import Placement, job_from_flags
+
+        examine(job_from_flags(Placement, flags))
+
+
+COMMANDS = (run, doctor)

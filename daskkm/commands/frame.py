@@ -1,0 +1,272 @@
+"""What every command that writes a result goes through: refusals, workers, staging, and run.json last."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, ClassVar
+
+from daskkm.commands import find_command
+from daskkm.commands.progress import Display, plain_console
+from daskkm.commands.record import (
+    Record,
+    describe_engine,
+    difference_from,
+    new_record,
+    record_bytes,
+    versions,
+)
+from daskkm.commands.workers import checked_cluster, started_workers
+from daskkm.engine import BaseEngine, Stats
+from daskkm.errors import InputError
+from daskkm.files.locations import Location, redact, write_atomic
+from daskkm.fitting import Parameters, Progress, open_engine_for
+from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.job import DataJob, Job
+from daskkm.outputs.folder import RECORD, OutputFolder, TakenOverError
+from daskkm.outputs.model import Model
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_REQUEST = "request.json"
+
+
+class Command(ABC):
+    """One command. Its constructor opens the inputs and makes each refusal that needs no worker."""
+
+    job_kind: ClassVar[type[Job]]
+    results: Sequence[str]  # the names that it writes in the output folder
+    inputs: Sequence[Location]  # what it reads, which the output must not overlap
+    request: Record  # ``parameters``, and ``input`` with a ``fingerprint``: what tells one job from another
+
+    @abstractmethod
+    def __init__(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def carry_out(self, run: CommandRun) -> str:
+        """Write the results into ``run.begin()``, and return the outcome in a few words."""
+
+
+class _DryRunOver(Exception):
+    pass
+
+
+class CommandRun:
+    """What a command works with. It adds its own fields to ``record``, which becomes run.json."""
+
+    def __init__(self, job: Job, record: Record, folder: OutputFolder, began: float) -> None:
+        self.job, self.record, self.folder = job, record, folder
+        self.console = plain_console()
+        self.display = Display(self.console)
+        self.client: Client | None = None  # None: this process's threads compute
+        self.stats = Stats()  # of the engines that have closed
+        self._request = dict(record)
+        self._began = began
+        self._starting_seconds = 0.0
+        self._staging: Location | None = None
+        self._render: Callable[[Record], str] | None = None
+
+    def engine_for(self, dataset: Dataset, task: Parameters | Model) -> AbstractContextManager[BaseEngine]:
+        """An engine for a fit or a prediction."""
+        engine = open_engine_for(dataset, task, backend=self.job.backend, client=self.client)
+        return self.watching(engine, dataset)
+
+    @contextmanager
+    def watching(self, engine: BaseEngine, dataset: Dataset | None = None) -> Iterator[BaseEngine]:
+        """Show an engine's progress, record what it cost, and close it. A dry run prints its plan."""
+        with engine:
+            n_rows, n_features = engine.shape
+            if dataset is not None and "absent_chunks" not in self.record:
+                self._introduce(dataset, engine)
+            if self.job.dry_run:
+                self.console.print(str(engine.plan))
+
+            def on_rows(done: int) -> None:
+                self.display.on_rows(done)
+                if done >= n_rows:
+                    self.check_claim()
+
+            self.display.expect(n_rows, n_features * engine.dtype.itemsize)
+            engine.on_progress = on_rows
+            yield engine
+            if "plan" not in self.record:
+                self.record |= describe_engine(engine)
+        self.stats.add(engine.stats)
+
+    def _introduce(self, dataset: Dataset, engine: BaseEngine) -> None:
+        absent = dataset.survey()
+        self.record["absent_chunks"] = absent._asdict()
+        if absent.count:
+            message = (
+                f"{absent.count:,} absent chunk(s) read as the fill value; the first is {absent.first_key}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        self.console.print(
+            f"{dataset.description}: {engine.shape[0]:,} rows x {engine.shape[1]:,} {engine.dtype}, "
+            f"on the {engine.backend_name} back end"
+        )
+
+    def begin(self) -> Location:
+        """The staging folder. The first call ends a dry run, and displaces any other run in the output.
+
+        So call it late: after the engine has opened, and whatever else can refuse the job.
+        """
+        if self.job.dry_run:
+            raise _DryRunOver
+        if self._staging is None:
+            self._starting_seconds = time.monotonic() - self._began
+            self._staging = self.folder.begin()
+        return self._staging
+
+    def scratch(self) -> Location:
+        """A folder that outlives a failure. If it holds files, this very job wrote them and is resuming."""
+        self.begin()
+        if not (self.folder.scratch / _REQUEST).exists():
+            self.folder.scratch.make_folder()
+            write_atomic(self.folder.scratch / _REQUEST, record_bytes(self._request))
+        return self.folder.scratch
+
+    def phase(self, name: str, detail: str = "") -> None:
+        self.check_claim()
+        self.display.phase(name, detail)
+
+    def on_event(self, event: Progress) -> None:
+        """The listener for a fit or a prediction."""
+        self.check_claim()
+        self.display.on_event(event)
+
+    def check_claim(self) -> None:
+        if self._staging is not None:
+            self.folder.check_claim()
+
+    def report(self, render: Callable[[Record], str]) -> None:
+        """Have report.html rendered from the finished record. A failure of that is only a warning."""
+        self._render = render
+
+    def _publish(self, warned: list[str]) -> None:
+        staging = self.begin()
+        self.display.charge_phase()
+        costs = ("passes", "bytes_read", "bytes_moved", "workers_lost")
+        self.record |= {name: getattr(self.stats, name) for name in costs} | {
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "versions": versions(),
+            "warnings": warned,
+            "seconds": {
+                "total": time.monotonic() - self._began,
+                "phases": {"starting": self._starting_seconds, **self.display.phase_seconds},
+                "work": self.stats.seconds,
+            },
+        }
+        if self._render is not None:
+            try:
+                page = self._render(self.record)
+            except Exception as error:  # the results took far longer, and do not depend on it
+                message = f"report.html could not be made: {type(error).__name__}: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            else:
+                write_atomic(staging / "report.html", page.encode(errors="replace"))
+        self.record["files"] = sorted(name for name in staging.names() if not name.startswith("."))
+        self.folder.publish(record_bytes(self.record))
+
+    @contextmanager
+    def _clearing_up(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._staging is None:
+                raise
+            try:
+                with suppress(OSError):
+                    self.folder.check_claim()  # a takeover is the cause of whatever then went wrong
+                    self._keep_progress(error)
+            except TakenOverError as takeover:
+                raise takeover from None
+            finally:
+                self.folder.abandon()
+            raise
+
+    def _keep_progress(self, error: BaseException) -> None:
+        folder = self.folder
+        if folder.scratch.exists() and not any(entry.key != _REQUEST for entry in folder.scratch.listing()):
+            folder.scratch.remove()
+        for kept in (folder.checkpoint, folder.scratch):
+            if kept.exists():
+                error.add_note(f"pass --resume to continue from {kept}")
+                return
+
+
+def execute(name: str, job: Job) -> None:
+    began = time.monotonic()
+    with _recorded_warnings() as warned, suppress(_DryRunOver):
+        cluster = checked_cluster(job)
+        command = find_command(name)(job)
+        record = new_record(name, command.request)
+        folder = _output_folder(job, command, record)
+        if folder is None:
+            plain_console().print(f"{job.locate(job.output)} already holds this job's complete result")
+            return
+        if not job.dry_run:
+            folder.check_writable()
+        run = CommandRun(job, record, folder, began)
+        with ExitStack() as stack:
+            stack.enter_context(run._clearing_up())
+            run.client = stack.enter_context(started_workers(cluster, run.console, run.display.on_compiling))
+            with run.display:
+                outcome = command.carry_out(run)
+            run._publish(warned)
+        written = "results and report.html" if "report.html" in record["files"] else "results"
+        run.console.print(
+            f"done in {record['seconds']['total']:.1f} s: {outcome}\n{written} are in {folder.location}"
+        )
+
+
+def open_input(job: DataJob, **replaced: object) -> Dataset:
+    """The rows that a job's data flags select."""
+    names = ("array", "columns", "feature_dim", "variables", "weights", "ids", "nodata", "storage_options")
+    return open_data(job.input, **{name: getattr(job, name) for name in names} | replaced)
+
+
+def _output_folder(job: Job, command: Command, request: Record) -> OutputFolder | None:
+    """Where to write; None if this job is being resumed and has nothing left to do."""
+    location = job.locate(job.output)
+    if job.resume:
+        found = OutputFolder(location, inputs=command.inputs, overwrite=True)
+        is_unfinished = found.checkpoint.exists() or found.scratch.exists()
+        if found.is_complete and not (job.overwrite and is_unfinished):
+            difference = difference_from(request, location / RECORD)
+            if difference is None:
+                return None
+            if not job.overwrite:
+                raise InputError(
+                    f"{location} holds another job's result: {difference}; pass --overwrite to replace it"
+                )
+        if (found.scratch / _REQUEST).exists() and (
+            difference := difference_from(request, found.scratch / _REQUEST)
+        ):
+            raise InputError(
+                f"{location} holds another job's unfinished run: {difference}; "
+                "pass --overwrite without --resume to start anew"
+            )
+    return OutputFolder(
+        location, inputs=command.inputs, results=command.results, overwrite=job.overwrite, resume=job.resume
+    )
+
+
+@contextmanager
+def _recorded_warnings() -> Iterator[list[str]]:
+    """Show warnings as usual, and keep their text for run.json."""
+    warned: list[str] = []
+    show = warnings.showwarning
+
+    def keep_and_show(message: Warning | str, *details: object) -> None:
+        warned.append(redact(str(message)))
+        show(message, *details)  # type: ignore[arg-type]
+
+    with warnings.catch_warnings():
+        warnings.showwarning = keep_and_show  # type: ignore[assignment]
+        yield warned

@@ -1,0 +1,35 @@
+"""``daskkm predict``."""
+
+from __future__ import annotations
+
+from daskkm import fitting
+from daskkm.commands.frame import Command, CommandRun
+from daskkm.commands.labelling import RESULTS, LabelOutputs
+from daskkm.commands.models import describe_model, open_model_and_input
+from daskkm.commands.record import describe_data
+from daskkm.job import PredictJob
+
+
+class PredictCommand(Command):
+    job_kind = PredictJob
+    results = RESULTS
+
+    def __init__(self, job: PredictJob) -> None:
+        self._job = job
+        self._model, self._dataset, self.inputs = open_model_and_input(job, job.model)
+        self.request = describe_data(job, self._dataset, describe_model(self._model, job))
+
+    def carry_out(self, run: CommandRun) -> str:
+        dataset, model = self._dataset, self._model
+        with run.engine_for(dataset, model) as engine:
+            outputs = LabelOutputs(run, self._job, dataset, engine)
+            labelling = fitting.label(
+                engine,
+                dataset,
+                model,
+                nan_policy=self._job.nan_policy,
+                on_progress=run.on_event,
+                write=outputs.writer.write,
+                observer=outputs.observer,
+            )
+            return f"inertia {labelling.inertia:.7g}{outputs.finish(model, labelling)}"
