@@ -14,6 +14,7 @@ from daskkm.config import Size, Strict, load_yaml, validate
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 
+INPUT_KEYS = ("array", "columns", "feature_dim", "variables", "weights", "ids", "keep", "nodata", "decode")
 _CLUSTER_KEYS = ("cluster", "scheduler", "workers", "memory_limit")
 
 
@@ -111,7 +112,9 @@ class DataJob(Job):
     variables: Names | None = None
     weights: Text | None = None
     ids: Text | None = None
+    keep: Names | None = None
     nodata: Number | None = None
+    decode: bool | None = None
     nan_policy: Literal["raise", "omit"] | None = None
 
 
@@ -121,20 +124,27 @@ class LabelJob(DataJob):
     label_format: Literal["zarr", "parquet"] = "zarr"
 
 
-class FitJob(LabelJob):
-    n_clusters: Count
-    init: Text = "k-means++"
+class FitOptions(DataJob):
+    """How centres are found. None stands for the default, which a warm start takes from its model."""
+
+    init: Text | None = None
     n_init: Count = 1
-    max_iter: Count = 300
+    max_iter: Whole = 300
     tol: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 1e-4
     seed: Whole | None = None
-    metric: Literal["euclidean", "cosine"] = "euclidean"
-    standardize: bool = False
+    metric: Literal["euclidean", "cosine"] | None = None
+    standardize: bool | None = None
     sample_size: Annotated[int | float, BeforeValidator(_rows_or_share)] | None = None
+
+
+class FitJob(FitOptions, LabelJob):
+    n_clusters: Count | None = None  # given centres also tell it
 
 
 class PredictJob(LabelJob):
     model: Text
+    top: Count | None = None
+    metric: Literal["euclidean", "cosine"] | None = None
 
 
 Kind = TypeVar("Kind", bound=Placement)

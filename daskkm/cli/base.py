@@ -41,12 +41,14 @@ output_option = click.option(
 )
 data_options = options(
     value("--array", "NAME", "The array to take from a Zarr group or an HDF5 file."),
-    value("--columns", "A,B,...", "Parquet: one list column, or several numeric ones."),
+    value("--columns", "A,B,...|:N", "One vector column, several numeric ones, or features by position."),
     value("--feature-dim", "DIM", "Cube: the dimension that holds the features."),
     value("--variables", "A,B,...", "Cube: the variables that are the features."),
     value("--weights", "NAME|PATH", "A column, array or file of row weights."),
     value("--ids", "NAME|PATH", "A column, array or file of ids, carried into the labels."),
+    value("--keep", "A,B,...", "Columns of the input to carry into the output, such as text."),
     value("--nodata", "VALUE", "A stored value that means missing."),
+    switch("--decode/--no-decode", "Whether to apply an array's scale, offset and no-data attributes."),
     value("--nan-policy", "raise|omit", "Refuse rows with NaN or no-data, or label them -1."),
 )
 worker_options = options(

@@ -17,6 +17,16 @@ from daskkm.cli.base import (
     worker_options,
 )
 
+_STARTS = "auto (the default), k-means++, hierarchical, 'k-means||', random"
+_fit_options = options(
+    value("--n-init", "N", "Starts, of which the best is kept.  [default: 1]"),
+    value("--max-iter", "N", "Most iterations of one start.  [default: 300]"),
+    value("--tol", "T", "Stop at this centre shift, relative to the variance.  [default: 1e-4]"),
+    value("--seed", "S", "Makes the result repeatable.  [default: drawn, and recorded]"),
+    value("--metric", "euclidean|cosine", "The distance.  [default: euclidean]"),
+    switch("--standardize", "Give each feature mean 0 and variance 1 first."),
+    value("--sample-size", "ROWS|SHARE", "Fit on a uniform sample (1e6, 0.1, 10%), then label every row."),
+)
 _label_options = options(
     value("--label-format", "zarr|parquet", "Format of the labels.  [default: zarr]"),
 )
@@ -24,16 +34,12 @@ _label_options = options(
 
 @click.command(cls=OneInput)
 @click.argument("input")
-@click.option("-k", "--n-clusters", required=True, metavar="K", help="Number of clusters.")
+@click.option(
+    "-k", "--n-clusters", metavar="K", help="Number of clusters.  [required, unless --init gives them]"
+)
 @output_option
-@value("--init", "NAME|FILE.npy", "k-means++, 'k-means||', random, or K centres.  [default: k-means++]")
-@value("--n-init", "N", "Starts, of which the best is kept.  [default: 1]")
-@value("--max-iter", "N", "Most iterations of one start.  [default: 300]")
-@value("--tol", "T", "Stop at this centre shift, relative to the variance.  [default: 1e-4]")
-@value("--seed", "S", "Makes the result repeatable.  [default: drawn, and recorded]")
-@value("--metric", "euclidean|cosine", "The distance.  [default: euclidean]")
-@switch("--standardize", "Give each feature mean 0 and variance 1 first.")
-@value("--sample-size", "ROWS|SHARE", "Fit on a uniform sample (1e6, 0.1, 10%), then label every row.")
+@value("--init", "NAME|PATH", f"{_STARTS}, a .npy of centres, or an earlier result or model.")
+@_fit_options
 @data_options
 @_label_options
 @worker_options
@@ -51,6 +57,8 @@ def fit(**flags: Flag) -> None:
 @click.argument("model")
 @click.argument("input")
 @output_option
+@value("--top", "N", "Also write each row's N nearest centres, with their distances.")
+@value("--metric", "euclidean|cosine", "The distance to bare centres.  [default: euclidean]")
 @data_options
 @_label_options
 @worker_options
@@ -58,7 +66,7 @@ def fit(**flags: Flag) -> None:
 def predict(**flags: Flag) -> None:
     """Label the rows of INPUT by a saved model.
 
-    MODEL is a model.npz, or the output folder of a fit.
+    MODEL is a model.npz, the output folder of a fit, or a .npy file of centres.
     """
     carry_out("predict", flags)
 

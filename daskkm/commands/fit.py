@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+from dataclasses import fields, replace
+
 import numpy as np
 
 from daskkm import fitting
 from daskkm.commands.frame import Command, CommandRun, open_input
-from daskkm.commands.labelling import RESULTS, LabelOutputs
+from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels
+from daskkm.commands.models import open_model_and_input
 from daskkm.commands.record import describe_data, digest
+from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
+from daskkm.files.locations import Location
 from daskkm.fitting import Parameters
+from daskkm.fitting.labelling import locating_bad_rows
 from daskkm.fitting.planning import check_init_shape
 from daskkm.fitting.state import identity_of
 from daskkm.inputs.dataset import open_data
 from daskkm.inputs.paths import path_exists
-from daskkm.job import FitJob
+from daskkm.job import FitJob, FitOptions
 from daskkm.outputs.checkpoint import read_checkpoint
-from daskkm.outputs.model import save_model
+from daskkm.outputs.model import Model, save_model
+from daskkm.passes.checks import Check
+from daskkm.protocols import Preparation
 from daskkm.seeding import METHODS
+
+
+def parameters_of(job: FitOptions, **replaced: object) -> Parameters:
+    """A job's keys have the names of the parameters. One that is not given has the parameter's default."""
+    given = job.model_dump(include={field.name for field in fields(Parameters)}, exclude_none=True)
+    return Parameters(**given | replaced)
 
 
 class FitCommand(Command):
@@ -26,50 +40,70 @@ class FitCommand(Command):
 
     def __init__(self, job: FitJob) -> None:
         self._job = job
-        self._dataset = dataset = open_input(job)
-        self.inputs = list(dataset.locations)
-        init: str | np.ndarray = job.init
-        if job.init not in METHODS:
-            file = job.locate(job.init)
-            if not path_exists(file):
-                raise InputError(f"init must be one of {', '.join(METHODS)}, or a file; there is no {file}")
-            centers = open_data(file).values
-            check_init_shape(centers, job.n_clusters, dataset.n_features)
-            init = centers.read(0, job.n_clusters)
-            self.inputs.append(file)
-        same_names = {
-            "n_clusters",
-            "n_init",
-            "max_iter",
-            "tol",
-            "seed",
-            "metric",
-            "standardize",
-            "sample_size",
-        }
-        self._parameters = Parameters(
-            init=init, nan_policy=job.nan_policy or "raise", **job.model_dump(include=same_names)
-        )
-        fitting.check_fit(dataset.values, self._parameters)
+        self._earlier: Model | None = None  # of a warm start
+        file = None if job.init is None or job.init in METHODS else job.locate(job.init)
+        if file is None:
+            if job.n_clusters is None:
+                raise InputError("the number of clusters is missing: give -k, or n_clusters in a job file")
+            self._dataset = open_input(job)
+            self._parameters, self.inputs = parameters_of(job), self._dataset.locations
+        elif not path_exists(file):
+            raise InputError(f"init must be one of {', '.join(METHODS)}, or a file; there is no {file}")
+        elif file.name.lower().endswith(".npz") or (not file.stat() and (file / "model.npz").exists()):
+            self._start_from_model(job.init or "")
+        else:
+            self._start_from_centers(file)
+        fitting.check_fit(self._dataset.values, self._parameters)
+        check_labels(job, self._dataset)
         described = self._parameters.to_json()
-        if isinstance(init, np.ndarray):
-            described["init"] += f" {digest(init.astype(np.float64).tobytes())}"
-        self.request = describe_data(job, dataset, described)
+        if isinstance(init := self._parameters.init, np.ndarray):
+            kind = "array" if self._earlier is None else "model"
+            described["init"] = f"{kind} {digest(init.astype(np.float64).tobytes())}"
+        self.request = describe_data(job, self._dataset, described)
+
+    def _start_from_centers(self, file: Location) -> None:
+        self._dataset = open_input(self._job)
+        centers = open_data(file).values
+        n_clusters = self._job.n_clusters or centers.shape[0]
+        check_init_shape(centers, n_clusters, self._dataset.n_features)
+        self._parameters = parameters_of(self._job, init=centers.read(0, n_clusters), n_clusters=n_clusters)
+        self.inputs = [*self._dataset.locations, file]
+
+    def _start_from_model(self, path: str) -> None:
+        """The model also gives the defaults for how rows are prepared. Its centres are put in input units."""
+        job = self._job
+        model, self._dataset, self.inputs = open_model_and_input(job, path)
+        if job.n_clusters not in (None, len(model.centers)):
+            raise InputError(f"the model {path} has {len(model.centers)} clusters, not {job.n_clusters}")
+        inherited = {
+            name: getattr(model, name)
+            for name in ("metric", "standardize", "nan_policy")
+            if getattr(job, name) is None
+        }
+        centers = model.in_input_units(model.centers)
+        self._earlier = model
+        self._parameters = parameters_of(job, init=centers, n_clusters=len(centers), **inherited)
+
+    def _standardised_start(self, run: CommandRun, engine: BaseEngine) -> Parameters:
+        """A warm start's centres in the units of the new rows, whose means and scales have moved."""
+        parameters = self._parameters
+        run.phase("checking")
+        with locating_bad_rows(self._dataset):
+            found = engine.reduce(Check(Preparation(self._dataset.nodata), parameters.nan_policy == "omit"))
+        if not found.weight:
+            return parameters  # the fit says why there are no usable rows
+        return replace(parameters, init=(parameters.init - found.mean) / found.scales)
 
     def carry_out(self, run: CommandRun) -> str:
         dataset, parameters, checkpoint = self._dataset, self._parameters, run.folder.checkpoint
         with run.engine_for(dataset, parameters) as engine:
+            if self._earlier is not None and parameters.standardize and not self._job.dry_run:
+                parameters = self._standardised_start(run, engine)
             # Another fit's checkpoint is refused now, since that fit may still be running.
             if self._job.resume and read_checkpoint(checkpoint, identity_of(engine, dataset, parameters)):
                 run.console.print(f"resuming from {checkpoint}")
             outputs = LabelOutputs(run, self._job, dataset, engine)
-            n_rows, n_features = engine.shape
-            run.display.expect(
-                n_rows,
-                n_features * engine.dtype.itemsize,
-                parameters.sample_rows(n_rows),
-                parameters.n_restarts,
-            )
+            run.display.expect_fit(parameters.sample_rows(engine.shape[0]), parameters.n_restarts)
             fit = fitting.fit(
                 engine,
                 dataset,
@@ -84,6 +118,7 @@ class FitCommand(Command):
         save_model(model, run.begin() / "model.npz")
         run.record["parameters"]["seed"] = fit.seed
         run.record |= {
+            "init_method": model.init_method,
             "n_iter": model.n_iter,
             "converged": model.converged,
             "resumed": fit.resumed,

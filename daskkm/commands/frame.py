@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -26,7 +27,7 @@ from daskkm.errors import InputError
 from daskkm.files.locations import Location, redact, write_atomic
 from daskkm.fitting import Parameters, Progress, open_engine_for
 from daskkm.inputs.dataset import Dataset, open_data
-from daskkm.job import DataJob, Job
+from daskkm.job import INPUT_KEYS, DataJob, Job
 from daskkm.outputs.folder import RECORD, OutputFolder, TakenOverError
 from daskkm.outputs.model import Model
 
@@ -227,8 +228,16 @@ def execute(name: str, job: Job) -> None:
 
 def open_input(job: DataJob, **replaced: object) -> Dataset:
     """The rows that a job's data flags select."""
-    names = ("array", "columns", "feature_dim", "variables", "weights", "ids", "nodata", "storage_options")
-    return open_data(job.input, **{name: getattr(job, name) for name in names} | replaced)
+    options = job.model_dump(include={*INPUT_KEYS, "storage_options"}) | replaced
+    positions = re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?", ",".join(job.columns or ()))
+    try:
+        return open_data(job.input, **options)
+    except InputError:
+        if positions is None:
+            raise
+    # Only now, since a column may be called "12:30".
+    options["columns"] = slice(*(part and int(part) for part in positions.groups()))
+    return open_data(job.input, **options)
 
 
 def _output_folder(job: Job, command: Command, request: Record) -> OutputFolder | None:

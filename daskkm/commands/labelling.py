@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 from daskkm.commands.frame import CommandRun
-from daskkm.commands.record import Record
 from daskkm.engine import BaseEngine
+from daskkm.files.locations import write_atomic
+from daskkm.fitting.summary import cluster_table
 from daskkm.inputs.dataset import Dataset
 from daskkm.job import LabelJob
-from daskkm.outputs.labels import create_label_writer
+from daskkm.outputs.labels import create_label_writer, label_writer_kind, parquet_bytes
 from daskkm.outputs.model import Model
 from daskkm.passes.labelling import Labelling
-from daskkm.report.page import render_report
-from daskkm.report.sample import MapGrid, Sampler, join_samples
+from daskkm.report.run import render_run
+from daskkm.report.sample import Sampler
 
-RESULTS = ("labels.zarr", "labels.parquet", "report.html")
+RESULTS = ("labels.zarr", "labels.parquet", "labels.tif", "clusters.parquet", "report.html")
+
+
+def check_labels(job: LabelJob, dataset: Dataset, top: int = 0) -> None:
+    label_writer_kind(job.label_format).check(dataset, top)
 
 
 class LabelOutputs:
-    """The labels and the report. ``writer`` and ``observer`` go to the labelling pass."""
+    """The labels, clusters.parquet and the report. ``writer`` and ``observer`` go to the labelling pass."""
 
-    def __init__(self, run: CommandRun, job: LabelJob, dataset: Dataset, engine: BaseEngine) -> None:
+    def __init__(
+        self, run: CommandRun, job: LabelJob, dataset: Dataset, engine: BaseEngine, top: int = 0
+    ) -> None:
         self._run, self._dataset = run, dataset
-        cube = dataset.cube
-        self._grid = MapGrid(cube.dims, cube.shape) if cube and len(cube.shape) >= 2 else None
-        self.writer = create_label_writer(run.begin(), dataset, engine.block_edges, format=job.label_format)
-        self.observer = Sampler.for_table(engine.shape, self._grid)
+        self.writer = create_label_writer(run.begin(), dataset, engine.block_edges, job.label_format, top)
+        self.observer = Sampler.for_dataset(dataset, engine.shape)
 
     def finish(self, model: Model, labelling: Labelling) -> str:
         """Complete the files and the record. Returns what the closing line says of omitted rows."""
+        run, dataset = self._run, self._dataset
         self.writer.finish()
-        dataset = self._dataset
-
-        def render(record: Record) -> str:
-            sample = join_samples(labelling.observed, dataset.n_features)
-            return render_report(record, model, labelling.sizes, sample, self._grid, dataset.feature_names)
-
-        self._run.report(render)
-        self._run.record |= {"inertia": float(labelling.inertia), "omitted_rows": int(labelling.n_omitted)}
+        clusters = cluster_table(model, labelling, dataset.feature_names)
+        write_atomic(run.begin() / "clusters.parquet", parquet_bytes(clusters))
+        run.report(lambda record: render_run(record, model, labelling, dataset))
+        run.record |= {"inertia": float(labelling.inertia), "omitted_rows": int(labelling.n_omitted)}
         return f"; {labelling.n_omitted:,} row(s) omitted" if labelling.n_omitted else ""

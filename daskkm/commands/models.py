@@ -2,22 +2,52 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from daskkm import fitting
 from daskkm.commands.frame import open_input
 from daskkm.commands.record import Record, digest
+from daskkm.errors import InputError
 from daskkm.files.locations import Location
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.inputs.opened import check_feature_order
 from daskkm.job import DataJob
-from daskkm.outputs.model import Model, model_bytes, read_model
+from daskkm.outputs.model import Model, bare_model, model_bytes, read_model
+from daskkm.protocols import center_dtype
 
 
-def open_model_and_input(job: DataJob, path: str) -> tuple[Model, Dataset, list[Location]]:
-    """A model, the job's rows checked against it, and the files of both."""
+def open_model_and_input(
+    job: DataJob, path: str, metric: str | None = None
+) -> tuple[Model, Dataset, list[Location]]:
+    """A model, the job's rows as that model selects them, and the files of both.
+
+    ``path`` is a model file, an output folder, or a .npy file of centres, for which ``metric`` is needed.
+    """
     location = job.locate(path)
-    dataset = open_input(job)
-    model = read_model(location)
+    if location.name.lower().endswith(".npy"):
+        model = _model_of_centers(location, metric or "euclidean")
+    else:
+        model = read_model(location)
+        if metric not in (None, model.metric):
+            raise InputError(f"the model {location} has the metric {model.metric}, not {metric}")
+    dataset = open_input(job, _fitted_names=model.feature_names)
     fitting.check_features(model, dataset.n_features, dataset.feature_names)
+    check_feature_order(model.feature_coords, dataset.feature_coords)
     return model, dataset, [*dataset.locations, location if location.stat() else location / "model.npz"]
+
+
+def _model_of_centers(location: Location, metric: str) -> Model:
+    values = open_data(location).values
+    centers = values.read(0, values.shape[0]).astype(center_dtype(values.dtype))
+    values.close()
+    if not (finite := np.isfinite(centers).all(axis=1)).all():
+        raise InputError(f"centre {finite.argmin()} of {location} contains NaN or infinity")
+    if metric == "cosine":
+        norms = np.linalg.norm(centers.astype(np.float64), axis=1, keepdims=True)
+        if not norms.all():
+            raise InputError(f"centre {norms.argmin()} of {location} is zero, which has no direction")
+        centers = (centers / norms).astype(centers.dtype)
+    return bare_model(centers, metric)
 
 
 def describe_model(model: Model, job: DataJob) -> Record:

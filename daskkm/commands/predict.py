@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from daskkm import fitting
 from daskkm.commands.frame import Command, CommandRun
-from daskkm.commands.labelling import RESULTS, LabelOutputs
+from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels
 from daskkm.commands.models import describe_model, open_model_and_input
 from daskkm.commands.record import describe_data
+from daskkm.fitting.labelling import check_top
 from daskkm.job import PredictJob
 
 
@@ -16,13 +17,16 @@ class PredictCommand(Command):
 
     def __init__(self, job: PredictJob) -> None:
         self._job = job
-        self._model, self._dataset, self.inputs = open_model_and_input(job, job.model)
-        self.request = describe_data(job, self._dataset, describe_model(self._model, job))
+        self._model, self._dataset, self.inputs = open_model_and_input(job, job.model, job.metric)
+        if job.top:
+            check_top("top", job.top, self._model)
+        check_labels(job, self._dataset, job.top or 0)
+        self.request = describe_data(job, self._dataset, describe_model(self._model, job) | {"top": job.top})
 
     def carry_out(self, run: CommandRun) -> str:
-        dataset, model = self._dataset, self._model
+        dataset, model, top = self._dataset, self._model, self._job.top or 0
         with run.engine_for(dataset, model) as engine:
-            outputs = LabelOutputs(run, self._job, dataset, engine)
+            outputs = LabelOutputs(run, self._job, dataset, engine, top)
             labelling = fitting.label(
                 engine,
                 dataset,
@@ -31,5 +35,6 @@ class PredictCommand(Command):
                 on_progress=run.on_event,
                 write=outputs.writer.write,
                 observer=outputs.observer,
+                top=top,
             )
             return f"inertia {labelling.inertia:.7g}{outputs.finish(model, labelling)}"

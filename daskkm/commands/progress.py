@@ -46,11 +46,14 @@ class Display:
         )
         self._task = self._bar.add_task("", total=1)
 
-    def expect(self, n_rows: int, row_bytes: int, fitted_rows: int | None = None, restarts: int = 1) -> None:
-        """Set the size of the coming passes, and of the sample that a fit iterates on."""
+    def expect(self, n_rows: int, row_bytes: int) -> None:
+        """Set the size of the coming passes."""
         self._n_rows, self._row_bytes = n_rows, row_bytes
-        self._fitted_rows, self._restarts = fitted_rows or n_rows, restarts
         self._bar.update(self._task, total=n_rows)
+        self.expect_fit(None, 1)
+
+    def expect_fit(self, sampled_rows: int | None, restarts: int) -> None:
+        self._fitted_rows, self._restarts = sampled_rows or self._n_rows, restarts
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:

@@ -14,7 +14,7 @@ from typing import Any
 from daskkm.engine import BaseEngine
 from daskkm.files.locations import Location, redact
 from daskkm.inputs.dataset import Dataset
-from daskkm.job import DataJob
+from daskkm.job import INPUT_KEYS, DataJob
 
 Record = dict[str, Any]  # JSON
 
@@ -25,7 +25,6 @@ _PACKAGES = (
     *("daskkm", "dask", "distributed", "numpy", "numba", "zarr", "scikit-learn"),
     *("dask-cuda", "cupy", "cupy-cuda12x", "cupy-cuda13x"),
 )
-_DATA_KEYS = {"array", "columns", "feature_dim", "variables", "weights", "ids", "nodata", "label_format"}
 
 
 def versions(packages: Iterable[str] = _PACKAGES) -> dict[str, str]:
@@ -44,11 +43,12 @@ def digest(content: bytes) -> str:
 def describe_data(job: DataJob, dataset: Dataset, parameters: Record) -> Record:
     """The request of a command that reads rows: its own ``parameters``, the data flags, and the input."""
     parameters = dict(parameters)
-    for key, value in job.model_dump(include=_DATA_KEYS).items():
+    for key, value in job.model_dump(include={*INPUT_KEYS, "label_format"}).items():
         if isinstance(value, float) and not math.isfinite(value):
             value = str(value)  # JSON has no such number
         parameters[key] = redact(value) if isinstance(value, str) else value
-    sources = [source for source in (dataset.values, dataset.weights, dataset.ids) if source is not None]
+    parts = (dataset.values, dataset.weights, dataset.ids, *dataset.kept)
+    sources = [part for part in parts if part is not None]
     return {
         "parameters": parameters,
         "input": {
@@ -90,7 +90,9 @@ def difference_from(request: Record, finished: Location) -> str | None:
             return f"it comes from daskkm {record['command']}"
         for key, wanted in request["parameters"].items():
             found = record["parameters"].get(key)  # an older run.json lacks the newer flags
-            if found != wanted and not (key == "seed" and wanted is None):
+            # Results without a list of files come from a release whose default start was k-means++.
+            was_default = (key, found, wanted) == ("init", "k-means++", "auto") and "files" not in record
+            if found != wanted and not was_default and not (key == "seed" and wanted is None):
                 return f"its {key} is {found!r}, not {wanted!r}"
         same_data = record["input"]["fingerprint"] == request["input"]["fingerprint"]
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -115,7 +115,14 @@ def test_a_complete_result_is_replaced_only_on_request(on_cluster, data, tmp_pat
     on_cluster(
         *fit, 5, "--overwrite", "--resume", "--nan-policy", "omit", "--label-format", "parquet"
     ).succeeded()
-    assert names_in("out") == ["labels.parquet", "model.npz", "notes.txt", "report.html", "run.json"]
+    assert names_in("out") == [
+        "clusters.parquet",
+        "labels.parquet",
+        "model.npz",
+        "notes.txt",
+        "report.html",
+        "run.json",
+    ]
     assert record("out")["parameters"]["n_clusters"] == 5
 
 

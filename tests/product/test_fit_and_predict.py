@@ -99,7 +99,7 @@ def test_predict_applies_the_model_to_other_rows(on_cluster, data, rows):
     expected = labels("fitted")[::-2].copy()
     expected[5] = -1
     np.testing.assert_array_equal(labels("out"), expected)
-    assert names_in("out") == ["labels.zarr", "report.html", "run.json"]
+    assert names_in("out") == ["clusters.parquet", "labels.zarr", "report.html", "run.json"]
     assert (record("out")["passes"], record("out")["omitted_rows"]) == (1, 1)
     on_cluster("predict", "fitted", "other.npy", "-o", "fitted", "--overwrite").refused("holds the input")
 
@@ -175,7 +175,7 @@ def test_object_storage_in_and_out(on_cluster, s3_server, data, rows, tmp_path):
     assert "already holds" in on_cluster("run", "job.yaml", "--resume").succeeded()
     refusal = on_cluster("run", "job.yaml")
     refusal.refused("--overwrite")
-    public = printed + refusal.err + "".join((tmp_path / "copy" / name).read_text() for name in RESULTS[2:])
+    public = printed + refusal.err + "".join((tmp_path / "copy" / name).read_text() for name in RESULTS[3:])
     assert KEY not in public
     assert SECRET not in public
 
@@ -190,7 +190,8 @@ def _shown(terminal, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     console = Console(file=io.StringIO(), force_terminal=terminal, width=80)
     with Display(console) as display:
-        display.expect(n_rows=10**9, row_bytes=8, restarts=2)
+        display.expect(n_rows=10**9, row_bytes=8)
+        display.expect_fit(None, restarts=2)
         display.on_event(Progress("seeding", 0, 0, 64))
         display.on_rows(10**8)
         display.on_event(Progress("iterating", 0, 40, 100, inertia=1234.5, shift=1.0, seconds=4.0))
