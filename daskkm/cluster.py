@@ -29,9 +29,11 @@ from daskkm.config import (
     validate,
 )
 from daskkm.errors import ClusterError, InputError
+from daskkm.gpus import count_usable_gpus, nvml_is_restricted, physical_devices, why_no_gpu_workers
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from dask_jobqueue import SLURMCluster
+    from distributed import Client, LocalCluster, SpecCluster, Status
 
 __all__ = [
     "ClusterConfig",
@@ -48,18 +50,6 @@ LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 15
 # Dask gives a killed worker's nanny 15 s to bring another, and then goes on without it for good.
 _RESTART_PATIENCE = {"distributed.deploy.lost-worker-timeout": "10m"}
-
-
-def _count_gpus() -> int:
-    """The GPUs that dask-cuda would use. NVML answers without a CUDA context in this process."""
-    if find_spec("dask_cuda") is None:
-        return 0
-    from distributed.diagnostics import nvml
-
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not (n_gpus := nvml.device_get_count()) or visible is None:
-        return n_gpus
-    return 0 if visible.strip() in ("", "-1", "NoDevFiles") else len(visible.split(","))
 
 
 class _Spawning:
@@ -108,7 +98,7 @@ def _nanny_class() -> type:
                 if environment.get("MALLOC_TRIM_THRESHOLD_") == "65536":
                     del environment["MALLOC_TRIM_THRESHOLD_"]
 
-        async def instantiate(self) -> Any:
+        async def instantiate(self) -> Status:
             _Spawning.enter(self._variables)
             try:
                 return await super().instantiate()
@@ -163,7 +153,7 @@ def _local_options(config: ClusterConfig) -> dict[str, Any]:
     }
 
 
-def _start_local(config: ClusterConfig) -> Any:
+def _start_local(config: ClusterConfig) -> LocalCluster:
     from distributed import LocalCluster
 
     return LocalCluster(
@@ -174,24 +164,25 @@ def _start_local(config: ClusterConfig) -> Any:
     )
 
 
-def _start_local_cuda(config: ClusterConfig) -> Any:
-    if find_spec("dask_cuda") is None:
-        raise InputError("GPU workers need dask-cuda: install daskkm's cuda12 or cuda13 extra")
-    if not (n_gpus := _count_gpus()):
-        raise InputError("GPU workers need a GPU, and none is found")
-    n_gpus = len(config.devices) if config.devices else n_gpus
+def _start_local_cuda(config: ClusterConfig) -> LocalCluster:
+    if reason := why_no_gpu_workers():
+        raise InputError(f"GPU workers need dask-cuda and a GPU, but {reason}")
+    devices = physical_devices(config.devices) if config.devices else None
+    n_gpus = len(devices) if devices else count_usable_gpus()
     if config.workers and config.workers > n_gpus:
         raise InputError(f"{config.workers} GPU workers need a GPU each, and there are {n_gpus}")
-    if config.rmm_pool_size and find_spec("rmm") is None:
-        raise InputError("rmm_pool_size needs the package rmm-cu12 or rmm-cu13")
+    options = _local_options(config)
+    if config.rmm_pool_size:
+        if find_spec("rmm") is None:
+            raise InputError("rmm_pool_size needs the package rmm-cu12 or rmm-cu13")
+        # Tracking is how the memory plan learns what part of the pool is in use.
+        options |= {"rmm_allocator_external_lib_list": ["cupy"], "rmm_track_allocations": True}
+    if nvml_is_restricted():  # dask-cuda asks NVML for the device's size, to know when to spill
+        options |= {"device_memory_limit": None, "data": {}}
     from dask_cuda import LocalCUDACluster
 
     return LocalCUDACluster(
-        CUDA_VISIBLE_DEVICES=list(config.devices) if config.devices else None,
-        n_workers=config.workers,
-        rmm_pool_size=config.rmm_pool_size,
-        rmm_allocator_external_lib_list=["cupy"] if config.rmm_pool_size else None,
-        **_local_options(config),
+        CUDA_VISIBLE_DEVICES=devices, n_workers=config.workers, rmm_pool_size=config.rmm_pool_size, **options
     )
 
 
@@ -204,8 +195,10 @@ def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
         directives.append(":".join(filter(None, ["--gres=gpu", slurm.gpu_type, str(slurm.gpus_per_job)])))
     if slurm.gpus_per_job and config.rmm_pool_size:
         arguments += ["--rmm-pool-size", str(config.rmm_pool_size), "--set-rmm-allocator-for-libs", "cupy"]
+        arguments.append("--rmm-track-allocations")
     python = shlex.quote(slurm.python or sys.executable)
-    if config.host not in (None, "0.0.0.0", "::"):
+    names_host = config.host not in (None, "0.0.0.0", "::")
+    if names_host:
         # Dask would listen on every interface of the node, not only the one that faces the scheduler.
         find_address = f'from distributed.utils import get_ip; print(get_ip("{config.host}"))'
         arguments += ["--host", f'"$({python} -c {shlex.quote(find_address)})"']
@@ -223,7 +216,8 @@ def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
         "cores": slurm.gpus_per_job or slurm.cores_per_worker,  # task threads; the other cores read
         "job_cpu": n_workers * slurm.cores_per_worker,
         "memory": n_workers * (config.memory_limit or 0),
-        "interface": config.interface,
+        # Given None, dask-jobqueue adds the site's interface, which a worker refuses beside --host.
+        "interface": "" if names_host else config.interface,
         "python": python,
         "worker_command": "dask_cuda.cli" if slurm.gpus_per_job else "distributed.cli.dask_worker",
         "worker_extra_args": arguments,
@@ -233,7 +227,7 @@ def slurm_job_options(config: ClusterConfig) -> dict[str, Any]:
     }
 
 
-def _start_slurm(config: ClusterConfig) -> Any:
+def _start_slurm(config: ClusterConfig) -> SLURMCluster:
     if find_spec("dask_jobqueue") is None:
         raise InputError("a SLURM cluster needs dask-jobqueue: install daskkm's slurm extra")
     if shutil.which("sbatch") is None:
@@ -248,7 +242,7 @@ def _start_slurm(config: ClusterConfig) -> Any:
     )
 
 
-def _queue_jobs(config: ClusterConfig, cluster: Any, client: Client) -> None:
+def _queue_jobs(config: ClusterConfig, cluster: SLURMCluster, client: Client) -> None:
     """Wait for the first worker only. The others join the fit as their jobs begin."""
     slurm = config.slurm or SlurmConfig()
     # Not ``scale``: it submits in the background, where a refusal by sbatch would only be logged.
@@ -258,7 +252,7 @@ def _queue_jobs(config: ClusterConfig, cluster: Any, client: Client) -> None:
         cluster.sync(cluster._correct_state)
         client.wait_for_workers(1, timeout=slurm.queue_wait)
     except RuntimeError as error:
-        from distributed.core import Status
+        from distributed import Status
 
         for job in cluster.workers.values():
             if job.job_id is None:
@@ -275,6 +269,13 @@ def _connect(config: ClusterConfig) -> Client:
         raise InputError(f"the scheduler file {config.scheduler_file} does not exist")
     try:
         return Client(config.address, scheduler_file=config.scheduler_file, timeout=_CONNECT_SECONDS)
+    except TypeError as error:
+        if "ssl_context" not in str(error):
+            raise
+        raise InputError(
+            f"the scheduler at {config.address or config.scheduler_file} uses TLS, and Dask's configuration "
+            "names no certificates: set ca-file, client.cert and client.key under distributed.comm.tls"
+        ) from None
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise InputError(
@@ -282,14 +283,14 @@ def _connect(config: ClusterConfig) -> Client:
         ) from None
 
 
-_STARTERS: dict[str, Callable[[ClusterConfig], Any]] = {
+_STARTERS: dict[str, Callable[[ClusterConfig], SpecCluster]] = {
     "local": _start_local,
     "local-cuda": _start_local_cuda,
     "slurm": _start_slurm,
 }
 
 
-def _close(closable: Any) -> None:
+def _close(closable: Client | SpecCluster) -> None:
     with suppress(TimeoutError):  # a frozen worker is killed with this process; the result matters more
         closable.close()
 
@@ -309,8 +310,12 @@ def start_cluster(config: ClusterSource = None) -> Iterator[Client]:
         if settings.kind == "scheduler":
             client = _connect(settings)
         else:
-            kind = settings.kind if settings.kind != "auto" else "local-cuda" if _count_gpus() else "local"
+            kind = settings.kind
+            if kind == "auto":
+                kind = "local-cuda" if count_usable_gpus() else "local"
             stack.enter_context(dask.config.set(_RESTART_PATIENCE))
+            if nvml_is_restricted():  # Dask's monitor would fail in the scheduler and in every worker
+                stack.enter_context(dask.config.set({"distributed.diagnostics.nvml": False}))
             with _interrupts_held():
                 try:
                     cluster = _STARTERS[kind](settings)

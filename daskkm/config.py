@@ -20,12 +20,17 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from daskkm.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _MIN_MEMORY_LIMIT = 300_000_000  # a worker needs about this much before it holds any data
+MAX_FILE_BYTES = 8_000_000
+MAX_VALUES = 100_000  # keys and values, with an alias counted as all that it stands for
+MAX_KEYS = 1000  # of one mapping
+MAX_DEPTH = 20
 
 
 class Strict(BaseModel):
@@ -34,7 +39,7 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-def _quantity(value: Any, parse: Callable[[str], float], example: str) -> float:
+def _quantity(value: object, parse: Callable[[str], float], example: str) -> float:
     try:
         # Dask's parsers take a bare unit for one of that unit.
         if any(character.isdigit() for character in str(value)) and math.isfinite(
@@ -46,13 +51,13 @@ def _quantity(value: Any, parse: Callable[[str], float], example: str) -> float:
     raise ValueError(f"{value!r} is not {example}")
 
 
-def _parse_size(value: Any) -> int:
+def _parse_size(value: object) -> int:
     from dask.utils import parse_bytes
 
     return int(_quantity(value, parse_bytes, "a size such as 500MB or 2GB"))
 
 
-def _parse_duration(value: Any) -> float:
+def _parse_duration(value: object) -> float:
     from dask.utils import parse_timedelta
 
     return _quantity(value, parse_timedelta, "a time such as 90s or 2h")
@@ -65,16 +70,56 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]
 """Seconds, written as ``90``, ``90s`` or ``2h``."""
 
 
+class _TooLargeError(yaml.MarkedYAMLError):
+    """A file is past one of the limits."""
+
+
 class _Loader(yaml.SafeLoader):
     """YAML in which no repeated key wins silently, and ``4:00:00``, ``010`` and ``1.10`` stay as typed."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._n_values = self._depth = self._deepest = 0
+        self._extents: dict[
+            yaml.Node, tuple[int, int]
+        ] = {}  # the values and the levels of each finished node
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Applies the limits as the file is read, so that a refusal comes at once."""
+        mark, n_before, outer_deepest = self.peek_event().start_mark, self._n_values, self._deepest
+        self._deepest = self._depth
+        if self.check_event(yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            n_values, n_levels = self._extents.get(node, (0, MAX_DEPTH))  # unfinished: it holds itself
+            self._count(n_values, self._depth + n_levels, mark)
+        else:
+            self._depth += 1
+            self._count(1, self._depth, mark)
+            node = super().compose_node(parent, index)
+            self._depth -= 1
+            self._extents[node] = (self._n_values - n_before, self._deepest - self._depth)
+        self._deepest = max(self._deepest, outer_deepest)
+        if isinstance(parent, yaml.MappingNode) and len(parent.value) >= MAX_KEYS:
+            raise _TooLargeError(problem=f"a section has more than {MAX_KEYS:,} keys", problem_mark=mark)
+        return node
+
+    def _count(self, n_values: int, depth: int, mark: yaml.Mark) -> None:
+        self._n_values += n_values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise _TooLargeError(problem=f"it is nested more than {MAX_DEPTH} levels deep", problem_mark=mark)
+        if self._n_values > MAX_VALUES:
+            problem = f"it holds more than {MAX_VALUES:,} values, with its aliases written out"
+            raise _TooLargeError(problem=problem, problem_mark=mark)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        names = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in names[:position]:
+        names = set()
+        for key, _ in node.value:
+            if str(key.value) in names:
                 raise yaml.MarkedYAMLError(
                     problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                 )
+            names.add(str(key.value))
         return super().construct_mapping(node, deep)
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
@@ -94,9 +139,14 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in a file; an empty one for an empty file."""
     try:
-        content = Path(path).expanduser().read_bytes()
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} is too large for a file of settings: it has more than {MAX_FILE_BYTES:,} bytes"
+        )
     if pasted := re.search(rb"(?m)^[\w -]*:?\xc2\xa0", content):  # YAML would blame another line
         number = content.count(b"\n", 0, pasted.start()) + 1
         raise InputError(f"{path}, line {number} has a no-break space; replace it with a plain one")
@@ -104,7 +154,8 @@ def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         data = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line} is not valid YAML: {error.problem}") from None
+        fault = "too large" if isinstance(error, _TooLargeError) else "not valid YAML"
+        raise InputError(f"{path}{line} is {fault}: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     if data is not None and not isinstance(data, dict):
@@ -112,13 +163,13 @@ def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return data or {}
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
+def _section_in(annotation: object) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
-def _explain(model: type[BaseModel], problem: Any) -> str:
+def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
     section: type[BaseModel] | None = model
     path, known = [], []
     for step in problem["loc"]:  # it also names the members of unions, which are not keys
@@ -137,14 +188,13 @@ def _explain(model: type[BaseModel], problem: Any) -> str:
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
     else:
-        shown = (
-            "" if isinstance(problem["input"], dict) else f", not {problem['input']!r}"
-        )  # it may hold secrets
+        # A section may hold secrets.
+        shown = "" if isinstance(problem["input"], dict) else f", not {problem['input']!r}"
         message = problem["msg"].removeprefix("Input ") + shown
     return f"{name}: {message}" if name else message
 
 
-def validate(model: type[Model], data: Any, origin: str) -> Model:
+def validate(model: type[Model], data: object, origin: str) -> Model:
     """The model for some data, or one ``InputError`` line that begins with the data's origin."""
     try:
         return model.model_validate(data)
@@ -154,7 +204,7 @@ def validate(model: type[Model], data: Any, origin: str) -> Model:
         raise InputError(" ".join(f"{origin}: {_explain(model, problem)}".splitlines())) from None
 
 
-def _not_boolean(value: Any) -> Any:
+def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {str(value).lower()}")
     return value
@@ -218,7 +268,7 @@ class ClusterConfig(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _infer_kind(cls, data: Any) -> Any:
+    def _infer_kind(cls, data: object) -> object:
         if isinstance(data, Mapping) and data.get("kind") is None:
             given = {key for key, value in data.items() if value is not None}
             kind = (
@@ -251,7 +301,7 @@ class ClusterConfig(Strict):
     def relative_to(self, folder: Path) -> ClusterConfig:
         """With its paths taken from the folder of the file that it came from."""
 
-        def resolve(section: Any, key: str) -> dict[str, str]:
+        def resolve(section: Strict, key: str) -> dict[str, str]:
             path = getattr(section, key)
             return {key: str(folder.absolute() / Path(path).expanduser())} if path else {}
 

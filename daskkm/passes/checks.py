@@ -10,6 +10,7 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.passes.base import HostPass, rows_of
 from daskkm.protocols import Backend, Block, Moments, Preparation
+from daskkm.protocols.rows import dense_rows
 
 
 class BadRowError(InputError):
@@ -108,7 +109,7 @@ class Check(HostPass):
         return self.preparation.unit_norm and block.values.dtype == np.float64
 
     def _bad_row(self, backend: Backend, block: Block, offset: int) -> BadRowError:
-        row = backend.gather(rows_of(block, Preparation()), np.array([offset], np.int64))
+        row = dense_rows(backend.gather(rows_of(block, Preparation()), np.array([offset], np.int64)))
         if np.isnan(row).any():
             cause = "NaN"
         elif np.isinf(row).any():

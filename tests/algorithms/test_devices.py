@@ -49,7 +49,7 @@ def test_a_fit_agrees_with_the_cpus(on_device, options):
 
 def test_row_maps_check_and_label(on_device):
     check, rows = Check(Preparation(), omit=False), ROWS.copy()
-    with open_engine(ArraySource(rows), n_clusters=6, **on_device) as engine:
+    with open_engine(ArraySource(rows), **on_device) as engine:
         (labels,) = engine.map(Labels(check, rows[:6]), [(np.int32, ())])
         (distances,) = engine.map(Distances(check, rows[:6]), [(np.float32, (6,))])
     np.testing.assert_array_equal(labels, oracle.assign(rows, rows[:6])[0])

@@ -65,16 +65,16 @@ class DeviceArray:
         key = key if isinstance(key, tuple) else (key,)
         if not all(part is None or isinstance(part, int | np.integer | slice) for part in key):
             raise TypeError("only basic indexing is emulated")
-        return DeviceArray(self.allocation, self.contents[(*key, ...)])
+        return type(self)(self.allocation, self.contents[(*key, ...)])
 
     def view(self, dtype):
-        return DeviceArray(self.allocation, self.contents.view(dtype))
+        return type(self)(self.allocation, self.contents.view(dtype))
 
     def reshape(self, *shape):
         reshaped = self.contents.reshape(*shape)
         if self.size and not np.may_share_memory(reshaped, self.contents):
             raise ValueError("this reshape would copy")
-        return DeviceArray(self.allocation, reshaped)
+        return type(self)(self.allocation, reshaped)
 
     def _refuse(self, *args, **kwargs):
         raise TypeError("a device array reaches the host only through to_host")

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -25,6 +26,7 @@ from daskkm.errors import ClusterError, InputError
 from tests.engine.helpers import until
 
 SHIPPED = Path(__file__).parents[2] / "cluster.yaml"
+RELEASED = Path(__file__).parents[1] / "released/v1"
 SLURM = {"kind": "slurm", "host": "127.0.0.1", "memory_limit": "16GiB"}
 
 
@@ -87,6 +89,41 @@ def test_a_bad_file_gets_one_line(tmp_path, content, words):
     assert "\n" not in str(caught.value)
 
 
+def aliases(first, following):
+    return "\n".join([f"a0: &a0 {first}", *(f"a{i + 1}: &a{i + 1} {following(f'*a{i}')}" for i in range(40))])
+
+
+TOO_LARGE = {
+    "nested aliases": (aliases("[x]", lambda last: f"[{', '.join([last] * 9)}]"), "100,000 values"),
+    "nested merges": (aliases("{x: 1}", lambda last: f"{{<<: [{', '.join([last] * 9)}]}}"), "100,000 values"),
+    "a chain of aliases": (aliases("[x]", lambda last: f"[{last}]"), "20 levels"),
+    "an alias within itself": ("devices: &a [*a]", "20 levels"),
+    "many keys": ("".join(f"key{i}: 1\n" for i in range(20_000)), "1,000 keys"),
+    "deep lists": ("workers: " + "[" * 5000 + "]" * 5000, "20 levels"),
+    "deep sections": ("".join(f"{' ' * i}a:\n" for i in range(1000)), "20 levels"),
+    "data in place of settings": ("# 1,2,3\n" * 1_100_000, "8,000,000 bytes"),
+}
+
+
+@pytest.mark.parametrize("case", TOO_LARGE)
+def test_a_file_past_a_limit_is_refused_before_it_is_built(tmp_path, monkeypatch, case):
+    content, limit = TOO_LARGE[case]
+    monkeypatch.setattr("yaml.SafeLoader.construct_document", lambda *_: pytest.fail("it was built"))
+    with pytest.raises(InputError, match=rf"cluster\.yaml.* too large.* more than {limit}"):
+        load(tmp_path, content)
+
+
+def test_ordinary_aliases_and_merges_work(tmp_path):
+    content = "host: node1\nmemory_limit: 8GB\nslurm: {<<: {partition: &team gpu}, account: *team}"
+    assert load(tmp_path, content).slurm == SlurmConfig(partition="gpu", account="gpu")
+
+
+def test_files_of_the_first_release_mean_what_they_did():
+    assert load_cluster_config(RELEASED / "cluster.yaml") == load_cluster_config(None)
+    settings = load_cluster_config(RELEASED / "cluster-slurm.yaml").model_dump(mode="json", exclude_none=True)
+    assert settings == json.loads((RELEASED / "cluster-slurm.json").read_text())
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"cannot read .*absent\.yaml"):
         load_cluster_config(tmp_path / "absent.yaml")
@@ -129,12 +166,27 @@ def test_a_scheduler_that_is_not_there(monkeypatch):
             pass
 
 
+@pytest.mark.parametrize("key", ["address", "scheduler_file"])
+def test_tls_without_certificates_is_refused(tmp_path, key):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address, file = f"tls://127.0.0.1:{unused.getsockname()[1]}", tmp_path / "scheduler.json"
+        file.write_text(json.dumps({"address": address}))
+        config = {key: address if key == "address" else str(file)}
+        with (
+            pytest.raises(InputError, match=r"no certificates.*distributed\.comm\.tls"),
+            start_cluster(config),
+        ):
+            pass
+
+
 def test_gpu_workers_need_a_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(InputError, match="GPU workers need"), start_cluster({"kind": "local-cuda"}):
         pass
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_ctrl_c_closes_its_workers_quietly(tmp_path):
     """Nor does the workers' environment stay in it, but for the mark by which Dask titles its children."""
     script = tmp_path / "script.py"
@@ -190,6 +242,19 @@ def test_a_slurm_job_runs_one_dask_cuda_worker_for_each_gpu():
     assert "--rmm-pool-size 20000000000 --set-rmm-allocator-for-libs cupy" in lines[-1]
 
 
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [
+        ({}, ["--host"]),
+        ({"host": None, "interface": "lo"}, ["--interface lo"]),
+        ({"host": "0.0.0.0"}, ["--interface ib0"]),
+    ],
+)
+def test_a_sites_interface_never_joins_the_files_own_choice(keys, flags):
+    with dask.config.set({"jobqueue.slurm.interface": "ib0"}):
+        assert re.findall(r"--host|--interface \w+", script_of(SLURM | keys)) == flags
+
+
 def test_text_in_a_slurm_script_stays_text(tmp_path):
     awkward = str(tmp_path / "it's $(echo no); `é` 100%")
     python = tmp_path / "my python"
@@ -219,11 +284,11 @@ def sbatch(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_the_slurm_script_brings_a_worker_that_ends_with_the_cluster(sbatch):
     sbatch('bash -c "$(cat "$1")" >/dev/null 2>&1 &\necho "Submitted batch job $!"')
-    with start_cluster(
-        {**SLURM, "memory_limit": "1GB", "slurm": {"gpus_per_job": 0, "cores_per_worker": 1}}
-    ) as client:
+    config = {**SLURM, "memory_limit": "1GB", "slurm": {"gpus_per_job": 0, "cores_per_worker": 1}}
+    with dask.config.set({"jobqueue.slurm.interface": "lo"}), start_cluster(config) as client:
         (worker,) = map(psutil.Process, client.run(os.getpid).values())
         assert "MALLOC_TRIM_THRESHOLD_" not in worker.environ()
         assert {each.laddr.ip for each in worker.net_connections() if each.status == "LISTEN"} == {

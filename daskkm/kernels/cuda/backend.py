@@ -39,6 +39,7 @@ class CudaBackend:
     def __init__(self, device: Device, *, fused: bool | None = None) -> None:
         """The self-check chooses the kernels, unless ``fused`` does."""
         self._device = device
+        self.shares_host_memory = device.shares_host_memory
         self._launcher = Launcher(device)
         self._uploads = Uploads(device)
         self._prepare = row_kernels.Preparer(self._launcher)
@@ -76,7 +77,6 @@ class CudaBackend:
         return {
             "device": self._device.name,
             "device_memory": self._device.total_bytes,
-            "shares_host_memory": self._device.shares_host_memory,
             "kernels": "fused" if self._fused else "portable",
             "fallback": _fallbacks[self._device.identity] if self._forced is None else None,
         }
