@@ -20,6 +20,12 @@ def described_step(n_clusters: int) -> int:
     return math.ceil(n_clusters / MAX_DESCRIBED_CLUSTERS)
 
 
+def extremes_bytes(n_clusters: int) -> int:
+    """For both kinds, with ids of up to 40 bytes and one text column, in four copies while they merge."""
+    described = min(n_clusters, MAX_DESCRIBED_CLUSTERS)
+    return 2 * 4 * ROWS_PER_CLUSTER * (60 * n_clusters + MAX_TEXT_LENGTH * described)
+
+
 @dataclass(frozen=True, eq=False)
 class Extremes:
     """Up to ``ROWS_PER_CLUSTER`` rows of each cluster, in order of label and then most extreme first.

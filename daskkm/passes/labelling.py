@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from daskkm.passes.base import HostPass, host_weights, rows_of
 from daskkm.passes.checks import Check, refuse_overflow
-from daskkm.passes.extremes import Extremes
-from daskkm.protocols import OMITTED, Array, Assignment, Backend, Block, Preparation, Rows
+from daskkm.passes.extremes import Extremes, extremes_bytes
+from daskkm.protocols import OMITTED, Array, Assignment, Backend, Block, Preparation, Rows, Totals
+from daskkm.protocols.passes import Footprint
 
 Writer: TypeAlias = Callable[..., pa.Table | None]
 """Takes a block's first position, its labels, and its distances (not squared).
@@ -23,6 +24,16 @@ kept columns if it has read them, so that the pass can name each cluster's extre
 
 Observer: TypeAlias = Callable[[Backend, Rows, int, np.ndarray], list[Any]]
 """Takes a block, its first position and its labels, and returns whatever it wants kept."""
+
+
+def ranking_footprint(n: int) -> Footprint:
+    """What the ``n`` nearest centres of each row add to labelling: labels, distances and their roots."""
+    return Footprint(per_thread=lambda backend, block_rows: 20 * n * block_rows)
+
+
+def writing_footprint(n_clusters: int, top: int = 0) -> Footprint:
+    """What ``LabelRows`` adds when it writes labels, beside the memory of the writer itself."""
+    return ranking_footprint(top) + Footprint(on_host=extremes_bytes(n_clusters))
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +116,8 @@ class Labelling:
     n_omitted: int
     n_zero_rows: int  # the omitted rows that are finite, but have no direction
     observed: list[Any]  # in row order
-    weights: np.ndarray | None = None  # (n_clusters,) float64
-    inertias: np.ndarray | None = None  # (n_clusters,) float64
+    weights: np.ndarray  # (n_clusters,) float64
+    inertias: np.ndarray  # (n_clusters,) float64
     nearest: Extremes | None = None  # only if the labels were written
     farthest: Extremes | None = None
 
@@ -114,15 +125,6 @@ class Labelling:
     def lengths(self) -> np.ndarray:
         """For unit rows and centres, the length of each cluster's weighted sum along its centre."""
         return np.maximum(self.weights - self.inertias / 2, 0.0)  # x·c = 1 - |x - c|² / 2
-
-    def __add__(self, other: Labelling) -> Labelling:
-        return Labelling(
-            self.inertia + other.inertia,
-            self.sizes + other.sizes,
-            self.n_omitted + other.n_omitted,
-            self.n_zero_rows + other.n_zero_rows,
-            self.observed + other.observed,
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +212,24 @@ class LabelRows(_AgainstCenters, HostPass):
             inertias,
             *value.extremes,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class SumRows(_AgainstCenters):
+    """Pass: each cluster's weighted sum of rows, in float64. It checks nothing."""
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> Any:
+        return backend.step(rows_of(block, self.check.preparation), context, block.memo)
+
+    def merge(self, backend: Backend, left: Any, right: Any) -> Any:
+        with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses such sums
+            return backend.merge(left, right)
+
+    def export(self, backend: Backend, value: Any) -> Totals:
+        return value if isinstance(value, Totals) else backend.totals(value)
+
+    def finish(self, backend: Backend, context: Any, value: Any) -> np.ndarray:
+        return backend.totals(value).sums
 
 
 def keep_labels(backend: Backend, rows: Rows, start: int, labels: np.ndarray) -> list[np.ndarray]:

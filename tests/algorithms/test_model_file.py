@@ -39,7 +39,7 @@ def test_plain_numpy_opens_it(tmp_path):
     model = KMeans(3).fit(FRAME)
     model.save(tmp_path / "model.npz")
     with np.load(tmp_path / "model.npz", allow_pickle=False) as file:
-        assert sorted(file) == ["centers", "metadata", "sizes"]
+        assert sorted(file) == ["centers", "inertias", "metadata", "sizes", "weights"]
         np.testing.assert_array_equal(file["centers"], model.cluster_centers_)
         assert file["sizes"].tolist() == np.bincount(model.labels_).tolist()
         metadata = json.loads(str(file["metadata"]))
@@ -81,6 +81,8 @@ def altered(path, metadata=None, **arrays):
         (lambda path: altered(path, centers=np.full((2, 2), np.nan)), "NaN"),
         (lambda path: altered(path, centers=np.zeros(2)), "not a table"),
         (lambda path: altered(path, sizes=None), "lacks 'sizes'"),
+        (lambda path: altered(path, weights=np.ones(3)), "weights"),
+        (lambda path: altered(path, inertias=np.array([1, np.nan])), "inertias"),
         (lambda path: altered(path, scale=None), "scale"),
         (lambda path: altered(path, offset=np.zeros(3)), "offset"),
     ],

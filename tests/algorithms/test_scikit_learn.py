@@ -83,7 +83,7 @@ def test_a_relocation_does_not_cost_the_next_step_its_pruning(dtype):
     backend, means = create_backend("cpu"), np.random.default_rng(0).integers(0, 1000, (100, 32))
     rows = (np.repeat(means, 50, axis=0) + np.random.default_rng(1).integers(0, 9, (5000, 32))).astype(dtype)
     centers = np.concatenate([means, means[:1]]).astype(np.float32)
-    with open_engine(ArraySource(rows), n_clusters=101, _backend_factory=lambda: backend) as engine:
+    with open_engine(ArraySource(rows), _backend_factory=lambda: backend) as engine:
         table = PreparedData(engine, Preparation(), 101, omit=False)
         centers = relocate_empty_clusters(table, centers, lloyd_step(table, centers)).centers
         before = backend.pairs_scanned

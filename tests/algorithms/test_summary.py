@@ -1,3 +1,4 @@
+import dask.array as da
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -9,6 +10,7 @@ from daskkm.fitting import label, open_engine_for
 from daskkm.fitting.summary import cluster_table
 from daskkm.outputs.model import bare_model
 from daskkm.passes.extremes import MAX_DESCRIBED_CLUSTERS, MAX_TEXT_LENGTH, ROWS_PER_CLUSTER, Extremes
+from daskkm.passes.labelling import LabelRows, LabelTotals
 from tests import oracle
 from tests.algorithms.helpers import blobs
 
@@ -50,8 +52,6 @@ def test_kept_text_is_bounded_at_any_k():
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_cluster_table_equals_the_oracle(weighted):
-    import dask.array as da
-
     rows = blobs(3000, 3, 5)
     rows[::97] = np.nan
     weights = np.random.default_rng(0).random(len(rows)) if weighted else np.ones(len(rows))
@@ -76,3 +76,9 @@ def test_the_cluster_table_equals_the_oracle(weighted):
         assert labelling.weights[cluster] == pytest.approx(weights[members].sum())
         for name, keys in (("nearest_ids", distances), ("farthest_ids", -distances)):
             assert table[name][cluster] == [f"row {row}" for row in extreme_rows(labels, keys, cluster)]
+
+
+def test_counts_do_not_overflow_32_bits():
+    part = LabelTotals(np.array([1]), np.full((3, 1), 2.0**31), 0.0, 2**31, 0, [], ())
+    labelling = LabelRows(None, np.eye(2)).finish(None, None, part + part)
+    assert (labelling.sizes.tolist(), labelling.n_omitted) == ([0, 2**32], 2**32)

@@ -1,0 +1,38 @@
+"""How a fit's labels reach ``labels_``."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from daskkm.engine import BaseEngine, current_client
+from daskkm.fitting.labelling import check_for
+from daskkm.inputs.dataset import Dataset
+from daskkm.outputs.model import Model
+from daskkm.passes.labelling import Labelling, Labels, Observer, fill_labels, keep_labels
+from daskkm.protocols import Array
+
+LABELS = [(np.dtype(np.int32), ())]
+
+
+class KeptLabels:
+    """Takes them from the labelling pass if the rows are in host memory, and otherwise maps them again."""
+
+    def __init__(self, engine: BaseEngine, dataset: Dataset) -> None:
+        self._engine, self._dataset = engine, dataset
+        self._filled: np.ndarray | None = None
+        self.observer: Observer | None = None
+        if dataset.in_memory and not dataset.on_device:
+            self.observer = keep_labels
+            if current_client() is None:
+                self._filled = np.empty(engine.shape[0], np.int32)
+                self.observer = partial(fill_labels, self._filled)
+
+    def collect(self, model: Model, labelling: Labelling) -> Array:
+        if self.observer is None:
+            row_map = Labels(check_for(model, self._dataset), model.centers, checked=True)
+            (labels,) = self._engine.map(row_map, LABELS)
+        else:
+            labels = np.concatenate(labelling.observed) if self._filled is None else self._filled
+        return self._dataset.shape_output(labels, "labels")
