@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.kernels.cpu import bounds, neighbours
-from daskkm.kernels.cpu.cells import search_cells
-from daskkm.kernels.cpu.centers import Centers
+from daskkm.kernels.cpu import bounds, heads, labelling, neighbours, routing
+from daskkm.kernels.cpu.centers import Centers, squared_moves
 from daskkm.kernels.cpu.compiler import CPU_NAME, VECTOR_UNIT
 from daskkm.kernels.cpu.exact import STRIP, fill_pairwise
 from daskkm.kernels.cpu.greedy import greedy_steps
 from daskkm.kernels.cpu.moments import block_moments
 from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, PIECE_BYTES, gather, pieces
 from daskkm.kernels.cpu.sampling import draw_rows
-from daskkm.kernels.cpu.scan import empty_proposals
-from daskkm.kernels.cpu.sweep import Tally, TileLabels, empty_tally, sweep
+from daskkm.kernels.cpu.search import LIST_LENGTH, TILE_ROWS
+from daskkm.kernels.cpu.sweep import TileLabels
+from daskkm.kernels.cpu.tally import Tally, as_totals, empty_tally
 from daskkm.protocols import Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
 
 
@@ -50,12 +50,22 @@ class CpuBackend:
 
     def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
         itemsize = center_dtype(dtype).itemsize
-        converted = 3 * min(block_rows * n_features * itemsize, max(PIECE_BYTES, n_features * itemsize))
+        row_bytes = n_features * itemsize
+        converted = 3 * min(block_rows * row_bytes, max(PIECE_BYTES, row_bytes))
         per_row = 48 * block_rows + 104 * min(block_rows, MOST_PIECE_ROWS)
-        centers = (n_clusters + STRIP) * (n_features + STRIP) * (8 * itemsize + 28)
+        searching = (TILE_ROWS + 128) * row_bytes + 20 * LIST_LENGTH if n_clusters >= 32 else 0
+        if routing.suits_routing(n_clusters, n_features):
+            searching += min(block_rows * row_bytes, routing.PIECE_BYTES) + 300 * min(
+                block_rows, MOST_PIECE_ROWS
+            )
+        return 2**17 + converted + per_row + searching + 4 * n_clusters
+
+    def centers_bytes(self, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
+        # The centres themselves, their expansion, and half as much for the integer grid or the heads.
+        laid_out = (n_clusters + STRIP) * (5 * (n_features + STRIP) * center_dtype(dtype).itemsize // 2 + 80)
         if neighbours.list_length(n_clusters, n_features, np.dtype(np.float32)):
-            centers += 2 * neighbours.MOST_BYTES
-        return 2**17 + converted + per_row + centers
+            return laid_out + 2 * neighbours.MOST_BYTES
+        return laid_out + 2**21 + heads.choice_bytes(n_clusters, n_features)
 
     def host_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
@@ -72,91 +82,79 @@ class CpuBackend:
     def close(self) -> None:
         self._latest = None
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Centers:
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> Centers:
         """The tasks of one pass share one layout, and the next pass learns from it how far centres moved."""
+        dtype, routed = np.dtype(dtype), approximate and routing.suits_routing(*centers.shape)
         with self._lock:
             latest = self._latest
-            if latest is None or not latest.equals(centers, np.dtype(dtype)):
-                latest = self._latest = Centers(centers, np.dtype(dtype), self.prune, latest)
-            return latest
+            if latest is not None and routed == (latest.routes is not None) and latest.equals(centers, dtype):
+                return latest
+            if latest is not None:
+                with latest.lock:
+                    latest.forms.clear()  # or two sets would be laid out at once
+            self._latest = loaded = Centers(centers, dtype, self.prune, latest)
+            del latest
+            if routed:
+                labelling.add_routes(loaded)
+            return loaded
 
     def moments(self, rows: Rows) -> Moments:
         return block_moments(rows)
 
     def _label(self, rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -> tuple[TileLabels, int]:
-        """Returns the labelling, and the number of rows that needed the definition."""
+        """Returns the labels, and the number of rows that needed the definition."""
         _check_width(rows, centers)
-        (n_rows, n_features), layout = rows.values.shape, centers.layout
-        plan = last_labels = None
-        if memo is not None and centers.neighbours is not None:
-            lists = centers.neighbours.finished()
-            last_labels = neighbours.recall(memo, n_rows, lists)
-        if memo is not None and last_labels is None:
-            plan = bounds.plan_hints(memo, rows, centers)
-        labelling = TileLabels(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
-        room = min(n_rows, layout.tile_rows if plan is None else MOST_PIECE_ROWS)
-        found = empty_proposals(room, 0 if layout.by_rows else n_features, centers.dtype)
-        pending = np.empty(min(n_rows, layout.tile_rows), np.int64)
-        n_scanned = n_rechecked = 0
-        n_pairs = n_rows * len(plan.movers) if plan else 0
-        for span, values, weights in pieces(rows, centers.dtype):
-            out = TileLabels(*(array[span] for array in labelling))
-            if last_labels is not None:
-                n_pairs += neighbours.search_neighbours(values, last_labels[span], lists, layout, out)
-            elif plan is not None:
-                bounds.write_hints(plan, values, span, found, out)
-            elif centers.cells is not None:
-                search_cells(values, centers.cells, layout, out)
-            hinted = last_labels is not None or plan is not None or centers.cells is not None
-            scanned, rechecked = sweep(
-                values, weights, layout, centers.grid, hinted, pending, found, out, tally
-            )
-            n_scanned, n_rechecked = n_scanned + scanned, n_rechecked + rechecked
+        found, n_pairs, n_rechecked = labelling.label_block(rows, centers, tally, memo)
         with self._lock:
-            self.pairs_scanned += n_scanned * len(centers.values) + n_pairs
-        return labelling, n_rechecked
+            self.pairs_scanned += n_pairs
+        return found, n_rechecked
 
     def assign(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Assignment:
         """What steps left in ``memo`` may save work, and stays as it is."""
-        labelling, _ = self._label(rows, centers, empty_tally(0, 0), memo)
-        return Assignment(labelling.labels, labelling.distances)
+        found, _ = self._label(rows, centers, empty_tally(0, 0, 0), memo)
+        return Assignment(found.labels, found.distances)
+
+    def rank(self, rows: Rows, centers: Centers, n: int) -> Assignment:
+        _check_width(rows, centers)
+        if not 1 <= n <= len(centers.values):
+            raise ValueError(f"{n} is not between 1 and the {len(centers.values)} centres")
+        return Assignment(*labelling.rank_block(rows, centers, n))
 
     def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Totals:
-        n_clusters, n_features = centers.values.shape
-        tally = empty_tally(n_clusters, n_features)
-        labelling, n_rechecked = self._label(rows, centers, tally, memo)
-        if memo is not None and self.prune:
-            self._remember(memo, rows, centers, labelling)
-        sums, (inertia, peak) = np.ascontiguousarray(tally.sums[:, :n_features]), tally.inertia_and_peak
-        return Totals(sums, tally.weights, tally.counts, float(inertia), n_rechecked, np.array([peak]))
+        tally = empty_tally(*centers.values.shape, len(rows.values))
+        found, n_rechecked = self._label(rows, centers, tally, memo)
+        if memo is not None and self.prune and centers.routes is None:
+            self._remember(memo, rows, centers, found)
+        return as_totals(tally, centers.values.shape[1], n_rechecked)
 
-    def _remember(self, memo: Memo, rows: Rows, centers: Centers, labelling: TileLabels) -> None:
+    def _remember(self, memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
         with self._lock:
             centers.n_rows_stepped += len(rows.values)
         if centers.lists_neighbours:
-            neighbours.remember(memo, labelling)
+            neighbours.remember(memo, found)
         lists = centers.neighbours
         if lists is None or neighbours.recall(memo, len(rows.values), lists.finished()) is None:
-            bounds.carry(memo, rows, centers, labelling)
+            bounds.carry(memo, rows, centers, found)
         else:
             memo.drop(bounds.MEMO_KEY)
 
     def merge(self, left: Totals, right: Totals) -> Totals:
-        return left + right
+        return left.absorb(right)
 
     def totals(self, partial: Totals) -> Totals:
-        return partial
+        return partial.dense()
 
     def update(self, partial: Totals, centers: Centers, unit_norm: bool) -> Update:
+        partial = partial.dense()
         means = partial.means(centers.values, unit_norm)
-        shift = float(np.square(means.astype(np.float64) - centers.values).sum())
+        shift = float(squared_moves(means, centers.values).sum())
         kept = None if partial.weights.all() else partial
         return Update(means, shift, partial.counts, partial.inertia, partial.n_rechecked, kept)
 
     def pairwise(self, rows: Rows, centers: Centers) -> np.ndarray:
         _check_width(rows, centers)
         out = np.empty((len(rows.values), len(centers.values)), center_dtype(rows.values.dtype))
-        strips = centers.layout.strips
+        strips = centers.strips
         for span, values, _ in pieces(rows, centers.dtype):
             fill_pairwise(values, strips, np.empty(len(strips) * STRIP), out[span])
         return out

@@ -1,7 +1,7 @@
-"""Pruning across iterations: each row's lower_bound is carried over, lowered by how far the centres moved.
+"""Pruning across iterations: each row's lower bound is carried over, lowered by how far the centres moved.
 
 This is Hamerly's bound, except that the centres that moved most are measured afresh, so that a few
-restless centres do not use up every row's lower_bound.
+restless centres do not use up every row's bound.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from daskkm.kernels.cpu.scan import GROUP, Proposals, Targets, difference_target
 from daskkm.kernels.cpu.sweep import TileLabels
 from daskkm.protocols import Memo, Preparation, Rows
 
-MEMO_KEY = "cpu-lower_bounds"
+MEMO_KEY = "cpu-bounds"
 BYTES_PER_ROW = 12
 SAMPLE_ROWS = 256
 FEWEST_COORDINATES = 512  # of all centres; a smaller scan costs little more than the bookkeeping
-COARSEST_GRID = 1e-3  # its error as a share of a typical distance; a coarser one would spoil the lower_bounds
+COARSEST_GRID = 1e-3  # its error as a share of a typical distance; a coarser one would spoil the bounds
 
 # Work for one row, in centres of a scan.
 PACK_COST = 8
@@ -47,7 +47,7 @@ class Carried:
 
 @dataclass(frozen=True, eq=False)
 class Pruning:
-    """How to turn carried lower_bounds into lower_bounds for the present centres."""
+    """How to turn carried lower bounds into bounds for the present centres."""
 
     carried: Carried
     drift: float  # the most that a centre moved, the movers aside
@@ -65,7 +65,7 @@ def memo_bytes(n_rows: int) -> int:
 
 
 def carry(memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
-    # A search by cells leaves no true lower_bounds, and needs none.
+    # A search by cells leaves no true lower bounds, and needs none.
     suited = centers.values.size >= FEWEST_COORDINATES and centers.cells is None
     if not suited or not memo.fits(MEMO_KEY, memo_bytes(len(found.labels))):
         memo.drop(MEMO_KEY)
@@ -84,20 +84,23 @@ def carry(memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
     memo.keep(MEMO_KEY, carried, memo_bytes(len(found.labels)))
 
 
-def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Pruning | None:
-    """The number of movers with the least expected work, or None if a plain scan is as cheap."""
+def plan_hints(memo: Memo, rows: Rows, centers: Centers, head_cost: float | None) -> Pruning | None:
+    """The number of movers with the least expected work, or None if it is as cheap to scan every row.
+
+    ``head_cost`` is the work for a centre where rows are searched by their heads.
+    """
     carried = memo.get(MEMO_KEY)
     if carried is None or carried.stamp not in centers.drifts or not len(carried.headroom):
         return None
     if carried.preparation != _identity(rows.preparation) or len(carried.labels) != len(rows.values):
         return None
     order, drifts = centers.drifts[carried.stamp]
-    n_movers = np.arange(0, 1 if centers.layout.by_rows else len(order), GROUP)
+    n_movers = np.arange(0, 1 if centers.by_rows else len(order), GROUP)
     unsettled = carried.headroom.searchsorted(drifts[n_movers], side="right") / len(carried.headroom)
-    grid = centers.grid
+    grid = centers.grid if head_cost is None else None
     if grid is not None and grid.error > COARSEST_GRID * grid.scale * carried.typical_distance:
         grid = None
-    scan_cost = len(order) * (1 if grid is None else GRID_COST) + PACK_COST
+    scan_cost = len(order) * (head_cost or (1 if grid is None else GRID_COST)) + PACK_COST
     row_cost = ROW_OPERATIONS / (centers.values.shape[1] + 3)
     work = row_cost + (MOVER_COST if grid is None else GRID_COST) * n_movers + PACK_COST * (n_movers > 0)
     work += unsettled * (scan_cost + WASTED_DISTANCE_COST + row_cost)
@@ -112,11 +115,11 @@ def plan_hints(memo: Memo, rows: Rows, centers: Centers) -> Pruning | None:
 
 
 @kernel
-def _lower_floors(
+def _lower_by_drift(
     labels: Any, lower_bounds: Any, drift: float, movers: Any, found: Proposals, out: TileLabels
 ) -> None:
     for row in range(len(labels)):
-        # Each factor outweighs the roundings before it, so that the lower_bound errs downward.
+        # Each factor outweighs the roundings before it, so that the bound errs downward.
         reach = max(math.sqrt(lower_bounds[row]) * (1 - 2.0**-50) - drift, 0.0)
         lower_bound = reach * reach * (1 - 2.0**-50) if reach > 1e-140 else 0.0
         if len(movers):
@@ -125,11 +128,12 @@ def _lower_floors(
         out.labels[row], out.lower_bounds[row] = labels[row], lower_bound
 
 
-def write_hints(plan: Pruning, rows: np.ndarray, span: slice, found: Proposals, out: TileLabels) -> None:
-    """``rows`` are the block's rows in ``span``; ``found`` has room for all of them."""
+def write_hints(plan: Pruning, rows: np.ndarray, span: slice, found: Proposals, out: TileLabels) -> int:
+    """``rows`` are the block's in ``span``, and ``found`` has room for all. Returns the pairs scanned."""
     if plan.targets is not None:
         scan = scan_grid if isinstance(plan.targets, IntegerGrid) else scan_panels
         scan(rows, np.arange(len(rows), dtype=np.int64), len(rows), plan.targets, found)
-    _lower_floors(
+    _lower_by_drift(
         plan.carried.labels[span], plan.carried.lower_bounds[span], plan.drift, plan.movers, found, out
     )
+    return len(rows) * len(plan.movers)

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import kernel, routine
 from daskkm.kernels.cpu.exact import STRIP, strip_zeros
-from daskkm.kernels.cpu.sweep import TileLabels, TileLayout
+from daskkm.kernels.cpu.sweep import TileLabels
 from daskkm.kernels.cpu.vectors import (
     element,
     fill,
@@ -81,7 +81,7 @@ def _sort_by_cell(rows: Any, cells: Cells, nodes: Any, edges: Any, order: Any, c
 
 @routine
 def _nearest_among(
-    axes: Any, columns: Any, start: int, stop: int, wide: Any, among: Any, at: int, count: int, out: Any
+    axes: Any, columns: Any, start: int, stop: int, points: Any, among: Any, at: int, count: int, out: Any
 ) -> None:
     """By the definition, among ``count`` centres listed from position ``at``. The first wins a tie."""
     zeros = strip_zeros()
@@ -90,7 +90,7 @@ def _nearest_among(
         for place in range(at, at + count):
             center, total = element(among, place), zeros
             for feature in range(len(axes)):
-                coordinate = element(wide, center * wide.shape[1] + feature)
+                coordinate = element(points, center * points.shape[1] + feature)
                 difference = load(zeros, columns, feature * columns.shape[1] + first) - coordinate
                 total = total + difference * difference
             labels = where(total < best, center, labels)
@@ -117,7 +117,7 @@ def _within_reach(axes: Any, box: Any, reach: float, strips: Any, candidates: An
 
 
 @kernel
-def _search(rows: Any, cells: Cells, wide: Any, strips: Any, scratch: Any, out: TileLabels) -> None:
+def _search(rows: Any, cells: Cells, points: Any, strips: Any, scratch: Any, out: TileLabels) -> None:
     nodes, edges, order, columns, nearest, box, candidates = scratch
     (n_cells, n_residents), axes = cells.residents.shape, cells.axes
     _sort_by_cell(rows, cells, nodes, edges, order, columns)
@@ -126,7 +126,7 @@ def _search(rows: Any, cells: Cells, wide: Any, strips: Any, scratch: Any, out: 
         if stop - start < 2 * PAIR_COST:  # too few rows to repay a look at every centre
             continue
         _nearest_among(
-            axes, columns, start, stop, wide, cells.residents, cell * n_residents, n_residents, nearest
+            axes, columns, start, stop, points, cells.residents, cell * n_residents, n_residents, nearest
         )
         reach = 0.0
         for place in range(start, stop):
@@ -141,14 +141,16 @@ def _search(rows: Any, cells: Cells, wide: Any, strips: Any, scratch: Any, out: 
                 low, high = value if value < low else low, value if value > high else high
             box[feature, 0], box[feature, 1] = low, high
         count = _within_reach(axes, box, reach, strips, candidates)
-        if PAIR_COST * count > len(wide):
+        if PAIR_COST * count > len(points):
             continue
-        _nearest_among(axes, columns, start, stop, wide, candidates, np.intp(0), count, nearest)
+        _nearest_among(axes, columns, start, stop, points, candidates, np.intp(0), count, nearest)
         for place in range(start, stop):
             out.labels[order[place]], out.lower_bounds[order[place]] = nearest[1, place], np.inf
 
 
-def search_cells(rows: np.ndarray, cells: Cells, layout: TileLayout, out: TileLabels) -> None:
+def search_cells(
+    rows: np.ndarray, cells: Cells, points: np.ndarray, strips: np.ndarray, out: TileLabels
+) -> int:
     """Write hints: an exact label with an infinite lower bound, or a bound of 0 if a scan is cheaper."""
     n_rows, n_features = rows.shape
     out.labels[:], out.lower_bounds[:] = 0, 0
@@ -159,6 +161,7 @@ def search_cells(rows: np.ndarray, cells: Cells, layout: TileLayout, out: TileLa
         np.zeros((n_features, n_rows + STRIP)),
         np.empty((2, n_rows + STRIP)),
         np.empty((n_features, 2)),
-        np.empty((1, len(layout.strips) * STRIP), np.int64),
+        np.empty((1, len(strips) * STRIP), np.int64),
     )
-    _search(rows, cells, layout.wide, layout.strips, scratch, out)
+    _search(rows, cells, points, strips, scratch, out)
+    return 0  # no scan was made

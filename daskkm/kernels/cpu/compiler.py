@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ HAS_MASKED_LOADS = REGISTER_BYTES > 16
 HAS_PAIR_PRODUCTS = ("avx512bw" if VECTOR_UNIT == "avx512" else "avx2") in _enabled
 HAS_VNNI = VECTOR_UNIT == "avx512" and "avx512vnni" in _enabled
 CACHE_LINE = 64
+SLAB_VALUES = 2**16
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
@@ -59,6 +60,12 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def slabs(table: np.ndarray) -> Iterator[slice]:
+    """Runs of rows that are small enough for NumPy's temporary arrays not to matter."""
+    step = max(1, SLAB_VALUES // table.shape[1])
+    return (slice(start, start + step) for start in range(0, len(table), step))
 
 
 def aligned_zeros(shape: tuple[int, int], dtype: DTypeLike) -> np.ndarray:

@@ -10,17 +10,13 @@ import numpy as np
 from daskkm.kernels.cpu.compiler import aligned_zeros, inlined, kernel, round_up, routine
 from daskkm.kernels.cpu.vectors import (
     element,
-    fill,
     float64_zeros,
-    lane_minimum,
     lane_sum,
     load,
     load_first,
-    minimum,
     multiply_add,
     prefetch,
     store,
-    where,
 )
 
 # Both widths are the same on every processor, so that unlike workers give the same bits.
@@ -28,19 +24,14 @@ OCTET, STRIP = 8, 16
 octet_zeros, strip_zeros = float64_zeros(OCTET), float64_zeros(STRIP)
 
 
-def widened(centers: np.ndarray) -> np.ndarray:
-    """Float64 centres, padded with zeros to whole octets."""
-    wide = aligned_zeros((len(centers), round_up(centers.shape[1], OCTET)), np.float64)
-    wide[:, : centers.shape[1]] = centers
-    return wide
-
-
 def as_strips(centers: np.ndarray) -> np.ndarray:
     """(strip, feature, centre in the strip), filled up with centres at infinity."""
-    padded = np.full((round_up(len(centers), STRIP), centers.shape[1]), np.inf, centers.dtype)
-    padded[: len(centers)] = centers
-    strips = aligned_zeros(padded.shape, padded.dtype).reshape(-1, centers.shape[1], STRIP)
-    strips[:] = padded.reshape(-1, STRIP, centers.shape[1]).transpose(0, 2, 1)
+    n_whole, n_left = divmod(len(centers), STRIP)
+    shape = round_up(len(centers), STRIP), centers.shape[1]
+    strips = aligned_zeros(shape, centers.dtype).reshape(-1, centers.shape[1], STRIP)
+    strips[:n_whole] = centers[: n_whole * STRIP].reshape(n_whole, STRIP, shape[1]).transpose(0, 2, 1)
+    strips[n_whole:] = np.inf
+    strips[n_whole:, :, :n_left] = centers[n_whole * STRIP :].T
     return strips
 
 
@@ -54,19 +45,19 @@ def is_finite(rows: Any, row: int) -> bool:
 
 
 @inlined
-def squared_distance(rows: Any, row: int, wide: Any, label: int, ahead: int) -> float:
+def squared_distance(rows: Any, row: int, points: Any, label: int, ahead: int) -> float:
     """The one source of reported distances. Meanwhile it fetches half a row from position ``ahead``."""
     n_features = rows.shape[1]
-    start, center, whole = row * n_features, label * wide.shape[1], n_features & -STRIP
+    start, center, whole = row * n_features, label * points.shape[1], n_features & -STRIP
     even = odd = zeros = octet_zeros()
     for feature in range(0, whole, STRIP):
         prefetch(rows, ahead + (feature >> 1))
-        low = load(zeros, rows, start + feature) - load(zeros, wide, center + feature)
-        high = load(zeros, rows, start + feature + OCTET) - load(zeros, wide, center + feature + OCTET)
+        low = load(zeros, rows, start + feature) - load(zeros, points, center + feature)
+        high = load(zeros, rows, start + feature + OCTET) - load(zeros, points, center + feature + OCTET)
         even, odd = multiply_add(low, low, even), multiply_add(high, high, odd)
     for feature in range(whole, n_features, OCTET):
         low = load_first(zeros, rows, start + feature, n_features - feature) - load(
-            zeros, wide, center + feature
+            zeros, points, center + feature
         )
         even = multiply_add(low, low, even)
     return lane_sum(even + odd)
@@ -84,16 +75,24 @@ def _defining_distances(rows: Any, row: int, strips: Any, strip: int) -> Any:
 
 
 @routine
-def exact_label(rows: Any, row: int, strips: Any, lane_numbers: Any) -> int:
-    """The definition itself, for a finite row."""
-    best_first = strip_zeros()
-    best = infinity = fill(best_first, np.inf)
-    for strip in range(len(strips)):
-        distances = _defining_distances(rows, row, strips, strip)
-        best_first = where(distances < best, strip * STRIP, best_first)
-        best = minimum(distances, best)
-    labels = best_first + load(best, lane_numbers, 0)
-    return int(lane_minimum(where(best <= lane_minimum(best), labels, infinity)))
+def defining_distance(rows: Any, row: int, points: Any, center: int) -> float:
+    """The definition itself, for one pair."""
+    n_features, total = rows.shape[1], 0.0
+    for feature in range(n_features):
+        coordinate = np.float64(element(points, center * points.shape[1] + feature))
+        difference = coordinate - element(rows, row * n_features + feature)
+        total += difference * difference
+    return total
+
+
+@kernel
+def fill_distances(rows: Any, points: Any, labels: Any, out: Any) -> None:
+    """To the centres of ``labels``, which has a row for each row. NaN where there is no label."""
+    for row in range(len(labels)):
+        for at in range(labels.shape[1]):
+            label = labels[row, at]
+            ahead = (row + 1) * rows.shape[1]
+            out[row, at] = np.nan if label < 0 else squared_distance(rows, row, points, label, ahead)
 
 
 @kernel

@@ -159,13 +159,12 @@ class Lists:
 
 
 @inlined
-def _distance_above(rows: Any, row: int, wide: Any, center: int, axes: Any) -> float:
+def _distance_above(rows: Any, row: int, points: Any, center: int, axes: Any) -> float:
     n_features = len(axes)
     total = 1e-290
     for feature in range(n_features):
-        difference = element(rows, row * n_features + feature) - element(
-            wide, center * wide.shape[1] + feature
-        )
+        coordinate = np.float64(element(points, center * points.shape[1] + feature))
+        difference = element(rows, row * n_features + feature) - coordinate
         total += difference * difference
     return math.sqrt(total) * (1 + 2.0**-40)
 
@@ -175,7 +174,7 @@ def _search(
     rows: Any,
     last_labels: Any,
     neighbours: Neighbours,
-    wide: Any,
+    points: Any,
     targets: Targets,
     scratch: Any,
     out: TileLabels,
@@ -187,7 +186,7 @@ def _search(
     # In order of label, so that a list comes into the cache once.
     for row in range(len(rows)):
         center = min(max(element(last_labels, row), 0), len(radii) - 1)
-        out.labels[row], distances[row] = center, _distance_above(rows, row, wide, center, neighbours.axes)
+        out.labels[row], distances[row] = center, _distance_above(rows, row, points, center, neighbours.axes)
         edges[np.uintp(center + 1)] += 1
     for center in range(len(radii)):
         edges[center + 1] += edges[center]
@@ -230,8 +229,12 @@ def search_neighbours(
     rows: np.ndarray, last_labels: np.ndarray, neighbours: Neighbours, layout: TileLayout, out: TileLabels
 ) -> int:
     """Write a label and a lower bound for each row as hints. Returns how many distances it measured."""
-    scratch = np.zeros(len(layout.wide) + 1, np.int32), np.empty(len(rows), np.int32), np.empty(len(rows))
-    return _search(rows, last_labels, neighbours, layout.wide, layout.differences, scratch, out)
+    scratch = (
+        np.zeros(len(layout.order.points) + 1, np.int32),
+        np.empty(len(rows), np.int32),
+        np.empty(len(rows)),
+    )
+    return _search(rows, last_labels, neighbours, layout.order.points, layout.differences, scratch, out)
 
 
 def remember(memo: Memo, found: TileLabels) -> None:

@@ -84,14 +84,14 @@ def prepare(stored: np.ndarray, preparation: Preparation, out: np.ndarray) -> np
     return out
 
 
-def pieces(rows: Rows, dtype: np.dtype) -> Iterator[Piece]:
+def pieces(rows: Rows, dtype: np.dtype, piece_bytes: int = PIECE_BYTES) -> Iterator[Piece]:
     """In order. Rows that are stored as ``dtype`` and need no preparation are not copied."""
     stored, (n_rows, n_features) = rows.values, rows.values.shape
     as_stored = stored.dtype == dtype and rows.preparation.is_identity and stored.flags.aligned
     step = MOST_PIECE_ROWS
     if not as_stored:
         prepared_dtype = center_dtype(stored.dtype)
-        step = min(step, max(1, PIECE_BYTES // (n_features * prepared_dtype.itemsize)))
+        step = min(step, max(1, piece_bytes // (n_features * prepared_dtype.itemsize)))
         buffer = np.empty((min(step, n_rows), n_features), prepared_dtype)
     for start in range(0, n_rows, step):
         span = slice(start, min(start + step, n_rows))

@@ -1,7 +1,7 @@
 """A scan in 16-bit integers, which x86 multiplies at up to twice the rate of float32.
 
 Rows and centres are moved to a grid, where their distances are exact. The triangle inequality turns those
-into lower_bounds; docs/exactness.md has the derivation.
+into lower bounds; docs/exactness.md has the derivation.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskkm.kernels.cpu.compiler import HAS_PAIR_PRODUCTS, aligned_zeros, inlined, kernel, round_up
+from daskkm.kernels.cpu.compiler import HAS_PAIR_PRODUCTS, aligned_zeros, inlined, kernel, round_up, slabs
 from daskkm.kernels.cpu.scan import GROUP, INDEX_MASK, RUN, Proposals, Targets, pack_panel, rank
 from daskkm.kernels.cpu.vectors import (
     add_pair_products,
@@ -47,24 +47,24 @@ class IntegerGrid(NamedTuple):
 
 
 def build_grid(centers: np.ndarray, expansion: Targets | None) -> IntegerGrid | None:
-    """None where it would be no faster, or where its lower_bounds would leave the range of float32."""
+    """None where it would be no faster, or where its lower bounds would leave the range of float32."""
     n_clusters, n_features = centers.shape
     suited = centers.dtype == np.float32 and n_clusters >= FEWEST_CLUSTERS and n_features in FEATURES
     if not (suited and HAS_PAIR_PRODUCTS) or expansion is None:
         return None
-    points = np.subtract(centers, expansion.shift[:n_features], dtype=np.float64)
-    radius = np.sqrt(np.einsum("kd,kd->k", points, points).max())
+    radius = np.sqrt(float(expansion.norms[:n_clusters].max()) / expansion.keep)
     if not 1e-11 < radius < 1e16:
         return None
-    scale = float(np.float32(CENTER_NORM / radius))
-    points *= scale
-    rounded = np.rint(points)
-    points -= rounded
+    scale, error = float(np.float32(CENTER_NORM / radius)), 0.0
     doubled = aligned_zeros((round_up(n_clusters, GROUP), round_up(n_features, 2)), np.int16)
-    doubled[:n_clusters, :n_features] = -2 * rounded
     norms = np.full(len(doubled), PADDING_NORM, np.int32)
-    norms[:n_clusters] = np.einsum("kd,kd->k", rounded, rounded)
-    error = float(np.sqrt(np.einsum("kd,kd->k", points, points).max()))
+    for slab in slabs(centers):
+        points = np.subtract(centers[slab], expansion.shift[:n_features], dtype=np.float64) * scale
+        rounded = np.rint(points)
+        points -= rounded
+        doubled[:n_clusters][slab, :n_features] = -2 * rounded
+        norms[:n_clusters][slab] = np.einsum("kd,kd->k", rounded, rounded)
+        error = max(error, float(np.sqrt(np.einsum("kd,kd->k", points, points).max())))
     return IntegerGrid(doubled.view(np.int32), norms, expansion.shift, scale, error)
 
 
@@ -93,7 +93,7 @@ def _round_panel(panel: Any, grid: IntegerGrid) -> Any:
 
 
 @inlined
-def _floor(key: Any, error: Any, grid: IntegerGrid) -> Any:
+def _lower_bound(key: Any, error: Any, grid: IntegerGrid) -> Any:
     reach = square_root(as_floats(key & ~INDEX_MASK)) - error
     reach = where(fill(reach, 1) < reach, reach * (1 / grid.scale), fill(reach, 0))
     return reach * reach
@@ -101,7 +101,7 @@ def _floor(key: Any, error: Any, grid: IntegerGrid) -> Any:
 
 @kernel
 def scan_grid(rows: Any, members: Any, count: int, grid: IntegerGrid, found: Proposals) -> None:
-    """As ``scan_panels``. A row beyond the grid gets any label, and a lower_bound of zero."""
+    """As ``scan_panels``. A row beyond the grid gets any label, and a lower bound of zero."""
     n_features, pairs, norms, panel = rows.shape[1], grid.pairs, grid.norms, found.panel
     stride, zeros = pairs.shape[1], panel_zeros(rows)
     height = width(zeros)
@@ -139,5 +139,5 @@ def scan_grid(rows: Any, members: Any, count: int, grid: IntegerGrid, found: Pro
 
         error = (moved + grid.error) * WIDENING + SLACK
         store(found.labels, first, best_run + (best & INDEX_MASK))
-        store(found.lower_bounds, first, _floor(second, error, grid))
-        store(found.lowest, first, _floor(best, error, grid))
+        store(found.lower_bounds, first, _lower_bound(second, error, grid))
+        store(found.lowest, first, _lower_bound(best, error, grid))

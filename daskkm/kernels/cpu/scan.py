@@ -1,6 +1,6 @@
-"""Fast scans that propose a centre for each row, with a lower_bound under its distance to all the others.
+"""Fast scans that propose a centre for each row, with a lower bound on its distance to all the others.
 
-A lower_bound is a proven lower bound on a true squared distance; docs/exactness.md derives the margins.
+The bounds are on true squared distances. docs/exactness.md derives their margins.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from daskkm.kernels.cpu.compiler import (
     round_up,
     routine,
 )
+from daskkm.kernels.cpu.exact import OCTET
 from daskkm.kernels.cpu.vectors import (
     element,
     fill,
@@ -52,7 +53,7 @@ class Targets(NamedTuple):
     shift: np.ndarray
     keep: float  # one less the relative margin
     underflow: float  # the absolute margin
-    largest: float  # a norm or a lower_bound beyond this may have overflowed
+    largest: float  # a norm or a lower bound beyond this may have overflowed
 
 
 class Proposals(NamedTuple):
@@ -60,7 +61,7 @@ class Proposals(NamedTuple):
 
     labels: np.ndarray
     lower_bounds: np.ndarray  # for every centre but the proposed one
-    lowest: np.ndarray  # a lower_bound for the proposed one too; panel scans only
+    lowest: np.ndarray  # a lower bound for the proposed one too; panel scans only
     panel: np.ndarray  # scratch: some rows, feature by feature
     starts: np.ndarray  # scratch: where those rows begin
 
@@ -77,42 +78,59 @@ def empty_proposals(n_rows: int, n_features: int, dtype: np.dtype) -> Proposals:
     return Proposals(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows), panel, starts)
 
 
-def _targets(points: np.ndarray, roundings: float, norms: np.ndarray | None, shift: Any) -> Targets:
-    (n_points, n_features), dtype, limits = points.shape, points.dtype, np.finfo(points.dtype)
-    shape = round_up(n_points, GROUP), round_up(n_features, register_lanes(dtype))
+def _blank_targets(shape: tuple[int, int], roundings: float, norms: np.ndarray | None, shift: Any) -> Targets:
+    """With all points zero. ``shift`` has the rows' features and the working precision."""
+    (n_points, n_columns), dtype, limits = shape, shift.dtype, np.finfo(shift.dtype)
+    lanes = max(register_lanes(dtype), OCTET)
     keep = 1 - 1.125 * roundings * float(limits.eps) / 2
-    padded, padded_norms = aligned_zeros(shape, dtype), np.full(shape[0], np.inf, dtype)
-    padded_shift = np.zeros(shape[1], dtype)
-    padded[:n_points, :n_features], padded_shift[:n_features] = points, shift
+    points = aligned_zeros((round_up(n_points, GROUP), round_up(n_columns, lanes)), dtype)
+    padded_norms, padded_shift = (
+        np.full(len(points), np.inf, dtype),
+        np.zeros(round_up(len(shift), lanes), dtype),
+    )
+    padded_shift[: len(shift)] = shift
     if norms is None:
-        padded[n_points:] = np.inf
+        points[n_points:] = np.inf
     else:
         padded_norms[:n_points] = norms * keep
-    underflow, largest = 8 * (n_features + 2) * float(limits.tiny), float(limits.max) / 16
-    return Targets(norms is not None, padded, padded_norms, padded_shift, keep, underflow, largest)
+    underflow, largest = 8 * (len(shift) + 2) * float(limits.tiny), float(limits.max) / 16
+    return Targets(norms is not None, points, padded_norms, padded_shift, keep, underflow, largest)
+
+
+def padded_targets(points: np.ndarray, roundings: float, norms: np.ndarray | None, shift: Any) -> Targets:
+    targets = _blank_targets(points.shape, roundings, norms, shift)
+    targets.points[: len(points), : points.shape[1]] = points
+    return targets
 
 
 def difference_targets(centers: np.ndarray, by_rows: bool = False) -> Targets:
     """For ``scan_panels``, or for ``scan_rows``, whose lanes each sum only a share of the features."""
     n_features = centers.shape[1]
-    return _targets(
-        centers, (n_features / register_lanes(centers.dtype) if by_rows else n_features) + 12, None, 0
-    )
+    roundings = (n_features / register_lanes(centers.dtype) if by_rows else n_features) + 12
+    return padded_targets(centers, roundings, None, np.zeros(n_features, centers.dtype))
+
+
+def central_point(centers: np.ndarray) -> np.ndarray:
+    """A median, which one far centre cannot drag away from the data."""
+    sample = np.sort(centers[:: max(1, len(centers) // 32)], axis=0)
+    return sample[len(sample) // 2]
 
 
 def expansion_targets(centers: np.ndarray) -> Targets | None:
     """None if scores could overflow."""
-    sample = np.sort(centers[:: max(1, len(centers) // 32)], axis=0)
-    shift = sample[len(sample) // 2]  # a median, which one far centre cannot drag away from the data
+    (n_clusters, n_features), shift = centers.shape, central_point(centers)
+    # Float64 norms are no more precise than float64 scores, so their rounding counts too.
+    roundings = (2 if centers.dtype == np.float32 else 3) * n_features + 16
+    targets = _blank_targets(centers.shape, roundings, np.zeros(n_clusters), shift)
+    shifted = targets.points[:n_clusters, :n_features]
     with np.errstate(over="ignore", invalid="ignore"):
-        shifted = centers - shift
+        np.subtract(centers, shift, out=shifted)
         norms = np.einsum("kd,kd->k", shifted, shifted, dtype=np.float64)
-    if not norms.max() < float(np.finfo(centers.dtype).max) / 16:
+    if not norms.max() < targets.largest:
         return None
     shifted *= -2
-    # Float64 norms are no more precise than float64 scores, so their rounding counts too.
-    per_feature = 2 if centers.dtype == np.float32 else 3
-    return _targets(shifted, per_feature * centers.shape[1] + 16, norms, shift)
+    targets.norms[:n_clusters] = norms * targets.keep
+    return targets
 
 
 @routine
@@ -140,6 +158,33 @@ def add_square(column: Any, coordinate: Any, total: Any) -> Any:
     return multiply_add(difference, difference, total)
 
 
+@inlined
+def squared_norms(panel: Any, at: int, n_features: int) -> Any:
+    """The number of features is even, or the panel is padded with zeros."""
+    even = odd = zeros = panel_zeros(panel)  # two sums, so that neither waits for itself
+    for position in range(at, at + n_features * width(zeros), 2 * width(zeros)):
+        first, second = load(zeros, panel, position), load(zeros, panel, position + width(zeros))
+        even, odd = multiply_add(first, first, even), multiply_add(second, second, odd)
+    return even + odd
+
+
+@inlined
+def six_products(panel: Any, at: int, n_features: int, points: Any, group: int, sums: Any) -> Any:
+    """Add the products of a panel's rows with the six points from ``group`` on."""
+    s0, s1, s2, s3, s4, s5 = sums
+    stride, height = points.shape[1], width(s0)
+    first = group * stride
+    for feature in range(n_features):
+        column = load(s0, panel, at + feature * height)
+        s0 = multiply_add(column, element(points, first + feature), s0)
+        s1 = multiply_add(column, element(points, first + feature + stride), s1)
+        s2 = multiply_add(column, element(points, first + feature + 2 * stride), s2)
+        s3 = multiply_add(column, element(points, first + feature + 3 * stride), s3)
+        s4 = multiply_add(column, element(points, first + feature + 4 * stride), s4)
+        s5 = multiply_add(column, element(points, first + feature + 5 * stride), s5)
+    return s0, s1, s2, s3, s4, s5
+
+
 @kernel
 def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Proposals) -> None:
     """Score the first ``count`` members against all targets, a panel of rows and six centres at a time."""
@@ -150,13 +195,7 @@ def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Pr
         for lane in range(height):
             found.starts[lane] = element(members, min(first + lane, count - 1)) * n_features
         pack_panel(rows, found.starts, height, targets.shift, panel, np.intp(0))
-        row_norms = zeros
-        if targets.expanded:
-            odd_norms = zeros  # two sums, so that neither waits for itself; the panel is padded with zeros
-            for feature in range(0, n_features, 2):
-                even, odd = load(zeros, panel, feature * height), load(zeros, panel, (feature + 1) * height)
-                row_norms, odd_norms = multiply_add(even, even, row_norms), multiply_add(odd, odd, odd_norms)
-            row_norms = (row_norms + odd_norms) * targets.keep
+        row_norms = squared_norms(panel, 0, n_features) * targets.keep if targets.expanded else zeros
 
         best = second = reinterpret(fill(zeros, np.inf))
         best_run = reinterpret(zeros)
@@ -168,14 +207,8 @@ def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Pr
                     s0, s1 = fill(zeros, element(norms, group)), fill(zeros, element(norms, group + 1))
                     s2, s3 = fill(zeros, element(norms, group + 2)), fill(zeros, element(norms, group + 3))
                     s4, s5 = fill(zeros, element(norms, group + 4)), fill(zeros, element(norms, group + 5))
-                    for feature in range(n_features):
-                        column = load(zeros, panel, feature * height)
-                        s0 = multiply_add(column, element(points, at + feature), s0)
-                        s1 = multiply_add(column, element(points, at + feature + stride), s1)
-                        s2 = multiply_add(column, element(points, at + feature + 2 * stride), s2)
-                        s3 = multiply_add(column, element(points, at + feature + 3 * stride), s3)
-                        s4 = multiply_add(column, element(points, at + feature + 4 * stride), s4)
-                        s5 = multiply_add(column, element(points, at + feature + 5 * stride), s5)
+                    own = s0, s1, s2, s3, s4, s5
+                    s0, s1, s2, s3, s4, s5 = six_products(panel, 0, n_features, points, group, own)
                     s0, s1, s2 = s0 + row_norms, s1 + row_norms, s2 + row_norms
                     s3, s4, s5 = s3 + row_norms, s4 + row_norms, s5 + row_norms
                 else:
@@ -198,12 +231,12 @@ def scan_panels(rows: Any, members: Any, count: int, targets: Targets, found: Pr
             best_run = where(best < before, run, best_run)
 
         store(found.labels, first, best_run + (best & INDEX_MASK))
-        store(found.lower_bounds, first, _floor(second, row_norms, targets))
-        store(found.lowest, first, _floor(best, row_norms, targets))
+        store(found.lower_bounds, first, _lower_bound(second, row_norms, targets))
+        store(found.lowest, first, _lower_bound(best, row_norms, targets))
 
 
 @inlined
-def _floor(key: Any, row_norms: Any, targets: Targets) -> Any:
+def _lower_bound(key: Any, row_norms: Any, targets: Targets) -> Any:
     score = minimum(maximum(reinterpret(key & ~INDEX_MASK), 0), targets.largest)
     if not targets.expanded:  # an expanded score has had its relative margin taken off already
         score = score * targets.keep

@@ -1,7 +1,7 @@
 """Exact labels, distances and sums for some rows, a cache-sized tile at a time.
 
 Each tier proposes a label and a lower bound for each open row. A row is settled once its distance
-to the proposed centre is safely under the lower bound, and the last few are decided by the definition.
+to the proposed centre is safely under the lower bound, and the last few get a shortlist.
 """
 
 from __future__ import annotations
@@ -10,64 +10,50 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskkm.kernels.cpu.compiler import aligned_zeros, kernel, round_up, routine
-from daskkm.kernels.cpu.exact import OCTET, STRIP, exact_label, is_finite, octet_zeros, squared_distance
+from daskkm.kernels.cpu.compiler import inlined, kernel, routine
+from daskkm.kernels.cpu.exact import is_finite, squared_distance
 from daskkm.kernels.cpu.quantized import IntegerGrid, scan_grid
 from daskkm.kernels.cpu.scan import Proposals, Targets, scan_panels, scan_rows
-from daskkm.kernels.cpu.vectors import element, load, load_first, multiply_add, prefetch, store
+from daskkm.kernels.cpu.shortlist import ExactOrder, Shortlists, bound_on_others, offer_all
+from daskkm.kernels.cpu.tally import Tally, add_up
+from daskkm.kernels.cpu.vectors import element
 from daskkm.protocols import OMITTED
 
-HINTS, GRID, EXPANSION, DIFFERENCES = range(4)
-TRIAL_ROWS = 128  # the first tile is short, to learn cheaply whether the expansion suits the data
+HINTS, GRID, EXPANSION, DIFFERENCES, BY_ROWS = range(5)
+TRIAL_ROWS = 128  # the first tile is short, to learn cheaply which tiers suit the data
 FLOAT64_TINY = float(np.finfo(np.float64).tiny)
 
 
 class TileLayout(NamedTuple):
     """The centres in the forms that a sweep reads."""
 
-    wide: np.ndarray
-    strips: np.ndarray
-    lane_numbers: np.ndarray  # 0 to STRIP − 1
+    order: ExactOrder
     expansion: Targets  # the same as differences where the expansion is of no use
     differences: Targets
-    by_rows: bool
+    tiers: np.ndarray  # from HINTS to the most precise
+    fewest_rows: int  # a panel with fewer costs more than a shortlist for each
     tile_rows: int
 
 
 class TileLabels(NamedTuple):
-    """For each row. Labels and lower_bounds may come in as hints, and are replaced."""
+    """For each row. Labels and lower bounds may come in as hints, and are replaced."""
 
     labels: np.ndarray
     lower_bounds: np.ndarray
     distances: np.ndarray
 
 
-class Tally(NamedTuple):
-    """Running totals, added to in row order whichever tier settled a row."""
-
-    sums: np.ndarray
-    weights: np.ndarray
-    counts: np.ndarray
-    inertia_and_peak: np.ndarray
-
-
-def empty_tally(n_clusters: int, n_features: int) -> Tally:
-    """With no clusters, a sweep adds nothing up."""
-    sums = aligned_zeros((n_clusters, round_up(n_features, OCTET)), np.float64)
-    return Tally(sums, np.zeros(n_clusters), np.zeros(n_clusters, np.int64), np.zeros(2))
-
-
 @routine
 def _settle(
-    rows: Any, pending: Any, count: int, found: Proposals, wide: Any, out: TileLabels, ahead: int
+    rows: Any, pending: Any, count: int, found: Proposals, points: Any, out: TileLabels, ahead: int
 ) -> int:
     """Record the proposals, and keep in ``pending`` the rows for which they are not certain."""
     n_features, n_open = rows.shape[1], 0
     stretch, underflow = 1 + (n_features + 16) * 2.0**-51, 8 * (n_features + 2) * FLOAT64_TINY
     for place in range(count):
         row, lower_bound = np.uintp(element(pending, place)), element(found.lower_bounds, place)
-        label = min(max(element(found.labels, place), 0), len(wide) - 1)
-        distance = squared_distance(rows, np.intp(row), wide, label, ahead + (place * n_features >> 1))
+        label = min(max(element(found.labels, place), 0), len(points) - 1)
+        distance = squared_distance(rows, np.intp(row), points, label, ahead + (place * n_features >> 1))
         out.labels[row], out.lower_bounds[row], out.distances[row] = label, lower_bound, distance
     # In a loop of its own, so that no distance waits to learn where the row before it went.
     for place in range(count):
@@ -81,34 +67,39 @@ def _settle(
     return n_open
 
 
+@inlined
+def _copy_hints(out: TileLabels, start: int, count: int, found: Proposals) -> None:
+    for place in range(count):
+        found.labels[place] = element(out.labels, start + place)
+        found.lower_bounds[place] = element(out.lower_bounds, start + place)
+
+
+@kernel
+def settle_hints(rows: Any, points: Any, pending: Any, found: Proposals, out: TileLabels) -> int:
+    """The first tier alone. ``pending`` lists all rows, and is left with those still open."""
+    _copy_hints(out, 0, len(rows), found)
+    return _settle(rows, pending, len(rows), found, points, out, rows.shape[1])
+
+
 @routine
-def _add_up(rows: Any, start: int, stop: int, weights: Any, out: TileLabels, tally: Tally) -> None:
-    n_features, sums, zeros = rows.shape[1], tally.sums, octet_zeros()
-    whole = n_features & -STRIP
-    inertia, peak = tally.inertia_and_peak[0], tally.inertia_and_peak[1]
-    for row in range(start, stop):
-        label, weight, distance = element(out.labels, row), element(weights, row), element(out.distances, row)
-        if label < 0:
-            continue
-        tally.counts[np.uintp(label)] += 1
-        if weight == 0:
-            continue
-        tally.weights[np.uintp(label)] += weight
-        inertia += weight * distance
-        peak = distance if distance > peak else peak
-        source, target = row * n_features, label * sums.shape[1]
-        ahead = stop * n_features + (
-            (stop + row - 2 * start) * n_features >> 1
-        )  # the next tile's second half
-        for feature in range(0, whole, STRIP):
-            prefetch(rows, ahead + (feature >> 1))
-            for at in (feature, feature + OCTET):
-                total = multiply_add(load(zeros, rows, source + at), weight, load(zeros, sums, target + at))
-                store(sums, target + at, total)
-        for at in range(whole, n_features, OCTET):
-            part = load_first(zeros, rows, source + at, n_features - at)
-            store(sums, target + at, multiply_add(part, weight, load(zeros, sums, target + at)))
-    tally.inertia_and_peak[0], tally.inertia_and_peak[1] = inertia, peak
+def _scan(
+    tier: int,
+    rows: Any,
+    pending: Any,
+    count: int,
+    layout: TileLayout,
+    grid: IntegerGrid | None,
+    found: Proposals,
+) -> None:
+    if tier == GRID:
+        if grid is not None:  # in this form, Numba compiles no call where there is no grid
+            scan_grid(rows, pending, count, grid, found)
+    elif tier == BY_ROWS:
+        scan_rows(rows, pending, count, len(layout.order.points), layout.differences, found)
+    else:
+        scan_panels(
+            rows, pending, count, layout.expansion if tier == EXPANSION else layout.differences, found
+        )
 
 
 @kernel
@@ -118,59 +109,41 @@ def sweep(
     layout: TileLayout,
     grid: IntegerGrid | None,
     hinted: bool,
-    pending: Any,
-    found: Proposals,
+    scratch: tuple[Any, Proposals, Shortlists, Any],
     out: TileLabels,
     tally: Tally,
 ) -> tuple[int, int]:
     """Returns how many rows were scanned against all centres, and how many needed the definition."""
-    n_scanned = n_rechecked = n_expanded = n_unsettled = n_rounded = n_too_coarse = 0
+    pending, found, shortlist, (n_tried, n_left) = scratch
+    n_tried[:], n_left[:] = 0, 0
+    points, n_scanned, n_rechecked, only = layout.order.points, 0, 0, np.intp(0)
     start, stop = 0, min(TRIAL_ROWS, layout.tile_rows, len(rows))
     while start < stop:
         count, ahead = stop - start, stop * rows.shape[1]
         for place in range(count):
             pending[place] = start + place
-        # The expansion cancels badly far from its shift, as in distant groups. It is then given up.
-        expand = layout.expansion.expanded and 4 * n_unsettled <= n_expanded + 16
-        for tier in range(HINTS if hinted else GRID, DIFFERENCES + 1):
+        for tier in layout.tiers[0 if hinted else 1 :]:
             if tier == HINTS:
-                for place in range(count):
-                    found.labels[place], found.lower_bounds[place] = (
-                        out.labels[start + place],
-                        out.lower_bounds[start + place],
-                    )
-            elif tier == GRID:
-                if grid is None or 4 * n_too_coarse > n_rounded + 16:
-                    continue
-                if grid is not None:  # in this form, Numba compiles no call where there is no grid
-                    scan_grid(rows, pending, count, grid, found)
-            elif tier == EXPANSION and not expand:
-                continue
-            elif tier == DIFFERENCES and expand and 4 * count < found.panel.shape[1]:
-                break  # a nearly empty panel costs more than the definition
-            elif layout.by_rows:
-                scan_rows(rows, pending, count, len(layout.wide), layout.differences, found)
+                _copy_hints(out, start, count, found)
+            elif count < layout.fewest_rows:
+                break
+            elif tier != layout.tiers[-1] and 4 * n_left[tier] > n_tried[tier] + 16:
+                continue  # it is too coarse for this data, as the expansion is for distant groups
             else:
-                scan_panels(
-                    rows, pending, count, layout.expansion if tier == EXPANSION else layout.differences, found
-                )
-            n_open = _settle(rows, pending, count, found, layout.wide, out, ahead)
-            if tier != HINTS:
+                _scan(tier, rows, pending, count, layout, grid, found)
                 n_scanned += count
-            if tier == GRID:
-                n_rounded, n_too_coarse = n_rounded + count, n_too_coarse + n_open
-            if tier == EXPANSION:
-                n_expanded, n_unsettled = n_expanded + count, n_unsettled + n_open
-            count = n_open
+            n_tried[tier] += count
+            count = _settle(rows, pending, count, found, points, out, ahead)
+            n_left[tier] += count
 
-        n_rechecked += count
         for place in range(count):
             row = element(pending, place)
-            label = exact_label(rows, row, layout.strips, layout.lane_numbers)
-            if label != out.labels[row]:
-                out.labels[row], out.lower_bounds[row] = label, 0.0
-                out.distances[row] = squared_distance(rows, row, layout.wide, label, ahead)
-        if len(tally.counts):
-            _add_up(rows, start, stop, weights, out, tally)
+            offer_all(rows, row, layout.order, shortlist, only)
+            label = out.labels[row] = shortlist.labels[0, 0]
+            out.lower_bounds[row] = 0.0 if label < 0 else bound_on_others(layout.order, shortlist, only)
+            out.distances[row] = np.nan if label < 0 else squared_distance(rows, row, points, label, ahead)
+            n_rechecked += shortlist.rechecked[0]
+        if len(tally.slots):
+            add_up(rows, start, stop, weights, out.labels, out.distances, tally)
         start, stop = stop, min(stop + layout.tile_rows, len(rows))
     return n_scanned, n_rechecked

@@ -1,0 +1,264 @@
+"""The nearest centres of many rows: cheap lower bounds on all distances, and full distances for few.
+
+A tile of rows meets the centres a cache-sized chunk at a time. The centres with the lowest bounds are
+measured at once, which gives each row a threshold. Others under the threshold go on a candidate list, and
+are measured later if they are still under it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskkm.kernels.cpu.compiler import PANEL_REGISTERS, aligned_zeros, inlined, kernel, round_up, routine
+from daskkm.kernels.cpu.exact import is_finite
+from daskkm.kernels.cpu.scan import GROUP, Targets, pack_panel, register_lanes, six_products, squared_norms
+from daskkm.kernels.cpu.shortlist import (
+    ExactOrder,
+    Shortlists,
+    bound_on_others,
+    last_distance,
+    offer,
+    offer_all,
+)
+from daskkm.kernels.cpu.vectors import (
+    element,
+    fill,
+    lane_bits,
+    load,
+    lowest_bit,
+    maximum,
+    minimum,
+    panel_zeros,
+    reinterpret,
+    square_root,
+    store,
+    where,
+    width,
+)
+
+TILE_ROWS = 256
+CHUNK = 85 * GROUP  # its heads, its scores and the tile share the second-level cache
+LIST_LENGTH = 2**16  # of candidates; one panel and one chunk can fill half of it
+
+
+class Filter(NamedTuple):
+    """What gives the lower bounds: expanded scores over all features, or over a head and a tail's norm."""
+
+    targets: Targets
+    axes: np.ndarray  # (head features, features), padded to whole registers; no rows if there is no head
+    tail_slack: float  # the share of a squared norm by which the tail's is rounded up
+
+
+class Workspace(NamedTuple):
+    whole: np.ndarray  # one panel with all features
+    panels: np.ndarray  # the tile, as the filter sees it
+    starts: np.ndarray
+    row_norms: np.ndarray
+    thresholds: np.ndarray
+    scores: np.ndarray  # of one panel and one chunk
+    least: np.ndarray
+    least_at: np.ndarray
+    # The candidate list.
+    places: np.ndarray
+    centers: np.ndarray
+    bounds: np.ndarray
+
+
+def plain_filter(expansion: Targets) -> Filter:
+    return Filter(expansion, np.empty((0, 0), expansion.points.dtype), 0.0)
+
+
+def workspace_for(filter_: Filter, n_features: int) -> Workspace:
+    dtype, n_columns = filter_.targets.points.dtype, filter_.targets.points.shape[1]
+    height = PANEL_REGISTERS * register_lanes(dtype)
+    return Workspace(
+        aligned_zeros((round_up(n_features, register_lanes(dtype)) * bool(len(filter_.axes)), height), dtype),
+        aligned_zeros((TILE_ROWS // height, n_columns * height), dtype),
+        np.empty(height, np.int64),
+        *aligned_zeros((2, TILE_ROWS), dtype),
+        aligned_zeros((min(CHUNK, len(filter_.targets.points)), height), dtype),
+        np.empty(height, dtype),
+        np.empty(height, np.int32),
+        *np.empty((2, LIST_LENGTH), np.int32),
+        np.empty(LIST_LENGTH, dtype),
+    )
+
+
+@routine
+def _fill_products(
+    panel: Any, at: int, n_columns: int, points: Any, first: int, stop: int, out: Any, to: int
+) -> None:
+    zeros = panel_zeros(panel)
+    for group in range(first, stop, GROUP):
+        sums = six_products(panel, at, n_columns, points, group, (zeros, zeros, zeros, zeros, zeros, zeros))
+        for index in range(GROUP):
+            store(out, to + (group - first + index) * width(zeros), sums[index])
+
+
+@routine
+def _load_panel(rows: Any, filter_: Filter, work: Workspace, panel: int) -> None:
+    """Lay out the rows at ``work.starts``, and note their squared norms less the margin."""
+    n_features, n_head, targets = rows.shape[1], len(filter_.axes), filter_.targets
+    zeros, at, origin = panel_zeros(rows), panel * work.panels.shape[1], np.intp(0)
+    height = width(zeros)
+    if n_head:
+        pack_panel(rows, work.starts, height, targets.shift, work.whole, origin)
+        norms = squared_norms(work.whole, origin, n_features)
+        _fill_products(work.whole, origin, n_features, filter_.axes, origin, n_head, work.panels, at)
+        tails = norms * (1 + filter_.tail_slack) - squared_norms(work.panels, at, n_head)
+        store(work.panels, at + n_head * height, square_root(maximum(tails, 0) + targets.underflow))
+    else:
+        pack_panel(rows, work.starts, height, targets.shift, work.panels, at)
+        norms = squared_norms(work.panels, at, n_features)
+    # NaN marks a row without usable bounds: no score of it passes a comparison.
+    store(
+        work.row_norms,
+        panel * height,
+        where(norms < targets.largest, norms, fill(zeros, np.nan)) * targets.keep,
+    )
+
+
+@routine
+def _score_chunk(
+    n_columns: int, targets: Targets, first: int, stop: int, work: Workspace, panel: int
+) -> None:
+    zeros, norms = panel_zeros(work.panels), targets.norms
+    height, at = width(zeros), panel * work.panels.shape[1]
+    for group in range(first, stop, GROUP):
+        base = load(zeros, work.row_norms, panel * height)
+        own = (
+            base + element(norms, group),
+            base + element(norms, group + 1),
+            base + element(norms, group + 2),
+            base + element(norms, group + 3),
+            base + element(norms, group + 4),
+            base + element(norms, group + 5),
+        )
+        sums = six_products(work.panels, at, n_columns, targets.points, group, own)
+        for index in range(GROUP):
+            store(work.scores, (group - first + index) * height, sums[index])
+
+
+@inlined
+def _threshold(order: ExactOrder, kept: Shortlists, row: int, reach: float) -> float:
+    """A centre whose score is above this is farther than the last on the shortlist, by the definition too."""
+    return last_distance(kept, row) * order.stretch * reach + 2 * order.underflow
+
+
+@routine
+def _measure(
+    rows: Any,
+    tile: Any,
+    first: int,
+    stop: int,
+    order: ExactOrder,
+    reach: float,
+    work: Workspace,
+    kept: Shortlists,
+) -> int:
+    """Offer the listed candidates that are still under their thresholds. Returns their number."""
+    count = first
+    for entry in range(first, stop):  # first drop the others, so that the centres to fetch are known
+        place, bound = element(work.places, entry), element(work.bounds, entry)
+        at = np.uintp(count)
+        work.places[at], work.centers[at], work.bounds[at] = place, element(work.centers, entry), bound
+        count += bound <= element(work.thresholds, place)
+    for entry in range(first, count):
+        place = element(work.places, entry)
+        if element(work.bounds, entry) <= element(work.thresholds, place):
+            row, center = element(tile, place), np.intp(element(work.centers, entry))
+            offer(
+                rows, row, center, np.intp(element(work.centers, min(entry + 2, count - 1))), order, kept, row
+            )
+            work.thresholds[np.uintp(place)] = _threshold(order, kept, row, reach)
+    return count - first
+
+
+@routine
+def _list_lowest(first: int, n_scores: int, length: int, work: Workspace, panel: int, count: int) -> int:
+    """List each row's lowest score in every run of so many centres, and strike it from the scores."""
+    zeros = panel_zeros(work.panels)
+    height = width(zeros)
+    for run in range(0, n_scores, length):
+        least, least_at = fill(zeros, np.inf), reinterpret(zeros)
+        for index in range(run, min(run + length, n_scores)):
+            scores = load(zeros, work.scores, index * height)
+            least, least_at = minimum(scores, least), where(scores < least, index, least_at)
+        store(work.least, 0, least)
+        store(work.least_at, 0, least_at)
+        hits = lane_bits(least < load(zeros, work.thresholds, panel * height))
+        while hits:
+            lane, at = lowest_bit(hits), np.uintp(count)
+            index = element(work.least_at, lane)
+            work.places[at], work.centers[at] = panel * height + lane, first + index
+            work.bounds[at], work.scores[np.uintp(index), np.uintp(lane)] = element(work.least, lane), np.nan
+            count, hits = count + 1, hits & (hits - 1)
+    return count
+
+
+@routine
+def _list_others(first: int, n_scores: int, work: Workspace, panel: int, count: int) -> int:
+    zeros = panel_zeros(work.panels)
+    height = width(zeros)
+    thresholds = load(zeros, work.thresholds, panel * height)
+    for index in range(n_scores):
+        hits = lane_bits(load(zeros, work.scores, index * height) <= thresholds)
+        while hits:
+            lane, at = lowest_bit(hits), np.uintp(count)
+            work.places[at], work.centers[at] = panel * height + lane, first + index
+            work.bounds[at] = element(work.scores, index * height + lane)
+            count, hits = count + 1, hits & (hits - 1)
+    return count
+
+
+@kernel
+def search(
+    rows: Any,
+    members: Any,
+    filter_: Filter,
+    order: ExactOrder,
+    reach: float,
+    work: Workspace,
+    kept: Shortlists,
+    lower_bounds: Any,
+) -> int:
+    """Fill the members' shortlists, and bound the distance to all other centres. Returns the pairs measured.
+
+    Every centre within ``reach`` times the last listed squared distance is measured, so a ``reach`` above 1
+    gives bounds with room to spare.
+    """
+    n_features, n_clusters, n = rows.shape[1], len(order.points), kept.labels.shape[1]
+    n_columns = len(filter_.axes) + 1 if len(filter_.axes) else n_features
+    height, n_measured, nothing = len(work.starts), 0, np.intp(0)
+    for start in range(0, len(members), TILE_ROWS):
+        tile = members[start : start + TILE_ROWS]
+        n_panels, count = -(-len(tile) // height), nothing
+        for panel in range(n_panels):
+            for lane in range(height):
+                work.starts[lane] = element(tile, min(panel * height + lane, len(tile) - 1)) * n_features
+            _load_panel(rows, filter_, work, panel)
+        for place in range(TILE_ROWS):
+            work.thresholds[place] = np.inf if place < len(tile) else np.nan
+
+        for first in range(0, n_clusters, CHUNK):
+            n_scores = min(CHUNK, n_clusters - first)
+            for panel in range(n_panels):
+                if count + n_scores * height >= len(work.places):
+                    n_measured += _measure(rows, tile, nothing, count, order, reach, work, kept)
+                    count = nothing
+                _score_chunk(n_columns, filter_.targets, first, first + n_scores, work, panel)
+                stop = _list_lowest(first, n_scores, -(-n_scores // (2 * n - 1)), work, panel, count)
+                n_measured += _measure(rows, tile, count, stop, order, reach, work, kept)
+                count = _list_others(first, n_scores, work, panel, count)
+        n_measured += _measure(rows, tile, nothing, count, order, reach, work, kept)
+
+        for place in range(len(tile)):
+            row, unmeasured = element(tile, place), np.inf
+            if work.row_norms[place] == work.row_norms[place]:
+                unmeasured = last_distance(kept, row) * reach
+            elif is_finite(rows, row):
+                offer_all(rows, row, order, kept, row)
+            lower_bounds[row] = min(bound_on_others(order, kept, row), unmeasured)
+    return n_measured
