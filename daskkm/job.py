@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from daskkm.cluster import ClusterConfig, load_cluster_config
 from daskkm.config import Size, Strict, load_yaml, validate
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 
+MAX_SWEPT = 256
 INPUT_KEYS = ("array", "columns", "feature_dim", "variables", "weights", "ids", "keep", "nodata", "decode")
 _CLUSTER_KEYS = ("cluster", "scheduler", "workers", "memory_limit")
 
@@ -46,10 +47,28 @@ def _rows_or_share(value: object) -> int | float:
     raise ValueError("a number of rows, or a share such as 0.1 or 10%, is needed")
 
 
-def _names(value: object) -> object:
+def _names(value: object) -> Sequence[object]:
     if isinstance(value, str):
         return re.split(r"\s*,\s*", value.strip())
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _counts(value: object) -> list[object]:
+    """Lists and ranges, such as 4,8,16 or 2:12 or 10:100:10. A range includes its end."""
+    counts: list[object] = []
+    for part in _names(value):
+        if not (isinstance(part, str) and ":" in part):
+            counts.append(part)
+        elif bounds := re.fullmatch(r"(\d{1,10}) *: *(\d{1,10})(?: *: *([1-9]\d{0,9}))?", part):
+            first, last, step = (int(bound or 1) for bound in bounds.groups())
+            if first > last:
+                raise ValueError(f"the range {part} runs backwards")
+            counts += range(first, last + 1, step)[: MAX_SWEPT + 1]
+        else:
+            raise ValueError(f"{part!r} is not a range such as 2:12 or 10:100:10")
+        if len(counts) > MAX_SWEPT:
+            raise ValueError(f"a sweep takes at most {MAX_SWEPT} values")
+    return counts
 
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
@@ -139,6 +158,12 @@ class FitOptions(DataJob):
 
 class FitJob(FitOptions, LabelJob):
     n_clusters: Count | None = None  # given centres also tell it
+
+
+class SweepJob(FitOptions):
+    n_clusters: Annotated[
+        list[Count], Field(min_length=1), BeforeValidator(_counts), AfterValidator(lambda k: sorted(set(k)))
+    ]
 
 
 class PredictJob(LabelJob):

@@ -71,4 +71,21 @@ def predict(**flags: Flag) -> None:
     carry_out("predict", flags)
 
 
-COMMANDS = (fit, predict)
+@click.command(cls=OneInput)
+@click.argument("input")
+@click.option("-k", "--n-clusters", required=True, metavar="A,B,...|A:B", help="Such as 4,8,16 or 2:12.")
+@output_option
+@value("--init", "NAME", f"One of {_STARTS}.")
+@_fit_options
+@data_options
+@worker_options
+@run_options
+def sweep(**flags: Flag) -> None:
+    """Fit several numbers of clusters, and compare them.
+
+    All the fits share each read of INPUT. Each model is saved, and the report plots the measures against k.
+    """
+    carry_out("sweep", flags)
+
+
+COMMANDS = (fit, predict, sweep)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "fit": "daskkm.commands.fit:FitCommand",
     "predict": "daskkm.commands.predict:PredictCommand",
+    "sweep": "daskkm.commands.sweep:SweepCommand",
     "partition": "daskkm.commands.curation.partition:PartitionCommand",
     "dedup": "daskkm.commands.curation.dedup:DedupCommand",
     "sample": "daskkm.commands.curation.sample:SampleCommand",

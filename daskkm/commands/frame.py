@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+import secrets
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -30,6 +32,7 @@ from daskkm.inputs.dataset import Dataset, open_data
 from daskkm.job import INPUT_KEYS, DataJob, Job
 from daskkm.outputs.folder import RECORD, OutputFolder, TakenOverError
 from daskkm.outputs.model import Model
+from daskkm.protocols.passes import Footprint
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -72,16 +75,18 @@ class CommandRun:
         self._staging: Location | None = None
         self._render: Callable[[Record], str] | None = None
 
-    def engine_for(self, dataset: Dataset, task: Parameters | Model) -> AbstractContextManager[BaseEngine]:
-        """An engine for a fit or a prediction."""
-        engine = open_engine_for(dataset, task, backend=self.job.backend, client=self.client)
+    def engine_for(
+        self, dataset: Dataset, task: Parameters | Model, passes: Sequence[Footprint] = ()
+    ) -> AbstractContextManager[BaseEngine]:
+        """An engine for a fit or a prediction, and for further ``passes``."""
+        engine = open_engine_for(dataset, task, backend=self.job.backend, passes=passes, client=self.client)
         return self.watching(engine, dataset)
 
     @contextmanager
     def watching(self, engine: BaseEngine, dataset: Dataset | None = None) -> Iterator[BaseEngine]:
         """Show an engine's progress, record what it cost, and close it. A dry run prints its plan."""
         with engine:
-            n_rows, n_features = engine.shape
+            n_rows = engine.shape[0]
             if dataset is not None and "absent_chunks" not in self.record:
                 self._introduce(dataset, engine)
             if self.job.dry_run:
@@ -92,7 +97,7 @@ class CommandRun:
                 if done >= n_rows:
                     self.check_claim()
 
-            self.display.expect(n_rows, n_features * engine.dtype.itemsize)
+            self.display.expect(n_rows, engine.row_bytes)
             engine.on_progress = on_rows
             yield engine
             if "plan" not in self.record:
@@ -131,6 +136,15 @@ class CommandRun:
             self.folder.scratch.make_folder()
             write_atomic(self.folder.scratch / _REQUEST, record_bytes(self._request))
         return self.folder.scratch
+
+    def seed(self) -> int:
+        """The request's seed, or that of the run being resumed, or a new one. Call it before ``scratch``."""
+        parameters, earlier = self.record["parameters"], self.folder.scratch / _REQUEST
+        if parameters["seed"] is None and self.job.resume and earlier.exists():
+            parameters["seed"] = json.loads(earlier.read_bytes())["parameters"].get("seed")
+        if parameters["seed"] is None:
+            parameters["seed"] = secrets.randbelow(2**31)
+        return parameters["seed"]
 
     def phase(self, name: str, detail: str = "") -> None:
         self.check_claim()

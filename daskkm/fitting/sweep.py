@@ -1,0 +1,94 @@
+"""Fits for several numbers of clusters that share their reads, and the measures that compare them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from daskkm.engine import BaseEngine
+from daskkm.files.locations import Location
+from daskkm.fitting.driver import Fit, fit
+from daskkm.fitting.labelling import check_for, locating_bad_rows
+from daskkm.fitting.parameters import Parameters
+from daskkm.fitting.planning import fit_footprints
+from daskkm.fitting.shared_reads import SharedReads
+from daskkm.inputs.dataset import Dataset
+from daskkm.passes.base import centers_footprint
+from daskkm.passes.separation import MeasureSeparation
+from daskkm.protocols import Backend
+from daskkm.protocols.passes import Footprint
+
+_MEASURE_BYTES_PER_ROW = 96  # two labels and distances, and NumPy's temporaries
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredFit:
+    fit: Fit
+    silhouette: float
+    davies_bouldin: float
+
+    @property
+    def imbalance(self) -> float:
+        """1 if the clusters have equal sizes, and k if one holds all rows."""
+        shares = self.fit.model.sizes / self.fit.model.sizes.sum()
+        return len(shares) * float(np.square(shares).sum())
+
+
+def sweep_footprint(dataset: Dataset, fits: Sequence[Parameters]) -> Footprint:
+    """Of a read in which each fit runs its largest pass. A thread applies those passes one at a time."""
+    n_rows, n_features = dataset.values.shape
+    dtype = dataset.values.dtype
+    groups = [
+        fit_footprints(
+            each, centers_footprint(each.n_clusters, n_features, dtype, True), n_rows, n_features, dtype
+        )
+        for each in fits
+    ]
+
+    def total(field: str) -> int:
+        return sum(max(getattr(footprint, field) for footprint in group) for group in groups)
+
+    def per_worker(backend: Backend, rows: int) -> int:
+        return sum(max(footprint.sizes(backend, rows)[0] for footprint in group) for group in groups)
+
+    def per_thread(backend: Backend, rows: int) -> int:
+        largest = max(footprint.sizes(backend, rows)[1] for group in groups for footprint in group)
+        return largest + rows * _MEASURE_BYTES_PER_ROW
+
+    return Footprint(
+        per_worker,
+        per_thread,
+        per_row=total("per_row"),
+        partial=total("partial"),
+        on_host=total("on_host"),
+        purpose=f"a read that {len(fits)} fits share",
+        remedy="sweep fewer values of k at a time",
+    )
+
+
+def sweep(
+    engine: BaseEngine,
+    dataset: Dataset,
+    fits: Sequence[Parameters],
+    checkpoints: Location,
+    on_pass: Callable[[int], object],
+) -> dict[int, MeasuredFit]:
+    """By number of clusters, which is all that ``fits`` differ in. Each has a file in ``checkpoints``."""
+    shared = SharedReads(engine)
+
+    def fit_and_measure(parameters: Parameters) -> MeasuredFit:
+        n_clusters = parameters.n_clusters
+        own = shared.proxy(n_clusters, engine)
+        found = fit(own, dataset, parameters, checkpoint=checkpoints / f"k-{n_clusters}.npz")
+        if n_clusters == 1:
+            return MeasuredFit(found, math.nan, math.nan)
+        centers = found.model.centers
+        separation = own.reduce(MeasureSeparation(check_for(found.model, dataset).preparation, centers))
+        return MeasuredFit(found, separation.silhouette, separation.davies_bouldin(centers))
+
+    with locating_bad_rows(dataset):
+        return shared.run({each.n_clusters: partial(fit_and_measure, each) for each in fits}, on_pass)

@@ -1,0 +1,74 @@
+"""How well given centres separate the rows: the simplified silhouette, and the Davies-Bouldin index."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.protocols import OMITTED, Backend, Block, Preparation
+
+_PAIRS_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Separation:
+    """Weighted sums over the rows that are not omitted. Distances are not squared."""
+
+    weights: np.ndarray  # (n_clusters,)
+    distances: np.ndarray  # (n_clusters,): from each cluster's rows to its centre
+    silhouettes: float  # of 1 - nearest distance / second nearest
+
+    def __add__(self, other: Separation) -> Separation:
+        return Separation(
+            self.weights + other.weights,
+            self.distances + other.distances,
+            self.silhouettes + other.silhouettes,
+        )
+
+    @property
+    def silhouette(self) -> float:
+        return self.silhouettes / float(self.weights.sum())
+
+    def davies_bouldin(self, centers: np.ndarray) -> float:
+        """Over the clusters that have weight; NaN for fewer than two."""
+        from scipy.spatial.distance import cdist
+
+        used = np.flatnonzero(self.weights)
+        if len(used) < 2:
+            return math.nan
+        centers, spreads = centers[used].astype(np.float64), self.distances[used] / self.weights[used]
+        total = 0.0
+        for part in np.array_split(np.arange(len(used)), 1 + len(used) ** 2 // _PAIRS_AT_ONCE):
+            gaps = cdist(centers[part], centers)
+            gaps[np.arange(len(part)), part] = np.inf
+            total += float(((spreads[part, None] + spreads) / gaps).max(axis=1).sum())
+        return total / len(used)
+
+
+@dataclass(frozen=True, eq=False)
+class MeasureSeparation(HostPass):
+    """Pass over checked rows, against at least two centres."""
+
+    preparation: Preparation
+    centers: np.ndarray
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+        return backend.load_centers(self.centers, dtype)
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> Separation:
+        found = backend.rank(rows_of(block, self.preparation), context, 2)
+        labels = backend.download(found.labels)[:, 0]
+        used = labels != OMITTED
+        nearest, second = np.sqrt(backend.download(found.distances)[used]).T
+        weights = host_weights(backend, block)
+        weights = np.ones(len(nearest)) if weights is None else weights[used]
+        ratios = np.divide(nearest, second, out=np.ones(len(nearest)), where=second > 0)
+        return Separation(
+            np.bincount(labels[used], weights, len(self.centers)),
+            np.bincount(labels[used], weights * nearest, len(self.centers)),
+            float((weights * (1 - ratios)).sum()),
+        )
