@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import shutil
+import time
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
 
-from daskkm.commands.progress import plain_console
-from daskkm.commands.record import versions
+from daskkm.commands.progress import Display, plain_console
+from daskkm.commands.record import Record, versions
 from daskkm.commands.workers import checked_cluster, started_workers
 from daskkm.engine import format_size
 from daskkm.errors import ClusterError, KernelFallbackWarning
@@ -19,15 +22,21 @@ from daskkm.kernels import create_backend
 from daskkm.kernels.cuda import why_unavailable
 from daskkm.protocols import Backend, Rows
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 # Package: its extra, and what it is for.
 OPTIONAL = {
-    "pyarrow": ("parquet", "Parquet input and labels"),
     "h5py": ("hdf5", "HDF5 input"),
     "xarray": ("xarray", "image cubes"),
+    "rasterio": ("geotiff", "GeoTIFF input and labels"),
+    "anndata": ("anndata", "AnnData input"),
     "s3fs": ("s3", "s3:// paths"),
     "dask-jobqueue": ("slurm", "SLURM clusters"),
 }
 CHECKED_ROWS = 1000
+ANSWER_SECONDS = 20  # for a task that does nothing
+PROBE_SECONDS = 300  # for the check, which may have to compile kernels
 
 
 def count_wrong_labels(backend: Backend) -> int:
@@ -39,7 +48,7 @@ def count_wrong_labels(backend: Backend) -> int:
     return int((backend.download(found.labels) != exact).sum())
 
 
-def probe(backend_name: str) -> dict[str, Any]:
+def probe(backend_name: str) -> Record:
     """Runs on a worker."""
     with warnings.catch_warnings(action="ignore", category=KernelFallbackWarning):  # describe() has the cause
         backend = create_backend(backend_name)
@@ -59,23 +68,25 @@ def probe(backend_name: str) -> dict[str, Any]:
 def examine(placement: Placement) -> None:
     """Print the findings. Raises ``ClusterError`` if some worker cannot give exact labels."""
     console = plain_console()
-    config = checked_cluster(placement) or placement.cluster_config()
+    config = checked_cluster(placement)
     installed = versions() | versions(OPTIONAL)
     console.print("Versions")
     for package, version in installed.items():
         console.print(f"  {package:14} {version}")
 
     console.print("\nWorkers")
-    with started_workers(config, console, lambda _: None) as client:
-        assert client is not None
-        workers = client.scheduler_info(n_workers=-1)["workers"]
-        if not workers:
-            raise ClusterError("the cluster has no workers")
-        futures = {
-            address: client.submit(probe, placement.backend, workers=[address], pure=False)
-            for address in workers
-        }
-        findings = {address: future.exception() or future.result() for address, future in futures.items()}
+    with started_workers(config, console, Display(console).on_compiling) as client:
+        if client is None:
+            titles = {"here": "this process, as there is no GPU and no worker flag"}
+            findings: dict[str, Record | BaseException] = {"here": probe("cpu")}
+        else:
+            workers = client.scheduler_info(n_workers=-1)["workers"]
+            if not workers:
+                raise ClusterError("the cluster has no workers")
+            titles = {address: _title(worker) for address, worker in workers.items()}
+            findings = _ask(client, workers, dict, ANSWER_SECONDS)
+            awake = [address for address, found in findings.items() if isinstance(found, dict)]
+            findings |= _ask(client, awake, partial(probe, placement.backend), PROBE_SECONDS)
 
     advice = [
         f'pip install "daskkm[{extra}]" for {purpose}'
@@ -83,7 +94,8 @@ def examine(placement: Placement) -> None:
         if package not in installed
     ]
     for address, found in findings.items():
-        _print_worker(console, workers[address], found)
+        console.print(f"  {titles[address]}")
+        _print_findings(console, found)
         if isinstance(found, dict):
             advice += advice_for(found, installed)
     console.print("\nAdvice" if advice else "\nNothing is missing.")
@@ -93,11 +105,30 @@ def examine(placement: Placement) -> None:
         raise ClusterError(f"{failed} of {len(findings)} worker(s) failed the check")
 
 
-def _print_worker(console: Console, worker: dict[str, Any], found: dict[str, Any] | BaseException) -> None:
+def _ask(
+    client: Client, addresses: Iterable[str], task: Callable[[], Record], seconds: float
+) -> dict[str, Record | BaseException]:
+    """What a task returns or raises on each worker."""
+    futures = {address: client.submit(task, workers=[address], pure=False) for address in addresses}
+    deadline = time.monotonic() + seconds
+    answers: dict[str, Record | BaseException] = {}
+    for address, future in futures.items():
+        try:
+            answers[address] = future.result(timeout=max(deadline - time.monotonic(), 1))
+        except TimeoutError:
+            answers[address] = ClusterError(f"no answer within {seconds:g} s; it is frozen, or busy")
+        except Exception as error:
+            answers[address] = error
+        future.release()
+    return answers
+
+
+def _title(worker: Record) -> str:
     limit = format_size(worker["memory_limit"]) if worker["memory_limit"] else "unlimited"
-    console.print(
-        f"  worker {worker['name']} on {worker['host']}: {worker['nthreads']} thread(s), {limit} host memory"
-    )
+    return f"worker {worker['name']} on {worker['host']}: {worker['nthreads']} thread(s), {limit} host memory"
+
+
+def _print_findings(console: Console, found: Record | BaseException) -> None:
     if not isinstance(found, dict):
         console.print(f"    FAILED: {found}")
         return
@@ -115,7 +146,7 @@ def _print_worker(console: Console, worker: dict[str, Any], found: dict[str, Any
     console.print(f"    self-check  {check}")
 
 
-def advice_for(found: dict[str, Any], installed: dict[str, str]) -> list[str]:
+def advice_for(found: Record, installed: dict[str, str]) -> list[str]:
     """What would help a worker, given what the client has installed."""
     advice = []
     install = 'pip install "daskkm[cuda13]" (driver 580 or newer) or "daskkm[cuda12]"'

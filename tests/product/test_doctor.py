@@ -1,3 +1,4 @@
+import distributed
 import pytest
 
 from daskkm.commands import doctor
@@ -13,9 +14,24 @@ def test_doctor_reports_each_worker(on_cluster):
     assert out.count("daskkm[cuda13]") == 1
 
 
-def test_doctor_names_the_missing_extra(on_cluster, monkeypatch):
+def test_doctor_gives_up_on_a_silent_worker(on_cluster, client, monkeypatch):
+    monkeypatch.setattr(doctor, "ANSWER_SECONDS", 2)
+    began, released = distributed.Event(client=client), distributed.Event(client=client)
+    stuck = client.submit(lambda: (began.set(), released.wait()))
+    began.wait()
+    try:
+        outcome = on_cluster("doctor")
+    finally:
+        released.set()
+        stuck.result()
+    outcome.failed(1, "1 of 2")
+    assert "FAILED: no answer within 2 s" in outcome.out
+    assert outcome.out.count("self-check  passed") == 1
+
+
+def test_doctor_names_the_missing_extra(command, monkeypatch):
     monkeypatch.setitem(doctor.OPTIONAL, "not-installed", ("hdf5", "HDF5 input"))
-    assert 'pip install "daskkm[hdf5]" for HDF5 input' in on_cluster("doctor").succeeded()
+    assert 'pip install "daskkm[hdf5]" for HDF5 input' in command("doctor", "--backend", "cpu").succeeded()
 
 
 def test_doctor_fails_when_a_worker_does(on_cluster):
