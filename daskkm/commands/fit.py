@@ -8,7 +8,7 @@ import numpy as np
 
 from daskkm import fitting
 from daskkm.commands.frame import Command, CommandRun, open_input
-from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels
+from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels, output_footprint
 from daskkm.commands.models import open_model_and_input
 from daskkm.commands.record import describe_data, digest
 from daskkm.engine import BaseEngine
@@ -96,7 +96,8 @@ class FitCommand(Command):
 
     def carry_out(self, run: CommandRun) -> str:
         dataset, parameters, checkpoint = self._dataset, self._parameters, run.folder.checkpoint
-        with run.engine_for(dataset, parameters) as engine:
+        labelling = output_footprint(dataset, parameters.n_clusters)
+        with run.engine_for(dataset, parameters, labelling=labelling) as engine:
             if self._earlier is not None and parameters.standardize and not self._job.dry_run:
                 parameters = self._standardised_start(run, engine)
             # Another fit's checkpoint is refused now, since that fit may still be running.

@@ -76,10 +76,21 @@ class CommandRun:
         self._render: Callable[[Record], str] | None = None
 
     def engine_for(
-        self, dataset: Dataset, task: Parameters | Model, passes: Sequence[Footprint] = ()
+        self,
+        dataset: Dataset,
+        task: Parameters | Model,
+        passes: Sequence[Footprint] = (),
+        labelling: Footprint | None = None,
     ) -> AbstractContextManager[BaseEngine]:
-        """An engine for a fit or a prediction, and for further ``passes``."""
-        engine = open_engine_for(dataset, task, backend=self.job.backend, passes=passes, client=self.client)
+        """An engine for a fit or a prediction, with the memory of further ``passes`` and of label writers."""
+        engine = open_engine_for(
+            dataset,
+            task,
+            backend=self.job.backend,
+            passes=passes,
+            labelling=labelling or Footprint(),
+            client=self.client,
+        )
         return self.watching(engine, dataset)
 
     @contextmanager
@@ -219,6 +230,8 @@ def execute(name: str, job: Job) -> None:
     began = time.monotonic()
     with _recorded_warnings() as warned, suppress(_DryRunOver):
         cluster = checked_cluster(job)
+        if cluster is None:
+            job = job.model_copy(update={"backend": "cpu"})
         command = find_command(name)(job)
         record = new_record(name, command.request)
         folder = _output_folder(job, command, record)

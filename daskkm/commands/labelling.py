@@ -10,15 +10,22 @@ from daskkm.inputs.dataset import Dataset
 from daskkm.job import LabelJob
 from daskkm.outputs.labels import create_label_writer, label_writer_kind, parquet_bytes
 from daskkm.outputs.model import Model
-from daskkm.passes.labelling import Labelling
+from daskkm.passes.labelling import Labelling, writing_footprint
+from daskkm.protocols.passes import Footprint
 from daskkm.report.run import render_run
 from daskkm.report.sample import Sampler
 
 RESULTS = ("labels.zarr", "labels.parquet", "labels.tif", "clusters.parquet", "report.html")
+_KEPT_VALUE_BYTES = 128  # a guess, as the length of text is known only once it is read
 
 
 def check_labels(job: LabelJob, dataset: Dataset, top: int = 0) -> None:
     label_writer_kind(job.label_format).check(dataset, top)
+
+
+def output_footprint(dataset: Dataset, n_clusters: int, top: int = 0) -> Footprint:
+    kept_bytes = _KEPT_VALUE_BYTES * (len(dataset.row_columns.schema) - 1)
+    return writing_footprint(n_clusters, top) + Footprint(per_thread=lambda _, rows: rows * kept_bytes)
 
 
 class LabelOutputs:

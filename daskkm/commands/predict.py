@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from daskkm import fitting
 from daskkm.commands.frame import Command, CommandRun
-from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels
+from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels, output_footprint
 from daskkm.commands.models import describe_model, open_model_and_input
 from daskkm.commands.record import describe_data
 from daskkm.fitting.labelling import check_top
@@ -25,7 +25,9 @@ class PredictCommand(Command):
 
     def carry_out(self, run: CommandRun) -> str:
         dataset, model, top = self._dataset, self._model, self._job.top or 0
-        with run.engine_for(dataset, model) as engine:
+        with run.engine_for(
+            dataset, model, labelling=output_footprint(dataset, len(model.centers), top)
+        ) as engine:
             outputs = LabelOutputs(run, self._job, dataset, engine, top)
             labelling = fitting.label(
                 engine,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from daskkm.cluster import ClusterConfig, describe_cluster, start_cluster
+from daskkm.gpus import count_usable_gpus, why_no_gpu_workers
 from daskkm.job import Placement
 from daskkm.kernels import resolve_backend
 
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 def checked_cluster(placement: Placement) -> ClusterConfig | None:
     """The cluster to start, if any. A missing GPU is refused now if the workers would be on this machine."""
-    if not placement.asks_for_workers and resolve_backend(placement.backend) == "cpu":
+    if not placement.asks_for_workers and (
+        placement.backend == "cpu" or (placement.backend == "auto" and not count_usable_gpus())
+    ):
         return None
     config = placement.cluster_config()
     if placement.backend == "cuda" and config.kind in ("auto", "local", "local-cuda"):
@@ -38,7 +41,7 @@ def started_workers(
         return
     with start_cluster(config) as client:
         console.print(describe_cluster(client))
-        if config.kind == "local" or (config.kind == "auto" and resolve_backend("auto") == "cpu"):
+        if config.kind == "local" or (config.kind == "auto" and why_no_gpu_workers()):
             from daskkm.commands.compiling import follow_compilers
 
             follow_compilers(client, on_compiling)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskkm.cli.clustering import fit, predict
-from daskkm.commands import load_job
+from daskkm.cli import cli
+from daskkm.commands import COMMANDS, find_command, load_job
 from daskkm.errors import InputError
 from daskkm.job import FitJob, PredictJob, job_from_flags
 from tests.product.commands import ROOT, centers, labels, record
@@ -121,8 +121,9 @@ def test_any_value_is_taken_or_refused_in_one_line(key, value):
     assert isinstance(outcome, FitJob) or (key in outcome and "\n" not in outcome)
 
 
-@pytest.mark.parametrize(("command", "kind"), [(fit, FitJob), (predict, PredictJob)])
-def test_flags_keys_and_reference_agree(command, kind):
+@pytest.mark.parametrize("name", COMMANDS)
+def test_flags_keys_and_reference_agree(name):
+    command, kind = cli.commands[name], find_command(name).job_kind
     flags = {parameter.name for parameter in command.params}
     assert flags == set(kind.model_fields) - {"storage_options"}
     reference = (ROOT / "docs/cli.md").read_text()
@@ -155,3 +156,32 @@ def test_paths_are_relative_to_the_file(command, client, data, rows, tmp_path):
     np.testing.assert_array_equal(centers(folder / "out"), centers("flags"))
     np.testing.assert_array_equal(labels(folder / "again"), labels("flags"))
     assert record(folder / "again")["inertia"] == record("flags")["inertia"]
+
+
+def test_the_key_command_names_the_command(load):
+    plain = "input: a\noutput: b\n"
+    assert type(load(plain + "k: 2")) is type(load(plain + "k: 2\ncommand: fit")) is FitJob
+    assert type(load(plain + "model: m")) is PredictJob
+    assert load(plain + "command: sweep\nk: 2:4").n_clusters == [2, 3, 4]
+    for text, message in [
+        ("command: fitt", "fit, predict, sweep.*'fitt'"),
+        ("command: [fit]", "command must be one of"),
+        ("command: fit\nmodel: m", "unknown key 'model'"),
+        ("model: m\nk: 2", "predict takes no k"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load(plain + text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)) + "tol: *a9",
+        "".join(f"key{n}: 1\n" for n in range(20_000)),
+        "columns: " + "[" * 5000 + "]" * 5000,
+    ],
+    ids=["aliases", "keys", "nesting"],
+)
+def test_a_job_file_past_a_limit_is_refused(command, tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text)
+    command("run", "job.yaml").refused("job.yaml", "too large")
