@@ -32,6 +32,7 @@ from daskkm.fitting.incremental import add_rows
 from daskkm.fitting.labelling import check_top, warn_of_zero_rows
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.summary import summary_table
+from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import Dataset, open_data
 from daskkm.inputs.opened import is_instance
 from daskkm.outputs.checkpoint import remove_checkpoint
@@ -371,6 +372,8 @@ def load_model(path: str | os.PathLike[str]) -> KMeans:
 
 
 def _open(X: Data, fitted_names: tuple[str, ...] | None = None, stacklevel: int = 3) -> Dataset:
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
+        return Dataset(ArraySource(X), "NumPy array")  # open_data would take a third of a one-row call
     dataset = open_data(X, _fitted_names=fitted_names)
     absent = dataset.survey()
     if absent.count:

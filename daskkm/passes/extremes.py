@@ -44,10 +44,10 @@ class Extremes:
     ) -> Extremes:
         chosen = _least(labels, sign * distances, n_clusters)
         described = pa.array(chosen, mask=labels[chosen] % described_step(n_clusters) != 0)
-        rows = {"id": columns["id"].take(chosen)}
+        rows = {"id": _take(columns["id"], chosen)}
         for field in columns.schema:
             if field.name != "id" and _is_showable(field.type):
-                text = columns[field.name].take(described).cast(pa.string())
+                text = _take(columns[field.name], described).cast(pa.string())
                 rows[field.name] = pc.utf8_slice_codeunits(text, 0, MAX_TEXT_LENGTH)
         return cls(sign, labels[chosen], distances[chosen], pa.table(rows))
 
@@ -63,10 +63,16 @@ class Extremes:
         return np.searchsorted(self.labels, np.arange(n_clusters + 1))
 
 
+def _take(column: pa.ChunkedArray, indices: np.ndarray | pa.Array) -> pa.ChunkedArray:
+    """Arrow cannot take from views."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return (column.cast(plain[column.type]) if column.type in list(plain) else column).take(indices)
+
+
 def _is_showable(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return _is_showable(kind.value_type)
-    is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+    is_text = kind in (pa.string(), pa.large_string(), pa.string_view())
     return is_text or pa.types.is_decimal(kind) or pa.types.is_primitive(kind)
 
 

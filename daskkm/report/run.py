@@ -26,7 +26,7 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
     """The page for a run whose run.json is ``record``, and whose labelling a ``Sampler`` observed."""
     centers, sizes = model.centers, labelling.sizes
     n_clusters, n_features = centers.shape
-    names = dataset.feature_names or model.feature_names
+    names = dataset.feature_names or model.feature_names or _coordinate_names(dataset)
     sample = join_samples(labelling.observed, n_features)
     projection = Projection.of(sample.rows if len(sample.labels) else centers[:1])
     projected_centers = projection(centers)
@@ -80,6 +80,13 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
         size_chart=charts.size_chart(sizes, colors),
         convergence=charts.line_chart([step["inertia"] for step in record.get("history", [])]),
     )
+
+
+def _coordinate_names(dataset: Dataset) -> list[str] | None:
+    """Such as "wavelength 665", for features that have coordinates and no names."""
+    for kind, labels in (dataset.feature_coords or {}).items():
+        return [f"{kind} {label}" for label in labels]
+    return None
 
 
 def _colors(model: Model, dataset: Dataset, projected_centers: np.ndarray) -> np.ndarray:

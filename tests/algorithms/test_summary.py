@@ -50,6 +50,27 @@ def test_kept_text_is_bounded_at_any_k():
     assert rows["text"].drop_null().to_pylist() == ["é" * MAX_TEXT_LENGTH] * MAX_DESCRIBED_CLUSTERS
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(["a", "b"], pa.string_view()),
+        pa.array(["a", "b"]).dictionary_encode(),
+        pa.array([True, False]),
+        pa.array([0, 10**9], pa.timestamp("s")),
+        pa.array([1, 2**64 - 1], pa.uint64()),
+    ],
+)
+def test_ids_and_kept_columns_of_any_plain_type(column):
+    part = Extremes.of_block(
+        -1, np.zeros(2, int), np.arange(2.0), pa.table({"id": column, "kept": column}), 1
+    )
+    rows = (part + part).rows
+    assert rows["id"].to_pylist() == column.to_pylist()[::-1]
+    assert [text.lower() for text in rows["kept"].to_pylist()] == [
+        str(v).lower() for v in column.to_pylist()[::-1]
+    ]
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_cluster_table_equals_the_oracle(weighted):
     rows = blobs(3000, 3, 5)

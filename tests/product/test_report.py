@@ -84,6 +84,7 @@ def test_names_stay_text_and_nothing_is_fetched(on_cluster, tmp_path, rows):
     assert len(page.all("polyline")[0]["points"].split()) == record("out")["n_iter"]
 
 
+@pytest.mark.slow
 def test_the_label_map_shows_the_labels(on_cluster, tmp_path):
     values = np.random.default_rng(0).choice([0.0, 10.0, 20.0, np.nan], (2, 30, 1000, 1))
     cube = xr.DataArray(values, dims=("time", "lat", "lon", "band"), name="cube")
@@ -132,7 +133,7 @@ NOISE = np.random.default_rng(0).standard_normal((4000, 16))
 @pytest.mark.parametrize(
     ("rows", "n_clusters", "inertias"),
     [
-        (NOISE[:, :4], 100_000, 1e12 + 1 / np.arange(1, 2000)),
+        (NOISE[:1000, :8], 100_000, 1e12 + 1 / np.arange(1, 2000)),
         (NOISE[:1, :1], 1, [0.0]),
         (np.ones((50, 3)), 13, [0.0, 0.0]),
         (NOISE[:, :1] * 1e-150, 200, [3e-300, 1e-300]),
@@ -168,7 +169,7 @@ def test_embeddings_get_typical_rows_and_an_outlier_without_repeats():
     texts = ["far", "copy", "copy", "Copy ", script, "third", "fourth", "alone"]
     vectors = np.outer([9, 0, 0, 1, 2, 3, 4, 100], np.ones(40))
     frame = pd.DataFrame({"id": [f"<i>{row}" for row in range(8)], "vector": list(vectors), "text": texts})
-    html = report(open_data(frame, columns="vector", keep="text"), bare_model(vectors[[1, 7]]))
+    html = report(open_data(frame, columns="vector", ids="id", keep="text"), bare_model(vectors[[1, 7]]))
     assert f"<i>1 copy <i>4 {script} <i>5 third outlier <i>0 far 1 1 row" in words(html)
     assert words(html).count("alone") == 1
     assert not Page(html).all("script") + Page(html).all("i") + Page(html).all("table")
