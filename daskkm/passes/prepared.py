@@ -71,11 +71,19 @@ class PreparedData:
     @property
     def counts_suffice(self) -> bool:
         """Whether the cluster sizes of a Lloyd step can stand in for the checks, which cost as much."""
-        return self.summary is None and not self._needs_variance and not self.preparation.unit_norm
+        if self.summary is not None or self._needs_variance:
+            return False
+        if not self.preparation.unit_norm:
+            return True
+        # Counts cannot tell a zero row from a bad one, so either costs a pass of the checks. That is a good
+        # bet only on a GPU that keeps the rows. A float64 norm may also overflow without a trace.
+        engine = self.engine
+        return engine.backend_name == "cuda" and engine.dtype != np.float64 and not engine.plan.bytes_per_pass
 
     def accept_counts(self, n_labelled: int, has_weight: bool) -> None:
-        if n_labelled < self.engine.shape[0] and not self.check.omit:
-            self.measure()  # names the row
+        if n_labelled < self.engine.shape[0] and (self.preparation.unit_norm or not self.check.omit):
+            self.measure()  # names a bad row, and counts the zero rows
+            return
         self._refuse_too_little(n_labelled, has_weight)
         self.summary = RowSummary(n_labelled, 0.0)
 

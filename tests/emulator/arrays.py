@@ -67,6 +67,10 @@ class DeviceArray:
             raise TypeError("only basic indexing is emulated")
         return type(self)(self.allocation, self.contents[(*key, ...)])
 
+    def __setitem__(self, key, values):
+        """A copy within the device."""
+        self[key].contents[...] = values.contents
+
     def view(self, dtype):
         return type(self)(self.allocation, self.contents.view(dtype))
 
