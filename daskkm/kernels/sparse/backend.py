@@ -113,7 +113,9 @@ class SparseBackend(CpuBackend):
             value_weights *= gaps
             value_weights *= gaps
             deviations = np.bincount(csr.indices, value_weights, n_features) + zeros_weight * mean * mean
-        return Moments(int(valid.sum()), None if valid.all() else int(valid.argmin()), weight, mean, deviations)
+        return Moments(
+            int(valid.sum()), None if valid.all() else int(valid.argmin()), weight, mean, deviations
+        )
 
     def rank(self, rows: Rows, centers: SparseCenters, n: int) -> Assignment:  # type: ignore[override]
         if not 1 <= n <= len(centers.values):

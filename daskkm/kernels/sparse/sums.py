@@ -25,7 +25,9 @@ def sum_by_label(rows: Csr, weights: np.ndarray, labels: np.ndarray, shape: tupl
     ends = np.cumsum(np.bincount(labels + 1, minlength=n_clusters + 1))
     members = np.argsort(labels, kind="stable")[ends[0] :]
     out = empty_csr(n_clusters, min(len(rows.data), n_clusters * n_features) + 1, np.float64)
-    sum_groups(rows, weights, members, ends[1:] - ends[0], np.zeros(n_features), np.zeros(n_features, bool), out)
+    sum_groups(
+        rows, weights, members, ends[1:] - ends[0], np.zeros(n_features), np.zeros(n_features, bool), out
+    )
     n_values = int(out.indptr[-1])
     out.indices.resize(n_values, refcheck=False)
     out.data.resize(n_values, refcheck=False)
