@@ -61,5 +61,10 @@ def csr_rows(
 
 def as_sparse_rows(matrix: sparray | spmatrix, dtype: DTypeLike) -> SparseRows:
     """A SciPy matrix or array of any format, as ``csr_rows`` gives it."""
+    if matrix.format in ("csc", "bsr"):
+        try:  # SciPy's conversion trusts the indices
+            type(matrix)(matrix).check_format()
+        except ValueError as error:
+            raise InputError(f"the sparse matrix is inconsistent: {error}") from None
     csr = matrix.tocsr()
     return csr_rows(csr.data[: csr.nnz], csr.indices[: csr.nnz], csr.indptr, csr.shape[1], dtype)

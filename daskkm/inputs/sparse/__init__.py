@@ -1,0 +1,1 @@
+"""Sparse rows: in memory, in Dask chunks, and stored as the three arrays of CSR."""

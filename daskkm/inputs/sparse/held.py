@@ -1,0 +1,50 @@
+"""SciPy matrices that the caller holds, alone or as the chunks of a Dask array."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import dask.array as da
+import numpy as np
+from scipy.sparse import csr_array, hstack, sparray, spmatrix
+
+from daskkm.inputs.opened import OpenedInput, Selection, cast_exactly, check_table_shape
+from daskkm.inputs.sparse.source import opened_sparse, sparse_dtype, sparse_nodata, sparse_source
+from daskkm.protocols.sparse import SparseRows, as_sparse_rows
+
+
+class SparseDaskArray(da.Array):
+    """A Dask array of ``SparseRows``, with what the engine asks of a sparse source."""
+
+    is_sparse = True
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Dask does not know how full the chunks are, so the first, a middle one and the last stand for all."""
+        filled = np.flatnonzero(np.array(self.chunks[0]) != 0)
+        numbers = np.unique(filled[[0, len(filled) // 2, -1]]).tolist()
+        chunks = self.to_delayed(optimize_graph=False)[numbers, 0]
+        return max(da.compute(*(chunk.row_bytes for chunk in chunks)))
+
+
+def _join(chunks: list[sparray | spmatrix], features: slice | None, stored: np.dtype) -> SparseRows:
+    matrix = csr_array(chunks[0]) if len(chunks) == 1 else hstack(list(map(csr_array, chunks)), format="csr")
+    rows = as_sparse_rows(matrix, sparse_dtype(matrix.dtype, "a Dask chunk"))
+    rows.data = cast_exactly(rows.data, stored, "a Dask chunk")
+    return rows if features is None else as_sparse_rows(rows[:, features], stored)
+
+
+def open_sparse(data: sparray | spmatrix | da.Array, selection: Selection) -> OpenedInput:
+    selection.allow("a sparse matrix")
+    if not isinstance(data, da.Array):
+        return opened_sparse(sparse_source(data), "sparse matrix", selection)
+    check_table_shape(data.shape, "the input")
+    dtype, features = sparse_dtype(data.dtype, "the input"), selection.column_slice
+    width = len(range(data.shape[1])[features or slice(None)])
+    check_table_shape((data.shape[0], width), "the slice of the input")
+    meta = csr_array((0, 0), dtype=dtype)
+    rows = da.blockwise(
+        _join, "ik", data, "ij", new_axes={"k": width}, meta=meta, features=features, stored=dtype
+    )
+    values = SparseDaskArray(rows.dask, rows.name, rows.chunks, meta=meta)
+    return OpenedInput(values, "sparse Dask array", nodata=sparse_nodata(selection, dtype), is_sliced=True)
