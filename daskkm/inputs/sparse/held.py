@@ -20,7 +20,7 @@ class SparseDaskArray(da.Array):
 
     @cached_property
     def row_bytes(self) -> int:
-        """Dask does not know how full the chunks are, so the first, a middle one and the last stand for all."""
+        """Dask does not know how full chunks are, so the first, a middle one and the last stand for all."""
         filled = np.flatnonzero(np.array(self.chunks[0]) != 0)
         numbers = np.unique(filled[[0, len(filled) // 2, -1]]).tolist()
         chunks = self.to_delayed(optimize_graph=False)[numbers, 0]
