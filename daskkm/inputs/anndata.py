@@ -1,0 +1,232 @@
+"""AnnData: .h5ad files, Zarr stores and objects. Cells are the rows, and their names the ids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.inputs.arrays import SlicedSource, per_row_array
+from daskkm.inputs.grid import Grid, GridSource, Layer
+from daskkm.inputs.nodata import Decoding, as_stored
+from daskkm.inputs.opened import (
+    OpenedInput,
+    Selection,
+    check_known,
+    check_table_shape,
+    is_dask,
+    listed,
+    require,
+    row_dtype,
+)
+from daskkm.protocols import Source
+from daskkm.protocols.rows import is_sparse
+
+if TYPE_CHECKING:
+    import anndata
+    import h5py
+    import zarr
+
+    Node: TypeAlias = h5py.Group | h5py.Dataset | zarr.Group | zarr.Array
+
+_SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
+_FOLDERS = ("obsm", "layers")
+
+
+def _choose(
+    wanted: str | None, paths: Container[str], choices: Callable[[], Iterable[str]], subject: str
+) -> str:
+    """The path of the matrix that is meant. Only ``X`` is ever a default."""
+    name = {None: "X", "raw": "raw/X"}.get(wanted and wanted.strip("/")) or str(wanted).strip("/")
+    if name in paths:
+        return name
+    found = [f"{folder}/{name}" for folder in _FOLDERS if wanted and f"{folder}/{name}" in paths]
+    if len(found) != 1:
+        problem = f"has {name!r} twice" if found else f"has no {name!r}"
+        raise InputError(f"{subject} {problem}; choose with 'array' among {listed(found or choices())}")
+    return found[0]
+
+
+def _has_genes(path: str) -> bool:
+    return path in ("X", "raw/X") or path.startswith("layers/")
+
+
+def _with_genes(opened: OpenedInput, genes: tuple[str, ...] | None, selection: Selection) -> OpenedInput:
+    """Name the features, and take those that ``columns`` or a fitted model names."""
+    if genes is None:
+        selection.allow(opened.description, "array")
+        return opened
+    wanted = selection.columns
+    if wanted is None and selection.column_slice is None and selection.fitted_names not in (None, genes):
+        wanted = selection.fitted_names if set(selection.fitted_names or ()) <= set(genes) else None
+    if wanted is None:
+        sliced = genes[selection.column_slice] if opened.is_sliced and selection.column_slice else genes
+        return replace(opened, feature_names=sliced)
+
+    import pandas as pd
+
+    positions, _ = pd.Index(genes).get_indexer_non_unique(pd.Index(wanted))
+    if (positions < 0).any() or len(set(wanted)) < len(wanted):
+        known = set(genes)
+        check_known(
+            [name for name in wanted if name not in known] or wanted, genes, "gene", opened.description
+        )
+    if len(positions) > len(wanted):
+        raise InputError(f"some of the chosen genes are in {opened.description} twice; make var_names unique")
+    values = opened.values
+    if is_sparse(values):
+        values = values.with_features(positions)
+    else:
+        values = values[:, positions] if is_dask(values) else SlicedSource(values, positions)
+    return replace(opened, values=values, feature_names=tuple(wanted))
+
+
+def _with_cells(
+    opened: OpenedInput,
+    index: Source,
+    columns: Iterable[str],
+    column: Callable[[str], Source],
+    selection: Selection,
+) -> OpenedInput:
+    """Add the ids, and the columns of ``obs`` that the selection names."""
+    from daskkm.inputs.row_columns import ArrayColumn
+
+    names = tuple(map(str, columns))
+    kept = [name.removeprefix("obs/") for name in selection.keep]
+    check_known(kept, names, "obs column", opened.description)
+    weights_name, ids_name = (
+        (name or "").strip("/").removeprefix("obs/") for name in (selection.weights, selection.ids)
+    )
+    weights = column(weights_name) if weights_name in names else None
+    ids = column(ids_name) if ids_name in names else None if ids_name else index
+    if weights is not None:
+        row_dtype(weights.dtype, f"the obs column {weights_name!r}")
+    if index.shape[0] != opened.values.shape[0]:
+        raise InputError(f"{opened.description} has {opened.values.shape[0]} rows for {index.shape[0]} cells")
+    readers = tuple(ArrayColumn(name, column(name)) for name in kept)
+    return replace(opened, ids=ids, weights=weights, kept=readers, names=names)
+
+
+def open_anndata(
+    data: anndata.AnnData, selection: Selection, open_matrix: Callable[[object, Selection], OpenedInput]
+) -> OpenedInput:
+    """An object in memory, backed by a file, or lazy. ``open_matrix`` opens whatever holds the values."""
+    subject = "the AnnData object"
+    selection.allow(subject, "array", "columns")
+    paths = [f"{folder}/{name}" for folder in _FOLDERS for name in getattr(data, folder) if name is not None]
+    paths += ["raw/X"] * (data.raw is not None)
+    # A view makes a copy of X each time that it is asked for it.
+    matrix = data.X if selection.array in (None, "X") and (not data.isbacked or "X" in data.file) else None
+    paths += ["X"] * (matrix is not None)
+    path = _choose(selection.array, paths, lambda: paths, subject)
+    folder, _, name = path.partition("/")
+    if path != "X":
+        matrix = data.raw.X if folder == "raw" else getattr(data, folder)[name]
+
+    opened = open_matrix(matrix, Selection(column_slice=selection.column_slice, nodata=selection.nodata))
+    opened = replace(opened, description=f"AnnData ({path!r})", cube=None)
+    genes = tuple(map(str, (data.raw if folder == "raw" else data).var_names)) if _has_genes(path) else None
+    index = per_row_array(np.asarray(data.obs_names), "ids")
+
+    def column(name: str) -> Source:
+        return per_row_array(np.asarray(data.obs[name]), "ids")
+
+    return _with_cells(_with_genes(opened, genes, selection), index, data.obs.columns, column, selection)
+
+
+class _Store:
+    """Elements in AnnData's layout. The large ones are streamed by our checked readers of HDF5 and Zarr."""
+
+    def __init__(self, subject: str, grid: Callable[[Node], Grid]) -> None:
+        self._subject, self._grid = subject, grid
+
+    def _streamed(self, array: Node, text: bool = False) -> GridSource:
+        return GridSource([Layer(self._grid(array), (0, -1)[: len(array.shape)], Decoding())], text)
+
+    def _loaded(self, group: Node) -> object:
+        for name in group:
+            self._grid(group[name]).close()  # it refuses pickled data, which anndata would load
+        return require("anndata.io", "anndata", f"{group.name} in {self._subject}").read_elem(group)
+
+    def column(self, node: Node) -> Source:
+        if hasattr(node, "shape"):
+            return self._streamed(node, text=True)
+        return per_row_array(np.asarray(self._loaded(node)), "ids")  # categorical or nullable
+
+    def index(self, frame: Node) -> Source:
+        node = frame[frame.attrs["_index"]]
+        return self.column(node["values"] if _encoding(node) == "nullable-string-array" else node)
+
+    def names(self, frame: Node) -> tuple[str, ...]:
+        with closing(self.index(frame)) as index:
+            return tuple(map(str, index.read(0, index.shape[0])[:, 0]))
+
+    def matrix(self, node: Node, description: str, selection: Selection) -> OpenedInput:
+        if hasattr(node, "shape"):
+            check_table_shape(node.shape, description)
+            values = self._streamed(node)
+            return OpenedInput(values, description, nodata=as_stored(selection.nodata, values.dtype))
+        if _encoding(node) not in _SPARSE_ENCODINGS:
+            raise InputError(f"{description} is not a matrix, but a {_encoding(node) or 'group'}")
+        from daskkm.inputs.sparse.source import SparseSource, check_loadable, opened_sparse, sparse_source
+
+        if _encoding(node) == "csr_matrix":
+            data, indices, indptr = (self._streamed(node[name]) for name in ("data", "indices", "indptr"))
+            n_rows, n_features = map(int, node.attrs["shape"])
+            rows = SparseSource(data, indices, indptr, (n_rows, n_features), description)
+        else:
+            n_bytes = node["data"].nbytes + node["indices"].nbytes
+            check_loadable(n_bytes, description, "csc", "adata.X = adata.X.tocsr(), and write it again")
+            rows = sparse_source(self._loaded(node), description)
+        return opened_sparse(rows, description, selection)
+
+
+def _encoding(node: Node) -> str:
+    found = node.attrs.get("encoding-type", "")
+    return found.decode() if isinstance(found, bytes) else str(found)
+
+
+def _is_anndata(group: Node) -> bool:
+    if _encoding(group) or not hasattr(group, "visit"):  # a second look would cost Zarr a request
+        return _encoding(group) == "anndata"
+    return all(name in group and "_index" in group[name].attrs for name in ("obs", "var"))  # anndata 0.7
+
+
+def open_stored_anndata(
+    group: Node, selection: Selection, subject: str, grid: Callable[[Node], Grid]
+) -> OpenedInput | None:
+    """AnnData, or a sparse matrix in its layout, from a group of HDF5 or Zarr. None for anything else."""
+    store, wanted = _Store(subject, grid), (selection.array or "").strip("/")
+    if selection.per_row or selection.variables or selection.feature_dim:
+        return None
+    if _encoding(group) in _SPARSE_ENCODINGS and not wanted:
+        selection.allow(subject)
+        return store.matrix(group, subject, selection)
+    if _encoding(group) == "MuData":
+        parts = wanted.split("/", 2)
+        if len(parts) < 2 or parts[0] != "mod" or parts[1] not in group["mod"]:
+            modalities = listed(f"mod/{name}" for name in group["mod"])
+            if not wanted:
+                raise InputError(f"{subject} is MuData; choose with 'array' among {modalities}")
+            return None
+        group, subject, wanted = group["mod"][parts[1]], f"{subject}/mod/{parts[1]}", "".join(parts[2:])
+    if not _is_anndata(group):
+        return None
+
+    def choices() -> list[str]:
+        inner = [f"{folder}/{name}" for folder in _FOLDERS if folder in group for name in group[folder]]
+        return [path for path in ("X", "raw/X") if path in group] + inner
+
+    path = _choose(wanted or None, group, choices, subject)
+    node, description = group[path], f"{subject} ({path!r})"
+    if not (_has_genes(path) or path.startswith(("obsm/", "obsp/"))):  # its rows are not the cells
+        return None if hasattr(node, "shape") else store.matrix(node, description, selection)
+    genes = store.names(group["raw/var" if path == "raw/X" else "var"]) if _has_genes(path) else None
+    opened = _with_genes(store.matrix(node, description, selection), genes, selection)
+    obs = group["obs"]
+    columns = [*obs.attrs.get("column-order", ()), obs.attrs["_index"]]
+    return _with_cells(opened, store.index(obs), columns, lambda name: store.column(obs[name]), selection)

@@ -1,0 +1,1 @@
+"""GeoTIFF and COG, through rasterio: pixels are the rows, and bands the features."""

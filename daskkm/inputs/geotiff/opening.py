@@ -1,0 +1,195 @@
+"""One multi-band GeoTIFF, or several files on one grid, as a cube with its place on the map."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.shards import FileSet
+from daskkm.inputs.geotiff.raster import RasterGrid, open_raster
+from daskkm.inputs.grid import GridSource, Layer
+from daskkm.inputs.nodata import Decoding, share_nodata
+from daskkm.inputs.opened import Cube, OpenedInput, Selection, check_known, require, row_dtype
+
+if TYPE_CHECKING:
+    from affine import Affine
+    from rasterio.crs import CRS
+    from rasterio.io import DatasetReader
+
+_PROBES, _PROBE_PIXELS = 9, 64  # windows along the diagonal that tell an alpha band from a measured one
+_SAME_PLACE = 1e-3  # of a pixel
+
+
+@dataclass(frozen=True)
+class _Placement:
+    shape: tuple[int, int]
+    transform: Affine
+    crs: CRS | None
+
+    def difference(self, other: _Placement) -> str | None:
+        if self.shape != other.shape:
+            return f"{other.shape[1]} × {other.shape[0]} pixels, not {self.shape[1]} × {self.shape[0]}"
+        if self.crs != other.crs:
+            return "another CRS"
+        height, width = self.shape
+        corners = [(0, 0), (width, 0), (0, height)]
+        found = [~self.transform * (other.transform * corner) for corner in corners]
+        return (
+            None if np.allclose(found, corners, rtol=0, atol=_SAME_PLACE) else "another origin or pixel size"
+        )
+
+
+@dataclass(frozen=True)
+class _Band:
+    file: int
+    number: int  # from 1, as in GDAL
+    description: str | None
+    decoding: Decoding
+    is_alpha: bool
+    masked: bool
+    placement: _Placement
+
+
+def _is_measured(raster: DatasetReader, number: int) -> bool:
+    """GDAL marks the fourth of four 8-bit bands as alpha by default, also where it is near infrared."""
+    samples = []
+    for probe in range(_PROBES):
+        corner = [length * probe // _PROBES for length in raster.shape]
+        window = tuple((at, min(at + _PROBE_PIXELS, n)) for at, n in zip(corner, raster.shape, strict=True))
+        samples.append(raster.read(number, window=window).ravel())
+    values = np.concatenate(samples)
+    opaque = np.isin(values, (255, 65535)).sum()
+    return bool(np.count_nonzero(values) > 2 * opaque)
+
+
+def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection) -> list[_Band]:
+    from rasterio.enums import ColorInterp, MaskFlags
+
+    if raster.dtypes[0].startswith("complex"):
+        raise InputError(f"Complex data not supported: {name} holds {raster.dtypes[0]}")
+    dtype, decode = row_dtype(np.dtype(raster.dtypes[0]), name), selection.decode is not False
+    marked = [
+        n for n, kind in zip(raster.indexes, raster.colorinterp, strict=True) if kind == ColorInterp.alpha
+    ]
+    alphas = [number for number in marked if not _is_measured(raster, number)]
+    if alphas != marked and not (selection.variables or selection.columns):
+        warnings.warn(
+            f"band {marked[-1]} of {name} is marked as alpha, but its values are not a mask's, so it is taken "
+            "as a feature; choose the bands with 'variables' to be sure",
+            stacklevel=2,
+        )
+    bands = []
+    for at, number in enumerate(raster.indexes):
+        declared = {
+            "nodata": raster.nodatavals[at],
+            "scale_factor": raster.scales[at],
+            "add_offset": raster.offsets[at],
+        }
+        decoding = Decoding.declared(declared if decode else {}, dtype, selection.nodata)
+        flags = raster.mask_flag_enums[at]
+        masked = decode and MaskFlags.per_dataset in flags and (MaskFlags.alpha not in flags or bool(alphas))
+        placement = _Placement(raster.shape, raster.transform, raster.crs)
+        bands.append(
+            _Band(file, number, raster.descriptions[at], decoding, number in alphas, masked, placement)
+        )
+    return bands
+
+
+def _names(files: FileSet, bands: Sequence[_Band]) -> list[str] | None:
+    """The bands' descriptions or, failing distinct ones, what tells their files apart."""
+    descriptions = [band.description or ("alpha" if band.is_alpha else "") for band in bands]
+    if all(descriptions) and len(set(descriptions)) == len(bands):
+        return descriptions
+    if len(files) == 1:
+        return None
+    stems = [os.path.splitext(key)[0] for key in files.keys]
+    # A scene's id or date goes, so that a model can label the next scene.
+    scene = re.match(r".*\d[^_./-]*[_./-]|", os.path.commonprefix(stems))
+    stems = [stem[scene.end() if scene else 0 :] for stem in stems]
+    several = {band.file for band in bands if band.number > 1}
+    return [stems[band.file] + f":{band.number}" * (band.file in several) for band in bands]
+
+
+def _choose(bands: Sequence[_Band], names: list[str] | None, selection: Selection, subject: str) -> list[int]:
+    """Positions among all bands. A band goes by its name, or by its number from 1."""
+    wanted, numbers = selection.variables or selection.columns, [str(at + 1) for at in range(len(bands))]
+    if wanted is None and names and selection.fitted_names and set(selection.fitted_names) <= set(names):
+        wanted = None if selection.column_slice else selection.fitted_names
+    if wanted is None:
+        return [at for at, band in enumerate(bands) if not band.is_alpha]
+    known = (
+        numbers if names is None or (set(wanted) <= set(numbers) and not set(wanted) <= set(names)) else names
+    )
+    check_known(wanted, known, "band", subject)
+    return [known.index(name) for name in wanted]
+
+
+def _cube(placement: _Placement) -> Cube:
+    """With the coordinates that rioxarray would give."""
+    xarray = require("xarray", "geotiff", "reading GeoTIFF")
+    (height, width), transform = placement.shape, placement.transform
+    if placement.crs is None and transform.is_identity:
+        return Cube(("y", "x"), placement.shape)
+    mapping = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
+    if placement.crs is not None:
+        mapping["crs_wkt"] = mapping["spatial_ref"] = placement.crs.to_wkt()
+    coords: dict[str, object] = {"spatial_ref": ((), 0, mapping)}
+    if transform.b == transform.d == 0:
+        coords["y"] = transform.f + transform.e * (np.arange(height) + 0.5)
+        coords["x"] = transform.c + transform.a * (np.arange(width) + 0.5)
+    return Cube(("y", "x"), placement.shape, xarray.Coordinates(coords), "spatial_ref")
+
+
+def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
+    subject = str(files)
+    selection.allow(subject, "variables", "columns", "feature_dim")
+    check_known([selection.feature_dim or "band"], ["band"], "dimension of features", subject)
+    bands: list[_Band] = []
+    for number, size in enumerate(files.sizes.tolist()):
+        with open_raster(files[number], size) as raster:
+            bands += _bands_of(raster, number, str(files[number]), selection)
+    names = _names(files, bands)
+    positions = _choose(bands, names, selection, subject)[selection.column_slice or slice(None)]
+    if not positions:
+        raise InputError(f"no band of {subject} is chosen")
+    chosen = [bands[at] for at in positions]
+    for band in chosen:
+        if difference := chosen[0].placement.difference(band.placement):
+            raise InputError(
+                f"{files[band.file]} is not on the grid of {files[chosen[0].file]}: it has {difference}. "
+                "Files are taken as bands: choose some with 'variables', or resample or join them with gdalwarp"
+            )
+
+    decodings, nodata = share_nodata([band.decoding for band in chosen])
+    layers = []
+    for number, run in groupby(range(len(chosen)), lambda at: chosen[at].file):
+        places = list(run)
+        with open_raster(files[number], int(files.sizes[number])) as raster:
+            grid = RasterGrid(
+                files,
+                number,
+                raster,
+                [chosen[at].number for at in places],
+                [decodings[at] for at in places],
+                masked=chosen[places[0]].masked,
+                share=len(places) / len(chosen),
+            )
+        layers.append(Layer(grid, (-1, 0, 1), Decoding()))
+    return OpenedInput(
+        GridSource(layers),
+        subject,
+        feature_names=None if names is None else tuple(names[at] for at in positions),
+        feature_coords=None if names else {"band": [str(at + 1) for at in positions]},
+        nodata=nodata,
+        cube=_cube(chosen[0].placement),
+        locations=files.locations,
+        is_sliced=True,
+    )

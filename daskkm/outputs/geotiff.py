@@ -1,0 +1,179 @@
+"""Labels as one tiled GeoTIFF. Workers store their blocks, and the client joins them a row of tiles at a time."""
+
+from __future__ import annotations
+
+import colorsys
+import os
+import tempfile
+import warnings
+import zlib
+from collections.abc import Iterator
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.damage import blaming
+from daskkm.files.locations import Location
+from daskkm.inputs.opened import Cube, listed, require
+from daskkm.outputs.labels import LabelWriter
+from daskkm.protocols import OMITTED
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from affine import Affine
+
+    from daskkm.inputs.dataset import Dataset
+
+_TILE = 256
+_GDAL_CACHE_BYTES = 2**25
+_EVEN = 0.01  # of a pixel: how far a coordinate may lie from a regular grid
+_Y_NAMES = ("y", "lat", "latitude")
+
+
+def _axis(cube: Cube, dim: str, origin: float, step: float) -> tuple[float, float]:
+    """The edge and pixel size along one dimension. A declared transform is stale once a cube is sliced."""
+    if dim not in cube.coords:
+        return origin, step
+    centers = np.asarray(cube.coords[dim])
+    if centers.dtype.kind not in "iuf":
+        raise InputError(f"labels.tif needs numbers along {dim!r}, not {centers.dtype}; write Zarr labels")
+    rounding = np.spacing(np.abs(centers).max()) if centers.dtype.kind == "f" else 0
+    first, n_steps = float(centers[0]), len(centers) - 1
+    measured = (float(centers[-1]) - first) / n_steps if n_steps else step
+    for edge, size in ((origin, step), (first - measured / 2, measured)):
+        regular = edge + size * (np.arange(len(centers)) + 0.5)
+        if size and np.abs(centers - regular).max() <= _EVEN * abs(size) + 2 * rounding:
+            return edge, size
+    raise InputError(f"labels.tif needs evenly spaced pixels, and {dim!r} is not; write Zarr labels")
+
+
+def _georeference(cube: Cube) -> tuple[str | None, Affine]:
+    from affine import Affine
+
+    attrs = cube.coords[cube.grid_mapping or "spatial_ref"].attrs if _has_mapping(cube) else {}
+    crs = attrs.get("crs_wkt") or attrs.get("spatial_ref")
+    declared = Affine.from_gdal(*map(float, str(attrs.get("GeoTransform", "0 1 0 0 0 1")).split()))
+    if declared.b or declared.d:
+        return crs, declared
+    top, height = _axis(cube, cube.dims[-2], declared.f, declared.e)
+    left, width = _axis(cube, cube.dims[-1], declared.c, declared.a)
+    return crs, Affine(width, 0, left, 0, height, top)
+
+
+def _has_mapping(cube: Cube) -> bool:
+    return (cube.grid_mapping or "spatial_ref") in cube.coords
+
+
+def _colours(n_clusters: int) -> dict[int, tuple[int, ...]]:
+    """Hues a golden angle apart, so that any run of labels is easy to tell apart."""
+    shades = (
+        colorsys.hsv_to_rgb(at * 0.381966 % 1, 0.75 - 0.2 * (at % 2), 0.95 - 0.2 * (at % 3))
+        for at in range(n_clusters)
+    )
+    return {label: (*(round(255 * part) for part in shade), 255) for label, shade in enumerate(shades)}
+
+
+class GeoTiffLabelWriter(LabelWriter):
+    """The last two dimensions of the cube are the map. Any before them, such as time, become bands."""
+
+    name = "labels.tif"
+
+    @classmethod
+    def check(cls, dataset: Dataset, top: int) -> None:
+        require("rasterio", "geotiff", "writing GeoTIFF")
+        cube = dataset.cube
+        if cube is None or len(cube.dims) < 2:
+            raise InputError(f"labels.tif needs a raster, and {dataset.description} is a table")
+        if cube.dims[-1].lower() in _Y_NAMES or "time" in cube.dims[-2:]:
+            raise InputError(f"labels.tif needs y and x as the last dimensions, not {listed(cube.dims)}")
+        if top or dataset.kept:
+            raise InputError("labels.tif holds the labels alone; for 'top' or 'keep', write Zarr or Parquet")
+        _georeference(cube)
+
+    def __init__(
+        self, folder: Location, dataset: Dataset, edges: np.ndarray, top: int, n_clusters: int
+    ) -> None:
+        super().__init__(folder, dataset, edges, top, n_clusters)
+        assert dataset.cube is not None
+        self._shape, self._n_clusters = dataset.cube.shape, n_clusters
+        self._crs, self._transform = _georeference(dataset.cube)
+        if self._crs is None:
+            warnings.warn(f"{dataset.description} names no CRS as WKT, so labels.tif has none", stacklevel=2)
+        # A label of -1 wraps around to the largest value of an unsigned type.
+        self._dtype = np.dtype("u1" if n_clusters < 2**8 else "u2" if n_clusters < 2**16 else "i4")
+
+    def _keys(self, index: int) -> list[str]:
+        return [f"block-{index}"]
+
+    def _encode(
+        self, index: int, arrays: dict[str, np.ndarray], columns: pa.Table
+    ) -> Iterator[tuple[str, bytes]]:
+        yield self._keys(index)[0], zlib.compress(arrays["labels"].astype(self._dtype).tobytes(), 1)
+
+    def finish(self) -> None:
+        """Replace the folder of blocks by the file."""
+        super().finish()
+        location = self.location
+        with tempfile.TemporaryDirectory(dir=location.parent.path if location.is_local else None) as scratch:
+            path = os.path.join(scratch, self.name)
+            self._join(path)
+            location.remove()
+            if location.is_local:
+                os.replace(path, location.path)
+            else:
+                with location.filesystem() as (fs, target):
+                    fs.put_file(path, target)
+
+    def _blocks(self) -> Iterator[np.ndarray]:
+        for index in range(len(self._edges) - 1):
+            block = self.location / self._keys(index)[0]
+            with blaming(block):
+                yield np.frombuffer(zlib.decompress(block.read_bytes()), self._dtype)
+
+    def _join(self, path: str) -> None:
+        import rasterio
+
+        (*others, height, width), dtype = self._shape, self._dtype
+        profile = {
+            "count": prod(others),
+            "height": height,
+            "width": width,
+            "dtype": dtype.name,
+            "nodata": int(np.array(OMITTED).astype(dtype)),
+            "crs": self._crs,
+            "transform": self._transform,
+        }
+        layout = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
+        blocks, rest = self._blocks(), np.empty(0, dtype)
+        with (
+            rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES),
+            rasterio.open(
+                path,
+                "w",
+                "GTiff",
+                compress="deflate",
+                bigtiff="if_safer",
+                **profile,
+                **layout,
+                **self._photometric(),
+            ) as raster,
+        ):
+            if raster.count == 1 and dtype.kind == "u":
+                raster.write_colormap(1, _colours(self._n_clusters))
+            for band in raster.indexes:
+                for top in range(0, height, _TILE):
+                    bottom = min(top + _TILE, height)
+                    size, pieces = (bottom - top) * width, [rest]
+                    while sum(map(len, pieces)) < size:
+                        pieces.append(next(blocks))
+                    strip, rest = np.split(np.concatenate(pieces), [size])
+                    raster.write(strip.reshape(-1, width), band, window=((top, bottom), (0, width)))
+        # GDAL may only log a write that fails as the file closes, as on a full disk.
+        with rasterio.open(path) as raster:
+            raster.read(raster.count, window=((height - 1, height), (0, width)))
+
+    def _photometric(self) -> dict[str, str]:
+        """Three or four bands of bytes would otherwise be marked as colours and alpha."""
+        return {"photometric": "minisblack"} if prod(self._shape[:-2]) > 1 else {}
