@@ -1,4 +1,4 @@
-"""Labels as one tiled GeoTIFF. Workers store their blocks, and the client joins them a row of tiles at a time."""
+"""Labels as one tiled GeoTIFF. Workers store their blocks, and the client joins them strip by strip."""
 
 from __future__ import annotations
 

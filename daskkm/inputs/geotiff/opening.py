@@ -82,8 +82,8 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
     alphas = [number for number in marked if not _is_measured(raster, number)]
     if alphas != marked and not (selection.variables or selection.columns):
         warnings.warn(
-            f"band {marked[-1]} of {name} is marked as alpha, but its values are not a mask's, so it is taken "
-            "as a feature; choose the bands with 'variables' to be sure",
+            f"band {marked[-1]} of {name} is marked as alpha, but its values are not a mask's, so it is "
+            "taken as a feature; choose the bands with 'variables' to be sure",
             stacklevel=2,
         )
     bands = []
@@ -112,7 +112,7 @@ def _names(files: FileSet, bands: Sequence[_Band]) -> list[str] | None:
         return None
     stems = [os.path.splitext(key)[0] for key in files.keys]
     # A scene's id or date goes, so that a model can label the next scene.
-    scene = re.match(r".*\d[^_./-]*[_./-]|", os.path.commonprefix(stems))
+    scene = re.match(r".*\d[^_./-]*[_./-]|", os.path.commonprefix(stems))  # noqa: RUF071
     stems = [stem[scene.end() if scene else 0 :] for stem in stems]
     several = {band.file for band in bands if band.number > 1}
     return [stems[band.file] + f":{band.number}" * (band.file in several) for band in bands]
@@ -165,7 +165,7 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
         if difference := chosen[0].placement.difference(band.placement):
             raise InputError(
                 f"{files[band.file]} is not on the grid of {files[chosen[0].file]}: it has {difference}. "
-                "Files are taken as bands: choose some with 'variables', or resample or join them with gdalwarp"
+                "Files are taken as bands: choose with 'variables', or resample or join them with gdalwarp"
             )
 
     decodings, nodata = share_nodata([band.decoding for band in chosen])
