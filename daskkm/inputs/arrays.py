@@ -1,10 +1,8 @@
-"""Inputs that the caller already holds: NumPy and its likes, pandas, CuPy and Dask."""
+"""Inputs that the caller already holds: NumPy and its likes, CuPy and Dask arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,8 @@ from daskkm.inputs.opened import (
     Absent,
     OpenedInput,
     Selection,
-    check_known,
+    Values,
+    cast_exactly,
     check_table_shape,
     is_dask,
     is_instance,
@@ -30,7 +29,7 @@ from daskkm.inputs.opened import (
 )
 from daskkm.protocols import Array, Source, center_dtype
 
-_SAMPLED_VALUES = 4096
+SAMPLED_VALUES = 4096
 _SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
 
 
@@ -79,82 +78,31 @@ class ArraySource:
         """An array holds nothing open."""
 
 
-class FrameSource:
-    """A ``Source`` over chosen columns of a pandas frame, which may differ in type."""
-
-    in_memory = True
-
-    def __init__(self, frame: Any, positions: Sequence[int]) -> None:
-        self._columns = [frame.iloc[:, position].array for position in positions]
-        self.shape = (len(frame), len(positions))
-        self.dtype = np.result_type(*(_column_dtype(frame.iloc[:, position]) for position in positions))
-
-    def block_edges(self, target_rows: int) -> np.ndarray:
-        return even_edges(self.shape[0], target_rows)
-
-    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
-        if out is None:
-            out = np.empty((stop - start, self.shape[1]), self.dtype)
-        missing = {"na_value": np.nan} if self.dtype.kind == "f" else {}
-        for position, column in enumerate(self._columns):
-            out[:, position] = column[start:stop].to_numpy(dtype=self.dtype, **missing)
-        return out
-
-    def read_overhead_bytes(self, rows: int) -> int:
-        return rows * 2 * self.dtype.itemsize
-
-    def fingerprint(self) -> str:
-        step = max(1, prod(self.shape) // _SAMPLED_VALUES)
-        return digest(self.shape, self.dtype.str, [list(column[::step]) for column in self._columns])
-
-    def close(self) -> None:
-        """A frame holds nothing open."""
-
-
-class VectorSource:
-    """A ``Source`` over a column whose cells are vectors, as pandas holds embeddings."""
-
-    in_memory = True
-
-    def __init__(self, cells: np.ndarray, subject: str) -> None:
-        self._cells = cells
-        self.shape = (len(cells), len(cells[0]))
-        dtypes = set()
-        for row, vector in enumerate(map(np.asarray, cells)):
-            if vector.shape != self.shape[1:]:
-                raise InputError(
-                    f"row {row} of {subject} is not a vector of {self.shape[1]} values, as row 0 is"
-                )
-            dtypes.add(vector.dtype)
-        check_table_shape(self.shape, subject)
-        self.dtype = np.result_type(*(row_dtype(dtype, subject) for dtype in dtypes))
-
-    def block_edges(self, target_rows: int) -> np.ndarray:
-        return even_edges(self.shape[0], target_rows)
-
-    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
-        if out is None:
-            out = np.empty((stop - start, self.shape[1]), self.dtype)
-        for row, vector in enumerate(self._cells[start:stop]):
-            out[row] = vector
-        return out
-
-    def read_overhead_bytes(self, rows: int) -> int:
-        return 0
-
-    def fingerprint(self) -> str:
-        rows = range(0, self.shape[0], max(1, prod(self.shape) // _SAMPLED_VALUES))
-        return digest(self.shape, [self.read(row, row + 1).tobytes() for row in rows])
-
-    def close(self) -> None:
-        """A column holds nothing open."""
-
-
-def _holds_vectors(cells: Any) -> bool:
-    if not isinstance(cells, np.ndarray) or cells.dtype != object or cells.ndim != 1 or not len(cells):
+def holds_vectors(cells: Any) -> bool:
+    """Whether this is an object array whose first cell that is neither missing nor empty is a vector."""
+    if not isinstance(cells, np.ndarray) or cells.dtype != object or cells.ndim != 1:
         return False
-    is_vector = isinstance(cells[0], np.ndarray | list | tuple)
-    return is_vector and all(np.isscalar(value) and is_numeric(np.asarray(value).dtype) for value in cells[0])
+    first = first_cell(cells)
+    if (
+        not len(first)
+        or not isinstance(first[0], np.ndarray | list | tuple)
+        or getattr(first[0], "ndim", 1) != 1
+    ):
+        return False
+    return all(
+        value is None or (np.isscalar(value) and is_numeric(np.asarray(value).dtype)) for value in first[0]
+    )
+
+
+def first_cell(cells: np.ndarray) -> np.ndarray:
+    """The first cell of an object array that is neither missing nor empty, as an array of one or none."""
+    import pandas as pd
+
+    for row, cell in enumerate(cells):
+        is_sequence = isinstance(cell, list | tuple) or np.ndim(cell)
+        if len(cell) if is_sequence else not pd.isna(cell):
+            return cells[row : row + 1]
+    return cells[:0]
 
 
 class SlicedSource:
@@ -164,6 +112,7 @@ class SlicedSource:
         self.whole, self._features = source, features
         self.shape = (source.shape[0], len(range(source.shape[1])[features]))
         self.dtype, self.in_memory = source.dtype, source.in_memory
+        self.is_remote = getattr(source, "is_remote", False)
         self.block_edges, self.close = source.block_edges, source.close
         self._step = max(1, _SLICED_VALUES // source.shape[1])
 
@@ -227,7 +176,7 @@ class MemoryGrid:
 
 def _sample_digest(array: Array) -> str:
     """A digest of evenly spaced rows: hashing them all would cost more than a pass."""
-    sample, budget = array, _SAMPLED_VALUES
+    sample, budget = array, SAMPLED_VALUES
     for axis in reversed(range(array.ndim)):
         kept = max(1, min(array.shape[axis], budget if axis == 0 else int(budget**0.5)))
         sample = sample[(slice(None),) * axis + (slice(None, None, max(1, array.shape[axis] // kept)),)]
@@ -238,78 +187,17 @@ def _sample_digest(array: Array) -> str:
     return digest(array.shape, array.dtype.str, content)
 
 
-def _column_dtype(column: Any) -> np.dtype:
-    dtype = getattr(column.dtype, "numpy_dtype", column.dtype)  # nullable types name their plain twin
-    if isinstance(dtype, np.dtype) and is_numeric(dtype):
-        dtype = row_dtype(dtype, "the column")
-        return center_dtype(dtype) if dtype.kind != "f" and column.hasnans else dtype
-    if column.dtype == object and all(isinstance(value, int | float | np.number) for value in column):
-        return np.dtype(np.float64)
-    raise InputError(
-        f"column {column.name!r} holds {column.dtype}, not numbers; choose others with 'columns'"
-    )
-
-
-def open_frame(frame: Any, selection: Selection) -> OpenedInput:
-    subject = "the data frame"
-    selection.allow(subject, "columns")
-    names = [str(name) for name in frame.columns]
-    if selection.columns is None:
-        positions = [
-            at
-            for at, name in enumerate(names)
-            if name not in (selection.weights, selection.ids, *selection.keep)
-        ]
-    else:
-        check_known(selection.columns, names, "column", subject)
-        positions = [names.index(name) for name in selection.columns]
-    check_table_shape((len(frame), len(positions)), subject)
-    chosen = tuple(frame.columns[position] for position in positions)
-    columns = [frame.iloc[:, at] for at in positions]
-    vectors = [
-        column
-        for column in columns
-        if column.dtype.kind == "O" and _holds_vectors(column.iloc[:1].to_numpy())
-    ]
-    values: VectorSource | FrameSource
-    if len(vectors) == 1 and (selection.columns is None or len(columns) == 1):
-        values, chosen = VectorSource(vectors[0].to_numpy(), f"column {vectors[0].name!r}"), (None,)
-    else:
-        values = FrameSource(frame, positions)
-    weights, ids = (
-        per_row_array(frame.iloc[:, names.index(name)], role) if name in names else None
-        for role, name in (("weights", selection.weights), ("ids", selection.ids))
-    )
-    check_known(selection.keep, names, "column", subject)
-    from daskkm.inputs.row_columns import ArrayColumn
-
-    kept = (per_row_array(frame.iloc[:, names.index(name)], "ids") for name in selection.keep)
-    return OpenedInput(
-        values,
-        "data frame",
-        kept=tuple(map(ArrayColumn, selection.keep, kept)),
-        weights=weights,
-        ids=ids,
-        feature_names=chosen if all(isinstance(name, str) for name in chosen) else None,
-        nodata=as_stored(selection.nodata, values.dtype),
-        names=tuple(names),
-    )
-
-
 def open_array(data: Any, selection: Selection) -> OpenedInput:
     selection.allow("an array")
     array = _as_array(data, "the input")
-    if _holds_vectors(array):
-        vectors = VectorSource(array, "the input")
-        return OpenedInput(vectors, "column of vectors", nodata=as_stored(selection.nodata, vectors.dtype))
     check_table_shape(array.shape, "the input")
     dtype = row_dtype(array.dtype, "the input")
     nodata = as_stored(selection.nodata, dtype)
     if is_dask(array):
-        return OpenedInput(
-            array if array.dtype == dtype else array.astype(dtype), "Dask array", nodata=nodata
-        )
-    names = getattr(data, "column_names", None) or getattr(data, "columns", None)  # Arrow and Polars
+        if array.dtype != dtype:
+            array = array.map_blocks(cast_exactly, dtype, "a Dask chunk", meta=array[:0].astype(dtype))
+        return OpenedInput(array, "Dask array", nodata=nodata)
+    names = getattr(data, "columns", None)  # frames of other libraries
     return OpenedInput(
         ArraySource(array),
         "CuPy array" if is_on_device(array) else "NumPy array",
@@ -318,7 +206,7 @@ def open_array(data: Any, selection: Selection) -> OpenedInput:
     )
 
 
-def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Any:
+def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Values:
     """Weights or ids as a one-column ``Source`` or a 1-D Dask array."""
     text = role == "ids"
     array = _as_array(data, f"the array of {role}", text)
@@ -332,7 +220,11 @@ def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Any:
 
 def _as_array(data: Any, subject: str, text: bool = False) -> Array:
     if is_instance(data, "dask.dataframe", "DataFrame", "Series"):
-        data = data.to_dask_array()
+        data = data.to_dask_array()  # of cuDF partitions, say
+    if is_instance(data, "polars", "LazyFrame") or is_instance(data, "pyarrow.dataset", "Dataset"):
+        raise InputError(
+            f"{subject} is a {type(data).__name__}: load it, or pass the path of its Parquet files"
+        )
     kind = type(data._meta if is_dask(data) else data)
     if "sparse" in kind.__module__.split("."):
         raise InputError(f"sparse input is not supported: make {subject} dense, a block at a time if large")
@@ -350,10 +242,8 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         )
     try:
         array = np.asarray(data)
-        is_boxed = array.dtype == object and not text and not _holds_vectors(array)
-        return array.astype(np.float64) if is_boxed else array
+        if text and isinstance(data, list | tuple) and array.dtype.kind == "f":
+            return np.array(data, object)  # NumPy rounds whole numbers that no one integer type holds
+        return array.astype(np.float64) if array.dtype == object and not text else array
     except (TypeError, ValueError) as error:
-        hint = "; pass only the columns to cluster" if hasattr(data, "schema") else ""  # Arrow and Polars
-        raise InputError(
-            f"{subject} is not an array of numbers: {one_line(error).rstrip('.')}{hint}"
-        ) from None
+        raise InputError(f"{subject} is not an array of numbers: {one_line(error)}") from None

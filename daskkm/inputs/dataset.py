@@ -14,7 +14,7 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.files.shards import ShardSource
-from daskkm.inputs.arrays import SlicedSource, open_array, open_frame, per_row_array, slice_features
+from daskkm.inputs.arrays import SlicedSource, holds_vectors, open_array, per_row_array, slice_features
 from daskkm.inputs.cube.xarray_objects import flatten_like, open_xarray, shape_like
 from daskkm.inputs.grid import GridSource, total_absent
 from daskkm.inputs.hdf5 import open_h5py
@@ -54,8 +54,7 @@ class Dataset(OpenedInput):
         """The ids and the kept columns. For a Dask input of unknown length, this counts its rows."""
         from daskkm.inputs.row_columns import ArrayColumn, RowColumns
 
-        is_reader = self.ids is None or hasattr(self.ids, "read_table")
-        return RowColumns(self.ids if is_reader else ArrayColumn("id", self.ids), self.kept)
+        return RowColumns(None if self.ids is None else ArrayColumn("id", self.ids, self.id_type), self.kept)
 
     def with_weights(self, weights: Any) -> Dataset:
         """The same rows with other weights: an array, a path or one number. None changes nothing."""
@@ -109,11 +108,18 @@ class Dataset(OpenedInput):
             shape = getattr(column, "row_shape", column.shape)
             if shape[1:] not in ((), (1,)) and shape != cube_shape:
                 raise InputError(f"the {role} have shape {shape}, but the rows {cube_shape or (n_rows,)}")
+        elif _is_series(data):
+            from daskkm.inputs.frames import open_series
+
+            stored = open_series(data, Selection(per_row=role))
+            column = stored.values
         else:
             column = per_row_array(data, role, cube_shape)
         if column.shape[0] != n_rows and not np.isnan(column.shape[0] + n_rows):
             raise InputError(f"there are {column.shape[0]} {role} for {n_rows} rows")
-        return replace(self, locations=locations, **{role: column})
+        if role == "weights":
+            return replace(self, locations=locations, weights=column)
+        return replace(self, locations=locations, ids=column, id_type=stored and stored.id_type)
 
 
 def _unsliced(values: Any) -> Any:
@@ -151,7 +157,8 @@ def open_data(
     variables : list of str, optional
         Arrays over the same dimensions, each of which is a feature.
     weights, ids : name, path or array, optional
-        One value for each row. A column or array called ``id`` or ``ids`` is the default for ``ids``.
+        One value for each row. In stored data, a column or array called ``id`` or ``ids`` is the
+        default for ``ids``.
     keep : str or list of str, optional
         Columns or arrays of the input, of any type, to carry into per-row output.
     nodata : float, optional
@@ -234,6 +241,24 @@ def _open_stored(
 def _open_held(data: Any, selection: Selection) -> OpenedInput:
     if is_instance(data, "xarray", "DataArray", "Dataset"):
         return open_xarray(data, selection)
-    if is_instance(data, "pandas", "DataFrame"):
-        return open_frame(data, selection)
+    if _is_frame(data) or _is_series(data) or holds_vectors(data):
+        from daskkm.inputs.frames import open_frame, open_series  # pandas and Arrow are slow to load
+
+        return (open_frame if _is_frame(data) else open_series)(data, selection)
     return open_array(data, selection)
+
+
+def _is_frame(data: object) -> bool:
+    return _is_host_table(data, "DataFrame") or is_instance(data, "pyarrow", "Table", "RecordBatch")
+
+
+def _is_series(data: object) -> bool:
+    return _is_host_table(data, "Series") or is_instance(data, "pyarrow", "Array", "ChunkedArray")
+
+
+def _is_host_table(data: object, kind: str) -> bool:
+    if is_instance(data, "dask.dataframe", kind):
+        from dask.dataframe.utils import make_meta
+
+        data = make_meta(data)  # its partitions may be cuDF's
+    return is_instance(data, "pandas", kind) or is_instance(data, "polars", kind)

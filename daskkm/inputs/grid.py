@@ -73,6 +73,7 @@ class GridSource:
             *(layer.decoding.dtype(row_dtype(layer.grid.dtype, layer.grid.name, text)) for layer in layers)
         )
         self.in_memory = all(layer.grid.in_memory for layer in layers)
+        self.is_remote = any(getattr(layer.grid, "is_remote", False) for layer in layers)
 
     def block_edges(self, target_rows: int) -> np.ndarray:
         return edges_of(self.row_shape, block_shape(self.row_shape, self._row_chunks, target_rows))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from daskkm.files.locations import Location
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+Values: TypeAlias = Any
+"""A ``Source``, or a Dask array: 2-D for features, and 1-D for weights or ids."""
 
 ID_NAMES = ("id", "ids")
 _MOST_NAMES_LISTED = 30
@@ -74,10 +77,11 @@ class Cube:
 class OpenedInput:
     """Rows to cluster, with what belongs to them."""
 
-    values: Any  # a Source, or a 2-D Dask array
+    values: Values
     description: str
-    weights: Any = None  # a one-column Source, or a 1-D Dask array
-    ids: Any = None
+    weights: Values | None = None
+    ids: Values | None = None
+    id_type: pa.DataType | None = None  # if their NumPy type does not say it all
     feature_names: tuple[str, ...] | None = None
     # Labels that may differ from the fit's but must not change places, by kind: one for each feature.
     feature_coords: dict[str, list[str]] | None = None
@@ -125,12 +129,14 @@ def listed(names: Iterable[object]) -> str:
     return (", ".join(quoted[:_MOST_NAMES_LISTED]) or "none") + (f" and {more} more" if more > 0 else "")
 
 
-def check_known(wanted: Sequence[str], known: Sequence[str], kind: str, subject: str) -> None:
-    for position, name in enumerate(wanted):
+def check_known(wanted: Sequence[str], known: Collection[str], kind: str, subject: str) -> None:
+    seen = set()
+    for name in wanted:
         if name not in known:
             raise InputError(f"{subject} has no {kind} {name!r}; it has {listed(known)}")
-        if name in wanted[:position]:
+        if name in seen:
             raise InputError(f"the {kind} {name!r} is chosen twice")
+        seen.add(name)
 
 
 def _is_ml_type(dtype: np.dtype) -> bool:

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from daskkm.files.digests import digest
-from daskkm.inputs.opened import ColumnReader, is_dask, is_on_device
-
-if TYPE_CHECKING:
-    import dask.array as da
-
-    from daskkm.protocols import Source
+from daskkm.inputs.columns import kept_type
+from daskkm.inputs.opened import ColumnReader, Values, cast_exactly, is_dask, is_on_device, row_dtype
 
 _OUR_NAMES = ("id", "label", "distance")
 
@@ -75,31 +71,49 @@ class RowColumns:
         return self._kept if self._ids is None else (self._ids, *self._kept)
 
 
+class FrameColumns:
+    """A ``ColumnReader`` over columns in memory: those of a pandas frame, or arrays by name."""
+
+    def __init__(self, frame: Mapping[str, Any], names: Sequence[str]) -> None:
+        columns = [to_arrow(frame[name]) for name in names]
+        self._table = pa.table([cells.cast(kept_type(cells.type)) for cells in columns], list(names))
+        self.schema = self._table.schema
+
+    def read_table(self, start: int, stop: int) -> pa.Table:
+        return self._table.slice(start, stop - start)
+
+    def fingerprint(self) -> str:
+        return digest(self._table[:: max(1, len(self._table) // 256)].to_pydict())
+
+    def close(self) -> None:
+        """A frame holds nothing open."""
+
+
 class ArrayColumn:
     """A ``ColumnReader`` over a one-column ``Source`` or a 1-D Dask array."""
 
-    def __init__(self, name: str, column: Source | da.Array) -> None:
-        self._column: Any = column
+    def __init__(self, name: str, column: Values, kind: pa.DataType | None = None) -> None:
+        self._column = column
         if is_dask(column) and np.isnan(column.shape[0]):
-            self._column = self._column.copy().compute_chunk_sizes()  # it works in place
-        with closing(self):
-            # Only a value can tell whether objects are text or bytes.
-            sample = self._values(0, 1) if column.dtype == object else np.empty(0, column.dtype)
-        kind = pa.array(sample, from_pandas=True).type
+            self._column = column.copy().compute_chunk_sizes()  # it works in place
+        if kind is None and column.dtype == object:  # only the values can tell text from bytes or numbers
+            n_rows = self._column.shape[0]
+            with closing(self):
+                kind = to_arrow(self._values(0, n_rows if getattr(column, "in_memory", False) else 1)).type
+        elif kind is None:
+            kind = pa.from_numpy_dtype(row_dtype(column.dtype, name, text=True))
         self.schema = pa.schema([(name, pa.string() if pa.types.is_null(kind) else kind)])
 
     def _values(self, start: int, stop: int) -> np.ndarray:
         if is_dask(self._column):
             (values,) = compute_here(self._column[start:stop])
+            values = cast_exactly(values, row_dtype(self._column.dtype, "", text=True), "a Dask chunk")
         else:
             values = self._column.read(start, stop)[:, 0]
         return values.get() if is_on_device(values) else values
 
     def read_table(self, start: int, stop: int) -> pa.Table:
-        values = self._values(start, stop)
-        return pa.table(
-            [pa.array(values, self.schema.types[0], from_pandas=values.dtype == object)], self.schema
-        )
+        return pa.table([to_arrow(self._values(start, stop), self.schema.types[0])], schema=self.schema)
 
     def fingerprint(self) -> str:
         return self._column.name if is_dask(self._column) else self._column.fingerprint()
@@ -107,6 +121,22 @@ class ArrayColumn:
     def close(self) -> None:
         if not is_dask(self._column):
             self._column.close()
+
+
+def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.ChunkedArray:
+    """A pandas column or NumPy array in Arrow's form. Objects that Arrow has no type for become text."""
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return cells
+    if hasattr(cells, "sparse"):
+        cells = cells.sparse.to_dense()
+    try:
+        return pa.array(cells, kind, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
+        texts = [
+            None if cell is None or (isinstance(cell, float) and cell != cell) else str(cell)
+            for cell in cells
+        ]
+        return pa.array(texts, pa.string()).cast(kind or pa.string())
 
 
 def compute_here(*collections: Any) -> tuple[Any, ...]:

@@ -136,7 +136,7 @@ def test_a_column_of_vectors_in_memory():
         np.testing.assert_array_equal(read_all(dataset.values), X, strict=True)
         assert dataset.feature_names is None
     assert open_data(frame).values.fingerprint() != open_data(frame.vector + 1).values.fingerprint()
-    for odd in ([1.0], None):
+    for odd in ([1.0], 3.0):
         with pytest.raises(InputError, match="row 1 of the input is not a vector of 2 values"):
             open_data(pd.Series([[1.0, 2.0], odd]))
 

@@ -1,0 +1,66 @@
+"""What the columns of a Parquet file hold, by its footer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import pyarrow.parquet as pq
+
+from daskkm.files.locations import Location
+from daskkm.inputs.columns import Column, Path, describe_schema, is_spark_vector
+from daskkm.inputs.parquet.cursor import open_parquet_file
+
+_PAGE_BYTES = 4 * 2**20  # a page and a dictionary of the writers' usual 1 MB, each packed and unpacked
+
+
+class Footer(NamedTuple):
+    n_rows: int
+    columns: dict[Path, Column]
+    nbytes: int
+
+
+def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Footer:
+    """``known`` lets thousands of files share their few descriptions."""
+    with open_parquet_file(file, size) as reader:
+        metadata, schema = reader.metadata, reader.schema_arrow
+        leaves: dict[Path, int] = {}
+        for leaf, path in enumerate(reader.reader.column_paths):
+            for length in range(len(path)):
+                leaves.setdefault(tuple(path[: length + 1]), leaf)
+    groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    columns = {}
+    for column in describe_schema(schema):
+        sizes, leaf = [], column.path
+        if is_spark_vector(column.type):
+            sizes = [group.column(leaves[*leaf, "size"]).statistics for group in groups]
+            leaf = (*leaf, "values")
+        chunks = [group.column(leaves[leaf]) for group in groups if group.num_rows]
+        column = _with_statistics(column, chunks, metadata.num_rows)
+        if sparse_widths := [size.max for size in sizes if size and size.has_min_max]:
+            column = replace(
+                column, width=max(sparse_widths), is_blank=False, page_bytes=2 * column.page_bytes
+            )
+        columns[column.path] = known.setdefault(column, column)
+    return Footer(metadata.num_rows, columns, metadata.serialized_size)
+
+
+def _with_statistics(column: Column, chunks: list[pq.ColumnChunkMetaData], n_rows: int) -> Column:
+    n_values = sum(chunk.num_values for chunk in chunks)  # a null or empty list counts as one null value
+    counts = [chunk.statistics.null_count if chunk.statistics else None for chunk in chunks]
+    n_nulls = sum(count or 0 for count in counts)
+    has_nulls = True if n_nulls else None if None in counts else False
+    width = column.width
+    if width is None and not has_nulls and n_values % max(1, n_rows) == 0:
+        width, has_nulls = n_values // max(1, n_rows), False
+    largest = max(
+        (chunk.total_uncompressed_size + chunk.total_compressed_size for chunk in chunks), default=0
+    )
+    is_nested = column.is_list or column.dtype is None  # whose nulls may be empty lists, or in one field
+    return replace(
+        column,
+        width=width,
+        has_nulls=has_nulls,
+        is_blank=column.is_blank or (n_nulls == n_rows and not is_nested),
+        page_bytes=min(_PAGE_BYTES, 1 << largest.bit_length()),
+    )

@@ -1,0 +1,168 @@
+"""One way in for every table: which columns are its features, weights, ids and kept columns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from daskkm.errors import InputError, StoreError
+from daskkm.inputs.columns import Column
+from daskkm.inputs.nodata import as_stored
+from daskkm.inputs.opened import (
+    ID_NAMES,
+    ColumnReader,
+    OpenedInput,
+    Selection,
+    Values,
+    check_known,
+    check_table_shape,
+    listed,
+)
+
+
+class TableInput(Protocol):
+    """Parquet files or a data frame. ``str`` of it names it in messages."""
+
+    columns: Sequence[Column]
+    is_stored: bool  # files hold more than features, so their defaults are stricter than a frame's
+
+    def values(self, columns: Sequence[Column], role: str) -> Values:
+        """The columns as rows of "features", or one of them as "weights" or "ids"."""
+
+    def readers(self, columns: Sequence[Column]) -> Sequence[ColumnReader]: ...
+
+
+def open_table(table: TableInput, selection: Selection) -> OpenedInput:
+    selection.allow("Parquet" if table.is_stored else str(table), "columns")
+    names = tuple(column.name for column in table.columns)
+    id_name = selection.ids or (_default_ids(table) if table.is_stored and not selection.per_row else None)
+    features = _choose_features(table, selection, id_name)
+    is_sliced = selection.column_slice is not None and not any(column.is_list for column in features)
+    if is_sliced:
+        features = features[selection.column_slice or slice(None)]
+    if not features:
+        check_table_shape((1, 0), str(table))
+    values = table.values(features, selection.per_row or "features")
+    if not selection.per_row:
+        check_table_shape(values.shape, str(table))
+    weights = ids = None
+    if selection.weights in names:
+        weights = table.values(_find(table, [selection.weights]), "weights")
+    id_column = _find(table, [id_name]) if id_name in names else []
+    if id_column:
+        try:
+            ids = table.values(id_column, "ids")
+        except InputError as error:
+            if selection.ids or isinstance(error, StoreError):
+                raise
+            warnings.warn(f"the labels get no ids: {error}", UserWarning, stacklevel=1)
+    times = [column.type for column in (features if selection.per_row else id_column) if _is_zoned(column)]
+    return OpenedInput(
+        values,
+        str(table) if table.is_stored else str(table).removeprefix("the "),
+        weights=weights,
+        ids=ids,
+        id_type=times[0] if times else None,
+        kept=tuple(table.readers(_find(table, selection.keep))) if selection.keep else (),
+        feature_names=None
+        if any(each.is_list for each in features)
+        else tuple(each.name for each in features),
+        nodata=as_stored(selection.nodata, values.dtype),
+        names=names,
+        is_sliced=is_sliced,
+    )
+
+
+def _is_zoned(column: Column) -> bool:
+    return isinstance(column.type, pa.TimestampType) and column.type.tz is not None
+
+
+def _find(table: TableInput, names: Sequence[str]) -> list[Column]:
+    found: dict[str, list[Column]] = {}
+    for column in table.columns:
+        found.setdefault(column.name, []).append(column)
+    check_known(names, found, "column", str(table))
+    chosen = []
+    for name in names:
+        # A column called "a.b" comes before the field b of a, and a column before an index.
+        rank = min((len(column.path), column.is_index) for column in found[name])
+        first, *others = (column for column in found[name] if (len(column.path), column.is_index) == rank)
+        if others:
+            raise InputError(f"{table} has several columns called {name!r}")
+        chosen.append(first)
+    return chosen
+
+
+def _default_ids(table: TableInput) -> str | None:
+    """A column of numbers or text called id, or else a named pandas index."""
+    index = [column.name for column in table.columns if column.is_index]
+    named_index = [name for name in index if len(index) == 1 and not name.startswith("__")]
+    usable = {
+        column.name
+        for column in table.columns
+        if column.dtype is not None and column.dtype.kind not in "Mm" and not column.is_list
+    }
+    return next((name for name in (*ID_NAMES, *named_index) if name in usable), None)
+
+
+def _choose_features(table: TableInput, selection: Selection, id_name: str | None) -> list[Column]:
+    if selection.columns is not None:
+        return _find(table, selection.columns)
+    free = [
+        each for each in table.columns if not each.is_index and each.name not in (selection.weights, id_name)
+    ]
+    others = [
+        column
+        for column in free
+        if column.path[0] not in selection.keep and column.name not in selection.keep
+    ]
+    vectors = _outermost(
+        [each for each in others if each.is_vector] or [each for each in free if each.is_vector]
+    )
+    fitted = selection.fitted_names
+    if fitted and table.is_stored and selection.column_slice is None:
+        known = {column.name for column in table.columns}
+        return vectors if len(vectors) == 1 and not known.issuperset(fitted) else _find(table, fitted)
+    if len(vectors) == 1:
+        return vectors
+    if vectors:
+        raise InputError(f"{table} has several list columns: {_listed(vectors)}; choose with 'columns'")
+    if not table.is_stored or selection.column_slice is not None:
+        return _outermost(others)
+    if selection.per_row:
+        if len(others := _outermost(others)) != 1:
+            raise InputError(
+                f"{table} must have one column, to give a value for each row; it has {_listed(others)}"
+            )
+        return others
+    return _lone_number(table, others)
+
+
+def _lone_number(table: TableInput, columns: Sequence[Column]) -> list[Column]:
+    numbers = [column for column in columns if column.is_numeric]
+    if not numbers:
+        raise InputError(
+            f"{table} has no column of numbers or lists of numbers; it has {_listed(table.columns)}"
+        )
+    if len(numbers) > 1:
+        raise InputError(f"{table} has several numeric columns: {_listed(numbers)}; choose with 'columns'")
+    # Beside vectors in a form that cannot be read, a lone number is more likely their label.
+    others = [column for column in columns if column not in numbers]
+    if doubtful := [each for each in others if each.is_list or each.is_blank or each.dtype == object]:
+        raise InputError(
+            f"{table} has no list of numbers, and {_listed(doubtful)} cannot be features; "
+            f"to cluster {numbers[0].name!r} alone, choose it with 'columns'"
+        )
+    return numbers
+
+
+def _outermost(columns: Sequence[Column]) -> list[Column]:
+    """The columns that are no field of a struct, if there are any."""
+    return [column for column in columns if len(column.path) == 1] or list(columns)
+
+
+def _listed(columns: Sequence[Column]) -> str:
+    return listed(column.name for column in columns)
