@@ -59,6 +59,16 @@ def test_a_version_1_file_opens():
     assert model.predict(pd.DataFrame({"x": [9], "y": [100]})).tolist() == [0]
 
 
+@pytest.mark.parametrize("name", ["model-v1-weights.npz", "kmeans-plain.pickle"])
+def test_a_stored_model_keeps_its_weights_and_lengths(name):
+    """Of a cosine fit on (2, 0) with weight 1, and (3, 4) and (-3, 4) with weight 5 each."""
+    path = VERSION_1.with_name(name)
+    model = load_model(path) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
+    assert model.summary().inertia.tolist() == pytest.approx([0, 4])
+    model.partial_fit(pd.DataFrame({"x": [3], "y": [4]}), sample_weight=[5])
+    np.testing.assert_allclose(model.cluster_centers_, [[1, 0], np.array([3, 12]) / np.hypot(3, 12)])
+
+
 def altered(path, metadata=None, **arrays):
     with np.load(VERSION_1) as file:
         content = dict(file)
