@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 
 from daskkm.engine import BaseEngine, current_client
 from daskkm.fitting.labelling import check_for
 from daskkm.inputs.dataset import Dataset
+from daskkm.kernels.cuda import device_empty
 from daskkm.outputs.model import Model
-from daskkm.passes.labelling import Labelling, Labels, Observer, fill_labels, keep_labels
+from daskkm.passes.final import FillLabels
+from daskkm.passes.labelling import Labelling, Labels, Observer, keep_labels
 from daskkm.protocols import Array
 
 LABELS = [(np.dtype(np.int32), ())]
 
 
 class KeptLabels:
-    """Takes them from the labelling pass if the rows are in host memory, and otherwise maps them again."""
+    """Takes them from the labelling pass if the rows are in memory, and otherwise maps them again."""
 
     def __init__(self, engine: BaseEngine, dataset: Dataset) -> None:
         self._engine, self._dataset = engine, dataset
-        self._filled: np.ndarray | None = None
+        self._filled: Array = None
         self.observer: Observer | None = None
-        if dataset.in_memory and not dataset.on_device:
+        if dataset.in_memory and current_client() is None:
+            self._filled = (device_empty if dataset.on_device else np.empty)((engine.shape[0],), np.int32)
+            self.observer = FillLabels(self._filled)
+        elif dataset.in_memory and not dataset.on_device:
             self.observer = keep_labels
-            if current_client() is None:
-                self._filled = np.empty(engine.shape[0], np.int32)
-                self.observer = partial(fill_labels, self._filled)
 
     def collect(self, model: Model, labelling: Labelling) -> Array:
         if self.observer is None:

@@ -235,11 +235,3 @@ class SumRows(_AgainstCenters):
 def keep_labels(backend: Backend, rows: Rows, start: int, labels: np.ndarray) -> list[np.ndarray]:
     """The observer that brings labels back from workers, for input that lies in the client's memory."""
     return [labels]
-
-
-def fill_labels(
-    output: np.ndarray, backend: Backend, rows: Rows, start: int, labels: np.ndarray
-) -> list[Any]:
-    """With ``output`` bound, its twin for a pass in this process, which needs no second copy."""
-    output[start : start + len(labels)] = labels
-    return []
