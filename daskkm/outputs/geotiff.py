@@ -6,27 +6,36 @@ import colorsys
 import os
 import tempfile
 import warnings
-import zlib
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from daskkm.errors import InputError
-from daskkm.files.damage import blaming
+from daskkm.files.damage import blaming, decoding
 from daskkm.files.locations import Location
 from daskkm.inputs.opened import Cube, listed, require
 from daskkm.outputs.labels import LabelWriter
 from daskkm.protocols import OMITTED
 
 if TYPE_CHECKING:
-    import pyarrow as pa
     from affine import Affine
 
     from daskkm.inputs.dataset import Dataset
 
 _TILE = 256
+_LAYOUT = {
+    "tiled": True,
+    "blockxsize": _TILE,
+    "blockysize": _TILE,
+    "interleave": "band",
+    "compress": "deflate",
+    "zlevel": 1,
+    "bigtiff": "if_safer",
+}
 _GDAL_CACHE_BYTES = 2**25
 _EVEN = 0.01  # of a pixel: how far a coordinate may lie from a regular grid
 _Y_NAMES = ("y", "lat", "latitude")
@@ -52,7 +61,8 @@ def _axis(cube: Cube, dim: str, origin: float, step: float) -> tuple[float, floa
 def _georeference(cube: Cube) -> tuple[str | None, Affine]:
     from affine import Affine
 
-    attrs = cube.coords[cube.grid_mapping or "spatial_ref"].attrs if _has_mapping(cube) else {}
+    mapping = cube.grid_mapping or "spatial_ref"
+    attrs = cube.coords[mapping].attrs if mapping in cube.coords else {}
     crs = attrs.get("crs_wkt") or attrs.get("spatial_ref")
     declared = Affine.from_gdal(*map(float, str(attrs.get("GeoTransform", "0 1 0 0 0 1")).split()))
     if declared.b or declared.d:
@@ -60,10 +70,6 @@ def _georeference(cube: Cube) -> tuple[str | None, Affine]:
     top, height = _axis(cube, cube.dims[-2], declared.f, declared.e)
     left, width = _axis(cube, cube.dims[-1], declared.c, declared.a)
     return crs, Affine(width, 0, left, 0, height, top)
-
-
-def _has_mapping(cube: Cube) -> bool:
-    return (cube.grid_mapping or "spatial_ref") in cube.coords
 
 
 def _colours(n_clusters: int) -> dict[int, tuple[int, ...]]:
@@ -92,17 +98,13 @@ class GeoTiffLabelWriter(LabelWriter):
             raise InputError("labels.tif holds the labels alone; for 'top' or 'keep', write Zarr or Parquet")
         _georeference(cube)
 
-    def __init__(
-        self, folder: Location, dataset: Dataset, edges: np.ndarray, top: int, n_clusters: int
-    ) -> None:
-        super().__init__(folder, dataset, edges, top, n_clusters)
+    def __init__(self, folder: Location, dataset: Dataset, edges: np.ndarray, top: int = 0) -> None:
+        super().__init__(folder, dataset, edges, top)
         assert dataset.cube is not None
-        self._shape, self._n_clusters = dataset.cube.shape, n_clusters
+        self._shape = dataset.cube.shape
         self._crs, self._transform = _georeference(dataset.cube)
         if self._crs is None:
             warnings.warn(f"{dataset.description} names no CRS as WKT, so labels.tif has none", stacklevel=2)
-        # A label of -1 wraps around to the largest value of an unsigned type.
-        self._dtype = np.dtype("u1" if n_clusters < 2**8 else "u2" if n_clusters < 2**16 else "i4")
 
     def _keys(self, index: int) -> list[str]:
         return [f"block-{index}"]
@@ -110,15 +112,15 @@ class GeoTiffLabelWriter(LabelWriter):
     def _encode(
         self, index: int, arrays: dict[str, np.ndarray], columns: pa.Table
     ) -> Iterator[tuple[str, bytes]]:
-        yield self._keys(index)[0], zlib.compress(arrays["labels"].astype(self._dtype).tobytes(), 1)
+        yield self._keys(index)[0], pa.compress(arrays["labels"].astype("<i4").data, "zstd", asbytes=True)
 
-    def finish(self) -> None:
+    def finish(self, n_clusters: int = 0) -> None:
         """Replace the folder of blocks by the file."""
         super().finish()
         location = self.location
         with tempfile.TemporaryDirectory(dir=location.parent.path if location.is_local else None) as scratch:
             path = os.path.join(scratch, self.name)
-            self._join(path)
+            self._join(path, n_clusters)
             location.remove()
             if location.is_local:
                 os.replace(path, location.path)
@@ -126,16 +128,28 @@ class GeoTiffLabelWriter(LabelWriter):
                 with location.filesystem() as (fs, target):
                     fs.put_file(path, target)
 
-    def _blocks(self) -> Iterator[np.ndarray]:
-        for index in range(len(self._edges) - 1):
-            block = self.location / self._keys(index)[0]
-            with blaming(block):
-                yield np.frombuffer(zlib.decompress(block.read_bytes()), self._dtype)
+    def _strips(self, dtype: np.dtype) -> Iterator[tuple[int, int, np.ndarray]]:
+        """The band, top line and labels of each row of tiles."""
+        *others, height, width = self._shape
+        lengths = enumerate(np.diff(self._edges).tolist())
+        rest = np.empty(0, dtype)
+        for band, top in product(range(1, prod(others) + 1), range(0, height, _TILE)):
+            size, pieces = min(_TILE, height - top) * width, [rest]
+            while sum(map(len, pieces)) < size:
+                index, length = next(lengths)
+                with blaming(block := self.location / self._keys(index)[0]), decoding():
+                    labels = np.frombuffer(pa.decompress(block.read_bytes(), 4 * length, "zstd"), "<i4")
+                pieces.append(labels.astype(dtype))
+            strip, rest = np.split(np.concatenate(pieces), [size])
+            yield band, top, strip.reshape(-1, width)
 
-    def _join(self, path: str) -> None:
+    def _join(self, path: str, n_clusters: int) -> None:
         import rasterio
 
-        (*others, height, width), dtype = self._shape, self._dtype
+        # A label of -1 wraps around to the largest value of an unsigned type, which marks no data.
+        dtype = np.dtype("u1" if 0 < n_clusters < 2**8 else "u2" if 0 < n_clusters < 2**16 else "i4")
+        *others, height, width = self._shape
+        has_colours = prod(others) == 1 and dtype.kind == "u"
         profile = {
             "count": prod(others),
             "height": height,
@@ -144,36 +158,15 @@ class GeoTiffLabelWriter(LabelWriter):
             "nodata": int(np.array(OMITTED).astype(dtype)),
             "crs": self._crs,
             "transform": self._transform,
+            "photometric": "palette" if has_colours else "minisblack",
         }
-        layout = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
-        blocks, rest = self._blocks(), np.empty(0, dtype)
-        with (
-            rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES),
-            rasterio.open(
-                path,
-                "w",
-                "GTiff",
-                compress="deflate",
-                bigtiff="if_safer",
-                **profile,
-                **layout,
-                **self._photometric(),
-            ) as raster,
-        ):
-            if raster.count == 1 and dtype.kind == "u":
-                raster.write_colormap(1, _colours(self._n_clusters))
-            for band in raster.indexes:
-                for top in range(0, height, _TILE):
-                    bottom = min(top + _TILE, height)
-                    size, pieces = (bottom - top) * width, [rest]
-                    while sum(map(len, pieces)) < size:
-                        pieces.append(next(blocks))
-                    strip, rest = np.split(np.concatenate(pieces), [size])
-                    raster.write(strip.reshape(-1, width), band, window=((top, bottom), (0, width)))
-        # GDAL may only log a write that fails as the file closes, as on a full disk.
-        with rasterio.open(path) as raster:
-            raster.read(raster.count, window=((height - 1, height), (0, width)))
-
-    def _photometric(self) -> dict[str, str]:
-        """Three or four bands of bytes would otherwise be marked as colours and alpha."""
-        return {"photometric": "minisblack"} if prod(self._shape[:-2]) > 1 else {}
+        with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES):
+            with rasterio.open(path, "w", "GTiff", **profile, **_LAYOUT) as raster:
+                if has_colours:
+                    raster.write_colormap(1, _colours(n_clusters))
+                for band, top, strip in self._strips(dtype):
+                    raster.write(strip, band, window=((top, top + len(strip)), (0, width)))
+            # GDAL only logs a write that fails as the file closes, as on a full disk.
+            with rasterio.open(path) as raster:
+                if not np.array_equal(raster.read(band, window=((top, height), (0, width))), strip):
+                    raise OSError(f"{self.location} could not be written whole")
