@@ -13,7 +13,7 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.outputs.model import METRICS, NAN_POLICIES
 from daskkm.protocols import center_dtype
-from daskkm.seeding import METHODS
+from daskkm.seeding import METHODS, chosen_method
 
 MAX_CLUSTERS = 2**31 - 2  # labels are int32
 
@@ -56,7 +56,7 @@ def as_centers(values: Any) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class Parameters:
     n_clusters: int
-    init: Any = "k-means++"  # a method's name, centres, or callable(rows, n_clusters, random_state=...)
+    init: Any = "auto"  # a method's name, centres, or callable(rows, n_clusters, random_state=...)
     n_init: int = 1
     max_iter: int = 300
     tol: float = 1e-4
@@ -68,7 +68,8 @@ class Parameters:
 
     def __post_init__(self) -> None:
         plain: dict[str, Any] = {
-            name: _whole(name, getattr(self, name), 1) for name in ("n_clusters", "n_init", "max_iter")
+            name: _whole(name, getattr(self, name), least)
+            for name, least in (("n_clusters", 1), ("n_init", 1), ("max_iter", 0))
         }
         if self.n_clusters > MAX_CLUSTERS:
             raise InputError(
@@ -97,6 +98,10 @@ class Parameters:
     def n_restarts(self) -> int:
         """Given centres lead to the same result every time."""
         return 1 if isinstance(self.init, np.ndarray) else self.n_init
+
+    def init_method(self, n_features: int) -> str:
+        """As ``to_json`` names the start, but with "auto" replaced by what it stands for."""
+        return chosen_method(self.to_json()["init"], self.n_clusters, n_features)
 
     def sample_rows(self, n_rows: int) -> int | None:
         """How many rows to draw; None if the fit takes them all."""

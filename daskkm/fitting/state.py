@@ -38,8 +38,8 @@ class State:
     best: Run | None = None  # of the earlier restarts
 
 
-def _to_checkpoint(state: State, identity: dict[str, Any]) -> Checkpoint:
-    values: dict[str, Any] = {"seed": state.seed, "restart": state.restart}
+def _to_checkpoint(state: State, identity: dict[str, Any], began_with: str | None) -> Checkpoint:
+    values: dict[str, Any] = {"seed": state.seed, "restart": state.restart, "began_with": began_with}
     arrays = {}
     for name, run in (("run", state.run), ("best", state.best)):
         if run is not None:
@@ -74,6 +74,7 @@ def identity_of(engine: BaseEngine, dataset: Dataset, parameters: Parameters) ->
         described["init"] += f" {hashlib.sha256(parameters.init.astype(np.float64).data).hexdigest()[:16]}"
     return {
         **described,
+        "default_init": "auto",
         "shape": list(engine.shape),
         "dtype": str(engine.dtype),
         "weighted": dataset.weights is not None,
@@ -105,6 +106,8 @@ class Checkpointer:
         self._due = 0.0
         saved = None if file is None else read_checkpoint(file, identity)
         self.resumed = saved is not None
+        # A fit of the first release that goes on under "auto" began with k-means++.
+        self.began_with = None if saved is None else saved.state.get("began_with")
         try:
             self.state = fresh if saved is None else _from_checkpoint(saved, shape)
         except (KeyError, TypeError, ValueError) as error:
@@ -130,6 +133,6 @@ class Checkpointer:
         if self._file is None or state is self._saved:
             return
         began = time.monotonic()
-        write_checkpoint(self._file, _to_checkpoint(state, self._identity))
+        write_checkpoint(self._file, _to_checkpoint(state, self._identity, self.began_with))
         self._saved = state
         self._due = began + (time.monotonic() - began) / TIME_SHARE

@@ -41,6 +41,10 @@ def read_checkpoint(path: PathLike, identity: dict[str, Any]) -> Checkpoint | No
     saved, state = metadata.get("identity"), metadata.get("state")
     if not isinstance(saved, dict) or not isinstance(state, dict):
         raise InputError(f"the checkpoint {location} is damaged: its metadata is incomplete")
+    if "default_init" in identity and "default_init" not in saved:  # written when the default was k-means++
+        saved = saved | {"default_init": identity["default_init"]}
+        if saved.get("init") == "k-means++" and identity["init"] == identity["default_init"]:
+            saved, state = saved | {"init": identity["init"]}, state | {"began_with": "k-means++"}
     differences = [
         "the data has changed, or is other data"
         if name == "fingerprint"

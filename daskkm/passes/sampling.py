@@ -12,6 +12,7 @@ import numpy as np
 
 from daskkm.passes.base import HostPass, host_weights, rows_of
 from daskkm.protocols import Array, Backend, Block, Preparation, Rows, center_dtype
+from daskkm.protocols.rows import is_sparse, stack_rows
 
 NEAREST = "nearest"
 """The memo entry that holds each row's squared distance to the nearest centre seeded so far."""
@@ -44,6 +45,25 @@ class LabelledSample(Sample):
     labels: np.ndarray
 
 
+def row_content(rows: Array) -> bytes:
+    """Equal for equal picked rows, dense or sparse."""
+    parts = (rows.data, rows.indices.astype(np.int64), np.diff(rows.indptr)) if is_sparse(rows) else (rows,)
+    return b"".join(part.tobytes() for part in parts)
+
+
+def _rows_in_order(pieces: list[Array], order: np.ndarray) -> Array:
+    """``stack_rows(pieces)[order]``, with no second copy of dense rows."""
+    if any(map(is_sparse, pieces)):
+        return stack_rows(pieces)[order]
+    place = np.full(sum(map(len, pieces)), -1)
+    place[order] = np.arange(len(order))
+    rows = np.empty((len(order), pieces[0].shape[1]), pieces[0].dtype)
+    for piece, places in zip(pieces, np.split(place, np.cumsum([len(p) for p in pieces])), strict=False):
+        kept = places >= 0
+        rows[places[kept]] = piece if kept.all() else piece[kept]
+    return rows
+
+
 def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sample:
     """The rows with the smallest (key, position), in that order. None is copied twice."""
     if len(pieces) == 1 and not by_position:  # as for data on a device, which is one block
@@ -53,12 +73,7 @@ def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sam
     order = np.lexsort((positions, keys))[:count]
     if by_position:
         order = order[np.argsort(positions[order])]
-    place = np.full(len(keys), -1)
-    place[order] = np.arange(len(order))
-    rows = np.empty((len(order), pieces[0].rows.shape[1]), pieces[0].rows.dtype)
-    for piece, places in zip(pieces, np.split(place, np.cumsum([len(p) for p in pieces])), strict=False):
-        kept = places >= 0
-        rows[places[kept]] = piece.rows if kept.all() else piece.rows[kept]
+    rows = _rows_in_order([piece.rows for piece in pieces], order)
     others = (
         np.concatenate([getattr(piece, column.name) for piece in pieces])[order]
         for column in fields(pieces[0])[3:]
@@ -68,15 +83,15 @@ def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sam
 
 def largest_positive(values: np.ndarray, count: int) -> np.ndarray:
     """The offsets of up to ``count`` values above zero, from the largest down; the first wins a tie."""
-    # Each run's maximum is one of the values, so ``count`` of them give a floor after one quick scan.
+    # Each run's maximum is one of the values, so ``count`` of them give a threshold after one quick scan.
     maxima = np.fmax.reduceat(values, np.arange(0, len(values), max(1, len(values) // (8 * count))))
-    floor = np.sort(maxima[maxima > 0])[-count:]
-    offsets = np.flatnonzero(values >= floor[0] if len(floor) == count else values > 0)
+    highest = np.sort(maxima[maxima > 0])[-count:]
+    offsets = np.flatnonzero(values >= highest[0] if len(highest) == count else values > 0)
     return offsets[np.argsort(-values[offsets], kind="stable")[:count]]
 
 
 def gather(backend: Backend, rows: Rows, offsets: np.ndarray) -> np.ndarray:
-    if len(offsets) == 0:
+    if len(offsets) == 0 and not is_sparse(rows.values):
         return np.empty((0, rows.values.shape[1]), center_dtype(rows.values.dtype))
     return backend.gather(rows, offsets)
 
@@ -133,7 +148,7 @@ class _NearestDistances:
     def __init__(self, backend: Backend, centers: np.ndarray, dtype: np.dtype) -> None:
         self._backend = backend
         self._n_centers = len(centers)
-        self._stamp = cache(lambda count: hashlib.sha256(centers[:count].tobytes()).digest())
+        self._stamp = cache(lambda count: hashlib.sha256(row_content(centers[:count])).digest())
         self._centers_from = cache(lambda count: backend.load_centers(centers[count:], dtype))
 
     def of(self, block: Block, rows: Rows) -> Array:

@@ -1,7 +1,7 @@
 """The small interfaces at which the layers meet, and the values that they exchange."""
 
 from daskkm.protocols.backend import Backend, Device, Labeller, Memo, Seeder, Summer
-from daskkm.protocols.passes import Block, Engine, Outcome, Pass, RowMap
+from daskkm.protocols.passes import Block, Engine, Footprint, Outcome, Pass, RowMap, Size
 from daskkm.protocols.results import Assignment, Draw, Moments, Totals, Update
 from daskkm.protocols.rows import OMITTED, Array, Preparation, Rows, Source, center_dtype
 
@@ -14,6 +14,7 @@ __all__ = [
     "Device",
     "Draw",
     "Engine",
+    "Footprint",
     "Labeller",
     "Memo",
     "Moments",
@@ -23,6 +24,7 @@ __all__ = [
     "RowMap",
     "Rows",
     "Seeder",
+    "Size",
     "Source",
     "Summer",
     "Totals",

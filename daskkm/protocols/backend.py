@@ -29,6 +29,7 @@ class Device(Protocol):
 
     name: str  # "cpu" or "cuda"
     on_device: bool
+    threads: int  # set by the engine: how many ``greedy`` may use, since nothing else runs beside it
 
     def describe(self) -> dict[str, Any]:
         """JSON values: ``device`` (its name), ``kernels`` (the path taken), ``fallback`` (why, or None)."""

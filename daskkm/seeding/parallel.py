@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from daskkm.passes.base import HostPass, host_weights, rows_of
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import NEAREST, DrawRows
+from daskkm.passes.sampling import NEAREST, DrawRows, row_content
 from daskkm.protocols import OMITTED, Backend, Block, Preparation, Rows
-from daskkm.seeding.plusplus import greedy_uniforms
+from daskkm.protocols.rows import is_sparse, stack_rows
+from daskkm.seeding.pool import greedy_uniforms
 from daskkm.seeding.random_rows import draw_by_weight
 from daskkm.seeding.streams import Streams
 
@@ -30,17 +30,17 @@ class _ClusterCandidates(HostPass):
     first_uniform: float
     uniforms: np.ndarray
 
-    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+    def begin(self, backend: Backend, dtype: np.dtype) -> object:
         return backend.load_centers(self.candidates, dtype)
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> np.ndarray:
+    def apply(self, backend: Backend, context: object, block: Block) -> np.ndarray:
         block.memo.drop(NEAREST)
         # Not a Lloyd step, whose sums for so many candidates would be ten times the planned partial.
         labels = backend.download(backend.assign(rows_of(block, self.preparation), context).labels)
         totals = np.bincount(labels - OMITTED, host_weights(backend, block), len(self.candidates) + 1)
         return totals[1:].astype(np.float64)
 
-    def finish(self, backend: Backend, context: Any, value: np.ndarray) -> np.ndarray:
+    def finish(self, backend: Backend, context: object, value: np.ndarray) -> np.ndarray:
         candidates, dtype = self.candidates, self.candidates.dtype
         rows = Rows(backend.upload(candidates), backend.upload(value))
         running = np.cumsum(value)
@@ -50,6 +50,12 @@ class _ClusterCandidates(HostPass):
         # No Lloyd steps on the candidates: in many dimensions a centre that kept a single candidate
         # loses every other row to those that became means, and never recovers.
         return candidates[np.append(first, others)]
+
+
+def _distinct(rows: np.ndarray) -> np.ndarray:
+    if not is_sparse(rows):
+        return np.unique(rows, axis=0)
+    return rows[list({row_content(rows[[number]]): number for number in range(len(rows))}.values())]
 
 
 def kmeans_parallel(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
@@ -64,7 +70,7 @@ def kmeans_parallel(table: PreparedData, streams: Streams) -> Iterator[np.ndarra
         drawn = table.reduce(DrawRows(table.preparation, DRAWS_PER_CLUSTER * n_clusters, seed, candidates))
         if len(drawn) == 0:
             break
-        candidates = np.concatenate([candidates, np.unique(drawn.rows, axis=0)])
+        candidates = stack_rows([candidates, _distinct(drawn.rows)])
     if len(candidates) <= n_clusters:
         yield candidates
         return

@@ -35,6 +35,7 @@ class CpuBackend:
 
     name = "cpu"
     on_device = False
+    threads = 1
 
     def __init__(self, prune: bool = True) -> None:
         self.prune = prune
@@ -155,7 +156,7 @@ class CpuBackend:
         _check_width(rows, centers)
         out = np.empty((len(rows.values), len(centers.values)), center_dtype(rows.values.dtype))
         strips = centers.strips
-        for span, values, _ in pieces(rows, centers.dtype):
+        for span, values, _ in pieces(rows, centers.dtype, centers.piece_rows):
             fill_pairwise(values, strips, np.empty(len(strips) * STRIP), out[span])
         return out
 
@@ -174,4 +175,4 @@ class CpuBackend:
     def greedy(
         self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
     ) -> np.ndarray:
-        return greedy_steps(pool, weights, nearest, uniforms, floor)
+        return greedy_steps(pool, weights, nearest, uniforms, floor, self.threads)

@@ -24,7 +24,7 @@ from daskkm.kernels.cpu.scan import (
     expansion_targets,
     register_lanes,
 )
-from daskkm.kernels.cpu.search import Filter
+from daskkm.kernels.cpu.search import TILE_ROWS, Filter
 from daskkm.kernels.cpu.shortlist import exact_order
 from daskkm.kernels.cpu.sweep import BY_ROWS, DIFFERENCES, EXPANSION, GRID, HINTS, TileLayout
 from daskkm.protocols import center_dtype
@@ -34,6 +34,7 @@ Form = TypeVar("Form")
 MOST_FLOAT32_FEATURES = 2**16  # the margins assume that features × roundoff is small
 FEWEST_EXPANDED_FEATURES = 4  # below this, ranking costs more than the subtractions that are saved
 MOST_TILE_ROWS = 4096
+PIECE_OPERATIONS = 2**35  # about a second of scanning, after which a pass may be stopped
 AXES_LIFETIME = 8  # sets of centres in a row that may share one choice of axes
 
 
@@ -87,6 +88,7 @@ class Centers:
         self.points = self.order.points[:, :n_features]
         self.values = self.points if values.dtype == self.dtype else values.copy()
         self.lock, self.forms = threading.RLock(), dict[object, Any]()
+        self.piece_rows = round_up(PIECE_OPERATIONS // values.size + 1, TILE_ROWS)
         self.routes: Routes | None = None  # only for approximate labels
         self.groups: Centers | None = None  # the means of the routes' groups
 
@@ -162,7 +164,8 @@ class Centers:
                     return None
                 self._axes[n] = heads.choose_axes(self.points, rows, n)
             if n not in self.forms and (chosen := self._axes[n]) is not None:
-                self.forms.clear()  # the other forms would only take memory now
+                # The forms for a plain scan would only take memory now.
+                self.forms = {key: form for key, form in self.forms.items() if isinstance(key, int)}
                 filter_ = heads.head_filter(self.points, chosen[0], self.differences)
                 self.forms[n] = filter_ and HeadSearch(filter_, chosen[1])
             return self.forms.get(n)

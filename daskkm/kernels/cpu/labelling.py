@@ -50,7 +50,7 @@ def label_block(rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -
         _label_by_routes(rows, centers, tally, labelled)
         return labelled, 0, 0
 
-    parts = pieces(rows, centers.dtype)
+    parts = pieces(rows, centers.dtype, centers.piece_rows)
     first = next(parts)
     heads = centers.head_search(first.values, n_rows, 1)
     few = n_rows < centers.fewest_panel_rows  # as in a call for one row, which should build no other form
@@ -145,7 +145,7 @@ def rank_block(rows: Rows, centers: Centers, n: int) -> tuple[np.ndarray, np.nda
             found.lower_bounds[:, None],
         )
     else:
-        for span, values, _ in pieces(rows, centers.dtype):
+        for span, values, _ in pieces(rows, centers.dtype, centers.piece_rows):
             labels[span] = _nearest_labels(values, centers, n)
             fill_distances(values, centers.order.points, labels[span], distances[span])
     # The definition sums in another order, so two distances that nearly tie could come out swapped.
@@ -172,7 +172,7 @@ def _label_by_routes(rows: Rows, centers: Centers, tally: Tally, out: TileLabels
     assert centers.routes is not None
     assert centers.groups is not None
     n_probes = min(routing.N_PROBES, len(centers.groups.values))
-    for span, values, weights in pieces(rows, centers.dtype, routing.PIECE_BYTES):
+    for span, values, weights in pieces(rows, centers.dtype, piece_bytes=routing.PIECE_BYTES):
         probes = _nearest_labels(values, centers.groups, n_probes)
         out.labels[span], out.lower_bounds[span] = centers.routes.nearest(values, probes)
         measure_and_add(values, weights, centers.order.points, out.labels[span], out.distances[span], tally)

@@ -10,9 +10,11 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import kernel, read_only
 from daskkm.protocols import Preparation, Rows, center_dtype
+from daskkm.protocols.stopping import check_stop
 
 MOST_PIECE_ROWS = 2**15
 PIECE_BYTES = 2**21  # of rows that have to be converted
+PANEL_ROWS = 64  # a scan takes so many rows at a time, or a divisor of it
 INTERLEAVED = 4  # rows whose norms are summed together, because each sum must keep to feature order
 
 _ONES = read_only(np.ones(MOST_PIECE_ROWS))
@@ -84,16 +86,20 @@ def prepare(stored: np.ndarray, preparation: Preparation, out: np.ndarray) -> np
     return out
 
 
-def pieces(rows: Rows, dtype: np.dtype, piece_bytes: int = PIECE_BYTES) -> Iterator[Piece]:
+def pieces(
+    rows: Rows, dtype: np.dtype, most_rows: int = MOST_PIECE_ROWS, piece_bytes: int = PIECE_BYTES
+) -> Iterator[Piece]:
     """In order. Rows that are stored as ``dtype`` and need no preparation are not copied."""
     stored, (n_rows, n_features) = rows.values, rows.values.shape
     as_stored = stored.dtype == dtype and rows.preparation.is_identity and stored.flags.aligned
-    step = MOST_PIECE_ROWS
+    step = min(most_rows, MOST_PIECE_ROWS)
     if not as_stored:
         prepared_dtype = center_dtype(stored.dtype)
         step = min(step, max(1, piece_bytes // (n_features * prepared_dtype.itemsize)))
+        step = step // PANEL_ROWS * PANEL_ROWS or step
         buffer = np.empty((min(step, n_rows), n_features), prepared_dtype)
     for start in range(0, n_rows, step):
+        check_stop()
         span = slice(start, min(start + step, n_rows))
         values = stored[span]
         if not as_stored:
