@@ -11,7 +11,7 @@ from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import DrawRows
 from daskkm.protocols import Block, Preparation
 from daskkm.seeding import Streams, seed_centers
-from daskkm.seeding.plusplus import importance_weights, pool_rows
+from daskkm.seeding.pool import importance_weights, pool_rows
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, blobs, column, to_zarr
 
