@@ -89,7 +89,8 @@ def line_chart(values: Sequence[float], positions: Sequence[float] | None = None
     if not len(ys):
         return None
     whole = bool((xs % 1 == 0).all())
-    x = Axis(*((xs.min() - 0.5, xs.max() + 0.5) if whole else _padded(xs)), LEFT, RIGHT, whole)
+    low, high = (xs.min() - 0.5, xs.max() + 0.5) if whole else _padded(xs)
+    x = Axis(low, high, LEFT, RIGHT, whole)
     y = Axis(*_padded(ys), BOTTOM, TOP)
     return Chart(x, y, list(zip(x(xs).tolist(), y(ys).tolist(), strict=True)))
 

@@ -133,7 +133,8 @@ NOISE = np.random.default_rng(0).standard_normal((4000, 16))
 @pytest.mark.parametrize(
     ("rows", "n_clusters", "inertias"),
     [
-        (NOISE[:1000, :8], 100_000, 1e12 + 1 / np.arange(1, 2000)),
+        pytest.param(NOISE, 100_000, [1.0], marks=pytest.mark.slow),
+        (NOISE[:300, :4], 5000, 1e12 + 1 / np.arange(1, 2000)),
         (NOISE[:1, :1], 1, [0.0]),
         (np.ones((50, 3)), 13, [0.0, 0.0]),
         (NOISE[:, :1] * 1e-150, 200, [3e-300, 1e-300]),
