@@ -1,0 +1,71 @@
+"""The flags of the commands that partition, de-duplicate and sample rows."""
+
+from __future__ import annotations
+
+import click
+
+from daskkm.cli.base import (
+    Flag,
+    OneInput,
+    carry_out,
+    data_options,
+    output_option,
+    run_options,
+    value,
+    worker_options,
+)
+
+
+@click.command(cls=OneInput)
+@click.argument("model")
+@click.argument("input")
+@output_option
+@value("--metric", "euclidean|cosine", "The distance to bare centres.  [default: euclidean]")
+@data_options
+@worker_options
+@run_options
+def partition(**flags: Flag) -> None:
+    """Write the rows of INPUT to Parquet, grouped by cluster.
+
+    MODEL is a model.npz, the output folder of a fit, or a .npy file of centres.
+    """
+    carry_out("partition", flags)
+
+
+@click.command(cls=OneInput)
+@click.argument("input")
+@click.option("--threshold", required=True, metavar="T", help="The least cosine similarity of a duplicate.")
+@output_option
+@click.option("-k", "--n-clusters", metavar="K", help="Clusters to search by.  [default: by the row count]")
+@value("--model", "MODEL", "Search by the centres of this model or result, and fit none.")
+@value("--probes", "N", "Let a row visit at most N clusters. This is faster, and may miss duplicates.")
+@value("--seed", "S", "Of the fit. It changes the result only with --probes.  [default: 0]")
+@data_options
+@worker_options
+@run_options
+def dedup(**flags: Flag) -> None:
+    """Find the rows of INPUT that nearly repeat an earlier one.
+
+    The answer is that of comparing all pairs, whatever the clusters.
+    """
+    carry_out("dedup", flags)
+
+
+@click.command(cls=OneInput)
+@click.argument("result")
+@click.option("--size", required=True, metavar="N", help="Number of rows to pick.")
+@output_option
+@value("--pick", "random|nearest|farthest", "Which rows of each cluster.  [default: random]")
+@value("--exclude", "DEDUP_OUT", "Leave out the duplicates that dedup found in the same input.")
+@value("--seed", "S", "Makes a random pick repeatable.  [default: drawn, and recorded]")
+@worker_options
+@run_options
+def sample(**flags: Flag) -> None:
+    """Pick rows with equal shares for the clusters.
+
+    RESULT is the output folder of a fit or a prediction.
+    """
+    carry_out("sample", flags)
+
+
+COMMANDS = (partition, dedup, sample)

@@ -1,0 +1,1 @@
+"""What follows clustering in an embedding job: partitions, duplicates and balanced samples, out of core."""

@@ -1,0 +1,1 @@
+"""Near-duplicate rows, with the answer of comparing all pairs."""

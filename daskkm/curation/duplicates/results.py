@@ -1,0 +1,70 @@
+"""Writing the table of duplicates, and what a report says of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskkm.curation.duplicates.driver import Search, Verdicts
+from daskkm.curation.parts import Parts, write_part
+from daskkm.curation.stages import Receipt, Work, Workspace
+from daskkm.files.locations import Location
+from daskkm.protocols import Backend, Block
+
+_THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.999, 1.0)
+_EXAMPLES = 3  # between each two thresholds
+
+
+@dataclass(frozen=True, eq=False)
+class DuplicateCounts:
+    by_threshold: dict[float, int]  # the rows that the search's threshold, and each higher one, would drop
+    n_audited_found: int  # the duplicates that the search found among the audited rows
+    examples: list[tuple[int, int, float]]  # a position, that of its match, and their similarity
+
+
+def write_verdicts(space: Workspace, search: Search, threshold: float) -> tuple[Parts, DuplicateCounts]:
+    """Write a Parquet file for each block."""
+    thresholds = np.array([threshold, *(each for each in _THRESHOLDS if each > threshold)])
+    work = _WriteVerdicts(search.verdicts, search.block_edges, thresholds, search.audited)
+    folder, n_bytes = search.folder / "writing", search.verdicts.matches.size
+    written = space.over_tasks(folder, work, np.diff(search.block_edges), n_bytes)
+    search.verdicts.columns.fingerprint()
+
+    examples = []
+    for band in range(len(thresholds)):
+        pairs = [
+            (int(row), int(earlier), similarity)
+            for at, row, earlier, similarity in written.examples
+            if at == band
+        ]
+        examples += pairs[:: -(-len(pairs) // _EXAMPLES) or 1]
+    *counts, n_audited_found = np.asarray(written.totals).tolist()
+    by_threshold = dict(zip(thresholds.tolist(), counts, strict=True))
+    examples.sort(key=lambda pair: pair[2])
+    return Parts(folder, written.files), DuplicateCounts(by_threshold, n_audited_found, examples)
+
+
+@dataclass(frozen=True, eq=False)
+class _WriteVerdicts(Work):
+    """The totals count the duplicates at each threshold, and then those among the audited rows."""
+
+    verdicts: Verdicts
+    edges: np.ndarray
+    thresholds: np.ndarray
+    audited: np.ndarray
+
+    def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
+        start, stop = self.edges[block.index : block.index + 2].tolist()
+        positions, earlier, similarity, ids = self.verdicts.decide(start, stop)
+        table = self.verdicts.table(start, stop, positions, similarity, ids)
+        bands = np.searchsorted(self.thresholds, similarity, side="right") - 1
+        counts = np.bincount(bands, minlength=len(self.thresholds))[::-1].cumsum()[::-1]
+        n_examples = -(-_EXAMPLES // (len(self.edges) - 1))
+        examples = [
+            [band, int(positions[row]), int(earlier[row]), float(similarity[row])]
+            for band in range(len(self.thresholds))
+            for row in np.flatnonzero(bands == band)[-n_examples:]
+        ]
+        totals = np.append(counts, np.isin(self.audited, positions).sum())
+        return Receipt(write_part(folder, [table], table.schema), totals, examples)

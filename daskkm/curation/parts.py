@@ -1,0 +1,58 @@
+"""A result as a folder of Parquet files, written by tasks in the scratch folder and then moved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from daskkm.curation.runs import ScratchFile, missing_from, new_file
+from daskkm.files.locations import Location
+from daskkm.outputs.labels import FORMAT_VERSION
+
+ROW_GROUP_BYTES = 2**22  # the least that a reader of one cluster fetches
+
+
+def write_part(folder: Location, tables: Iterable[pa.Table], schema: pa.Schema) -> list[ScratchFile]:
+    """One Parquet file with ``schema``, or none if there are no rows."""
+    remaining = (table for table in tables if len(table))
+    if (first := next(remaining, None)) is None:
+        return []
+    schema = schema.with_metadata({"daskkm_format": str(FORMAT_VERSION)})
+    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    with new_file(folder) as (name, file):
+        # Dictionaries and statistics of the vectors' elements would take most of the time, for nothing.
+        with pq.ParquetWriter(
+            file,
+            schema,
+            use_dictionary=[each for each in flat if each not in ("id", "distance", "similarity")],
+            write_statistics=flat,
+            write_page_checksum=True,
+        ) as writer:
+            for table in chain([first], remaining):
+                n_groups = 1 + table.nbytes // ROW_GROUP_BYTES
+                writer.write_table(table.cast(schema), row_group_size=-(-len(table) // n_groups))
+        return [ScratchFile(name, file.tell())]
+
+
+class Parts(NamedTuple):
+    """The files of a complete stage, in order."""
+
+    folder: Location
+    files: list[ScratchFile]
+
+    def move_to(self, target: Location) -> None:
+        """Move them into the folder ``target``, under names that sort in their order."""
+        sizes = {entry.key: entry.size for entry in self.folder.listing()}
+        if any(sizes.get(file.name) != file.size for file in self.files):
+            raise missing_from(self.folder)
+        for name in sorted(sizes, reverse=True):  # a run that resumes from here must write the files again
+            if name.endswith(".json"):
+                (self.folder / name).remove()
+        target.make_folder()
+        digits = max(5, len(str(len(self.files))))
+        for number, file in enumerate(self.files):
+            (self.folder / file.name).move(target / f"part-{number:0{digits}}.parquet")

@@ -1,0 +1,236 @@
+"""Duplicates against a float64 brute force."""
+
+import os
+import signal
+import threading
+import time
+from functools import cache
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from daskkm import open_data
+from daskkm.curation.duplicates import results, search, visits
+from daskkm.curation.duplicates.frames import find_duplicates
+from daskkm.kernels import pairs
+from tests.curation.helpers import (
+    assert_equals_brute_force,
+    awkward_rows,
+    brute_force,
+    interrupt_at,
+    saved,
+    sharded,
+    write_shards,
+)
+from tests.product.commands import names_in, record
+
+RESULTS = ["duplicates.parquet", "report.html", "run.json"]
+
+
+@cache
+def case(dtype=np.float32):
+    rows = awkward_rows(dtype=dtype)
+    return rows, brute_force(rows)
+
+
+def written(output="out"):
+    return pq.read_table(f"{output}/duplicates.parquet")
+
+
+def random_centers(n_clusters, n_features=12):
+    return saved(np.random.default_rng(1).standard_normal((n_clusters, n_features)), "centers.npy")
+
+
+@pytest.mark.parametrize(
+    ("threshold", "n_clusters", "dtype"),
+    [
+        (0.99, 40, np.float32),
+        (0.95, 7, np.float16),
+        (0.9, 300, np.float64),
+        (1, 1, np.float64),
+        (0.01, 9, np.int8),
+    ],
+)
+def test_equals_brute_force(threshold, n_clusters, dtype):
+    rows, truth = case(dtype)
+    assert_equals_brute_force(find_duplicates(rows, threshold, n_clusters=n_clusters), truth, threshold)
+
+
+@pytest.mark.parametrize(("threshold", "n_clusters"), [(0.99, 1), (0.9, 25)])
+def test_clusters_larger_than_memory_are_tiled(command, small_buffers, threshold, n_clusters):
+    rows, truth = case()
+    out = command("dedup", sharded(rows), "--threshold", threshold, "-k", n_clusters, "-o", "out").succeeded()
+    assert_equals_brute_force(written(), truth, threshold)
+    assert out.index("comparisons") < out.index("searching")
+    assert n_clusters == 1 or "merging" in out
+    assert names_in("out") == RESULTS
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 120), st.integers(1, 9), st.integers(1, 6), st.floats(0.3, 1), st.integers(0, 99))
+def test_any_small_input(n_rows, n_features, n_clusters, threshold, seed):
+    rows = awkward_rows(n_rows, n_features, seed=seed)
+    found = find_duplicates(rows, threshold, n_clusters=min(n_clusters, n_rows))
+    assert_equals_brute_force(found, brute_force(rows), threshold)
+
+
+def test_a_similarity_equal_to_the_threshold_counts():
+    rows = np.random.default_rng(0).standard_normal((2, 384)).astype(np.float32) + 5
+    similarity = brute_force(rows)[1][1]
+    assert find_duplicates(rows, similarity).keep.tolist() == [True, False]
+    assert find_duplicates(rows, np.nextafter(similarity, 2)).keep.tolist() == [True, True]
+
+
+def test_pairs_across_a_border_need_the_visits(command, monkeypatch):
+    """Any centres give the exact answer, and one probe gives that of a search within clusters."""
+    monkeypatch.setattr(pairs, "_TABLE_BYTES", 0)  # the path of a large k
+    rows, truth = case()
+    flags = saved(rows), "--threshold", 0.9, "--model", random_centers(200)
+    command("dedup", *flags, "-o", "out").succeeded()
+    assert_equals_brute_force(written(), truth, 0.9)
+
+    monkeypatch.setattr("daskkm.curation.duplicates.driver.AUDITED_ROWS", len(rows))
+    out = command("dedup", *flags, "--probes", 1, "-o", "capped").succeeded()
+    exact, capped = record("out"), record("capped")
+    missed = exact["duplicates"] - capped["duplicates"]
+    assert missed > 0
+    assert (exact["exact"], capped["exact"]) == (True, False)
+    assert capped["audit"] == {"rows": len(rows) - 2, "duplicates": exact["duplicates"], "missed": missed}
+    assert capped["search"]["visits"] == len(rows) - 2
+    assert f"missed {missed} of" in out
+
+
+def test_copies_are_not_compared_with_each_other(small_buffers, monkeypatch):
+    compared = []
+
+    def counting(backend, guests, rows, hosts, span, *rest):
+        compared.append(len(rows) * len(span))
+        pairs.compare(backend, guests, rows, hosts, span, *rest)
+
+    monkeypatch.setattr(search, "compare", counting)
+    rows = np.tile(np.array([[1, 2, 3, 4], [4, 3, 2, 1]], np.float32), (10_000, 1))
+    found = find_duplicates(rows, 0.99, n_clusters=1)
+    assert found.duplicate_of[2:].tolist() == [0, 1] * 9_999
+    assert (found.similarity[2:] == 1).all()
+    assert sum(compared) < len(rows) / 10
+
+
+def test_ids_kept_columns_and_the_report(command):
+    rows, truth = case()
+    table = write_shards("docs", rows)
+    command("dedup", "docs", "--threshold", 0.95, "-k", 5, "--keep", "text,source", "-o", "out").succeeded()
+    assert written().column_names == ["id", "keep", "duplicate_of", "similarity", "text", "source"]
+    assert_equals_brute_force(written(), truth, 0.95, table["id"].to_pylist())
+    assert written().select(["text", "source"]).to_pylist() == table.select(["text", "source"]).to_pylist()
+
+    run = record("out")
+    levels = run["duplicates_by_threshold"]
+    assert list(levels)[:2] == ["0.95", "0.96"]
+    assert levels == {level: (truth[1] >= float(level)).sum() for level in levels}
+    assert (run["omitted_rows"], run["passes"]) == (2, 2)
+    page = Path("out/report.html").read_text()
+    assert "&lt;b&gt;text" in page
+    assert "<b>text" not in page
+
+
+def test_frames_follow_the_input(tmp_path):
+    rows, truth = case()
+    frame = pd.DataFrame({"id": 2**60 + np.arange(len(rows)), "vector": list(rows), "keep": "mine"})
+    found = find_duplicates(
+        open_data(frame, columns="vector", ids="id", keep=["keep"]), 0.95, scratch=tmp_path
+    )
+    assert isinstance(found, pd.DataFrame)
+    assert_equals_brute_force(found, truth, 0.95, frame.id)
+    assert set(found.keep_input) == {"mine"}
+    assert names_in(tmp_path) == []
+
+    lazy = find_duplicates(da.from_array(rows, chunks=(400, -1)), 0.95, scratch=tmp_path)
+    assert lazy.npartitions == 4
+    assert_equals_brute_force(lazy.compute(), truth, 0.95)
+
+
+def test_omitted_rows_are_kept_and_match_nothing(command):
+    rows = awkward_rows(200)
+    rows[[5, 6]], rows[[7, 8], 0] = np.nan, -9
+    rows[8] = rows[7]
+    flags = "dedup", saved(rows), "--threshold", 0.9, "--nodata", -9, "-k", 4, "-o", "out"
+    command(*flags).refused("row 5 contains NaN")
+    command(*flags, "--nan-policy", "omit").succeeded()
+    rows[[7, 8]] = np.nan
+    assert_equals_brute_force(written(), brute_force(rows), 0.9)
+    assert find_duplicates(np.zeros((9, 3)), 0.9, n_clusters=3).keep.all()
+
+
+def test_bad_requests_are_refused(command):
+    path = saved(awkward_rows(50))
+    command("fit", path, "-k", 2, "--standardize", "-o", "scaled").succeeded()
+    for flags, words in [
+        (["--threshold", 98], "at most 1"),
+        (["--threshold", 0], "above 0"),
+        (["--threshold", "nan"], "threshold"),
+        (["--threshold", 0.9, "-k", 51], "more than the 50 rows"),
+        (["--threshold", 0.9, "--model", "scaled"], "standardised"),
+        (["--threshold", 0.9, "--model", random_centers(3), "-k", 3], "exclude each other"),
+        (["--threshold", 0.9, "--probes", 0], "probes"),
+    ]:
+        command("dedup", path, *flags, "-o", "out").refused(words)
+    assert "Memory plan" in command("dedup", path, "--threshold", 0.9, "-o", "out", "--dry-run").succeeded()
+    assert not Path("out").exists()
+    with pytest.raises(ValueError, match="sparse"):
+        find_duplicates(scipy.sparse.eye_array(4, format="csr"), 0.9)
+
+
+@pytest.mark.parametrize("work", [visits.SpillVisits, search.SearchGroups, results._WriteVerdicts])
+def test_each_stage_resumes(command, monkeypatch, work):
+    rows, truth = case()
+    flags = "dedup", sharded(rows), "--threshold", 0.95, "-k", 20, "-o", "out"
+    done = interrupt_at(monkeypatch, work, 1)
+    command(*flags).failed(1, "--resume")
+    command(*flags[:3], 0.9, *flags[4:], "--resume").refused("threshold")
+    monkeypatch.setattr("daskkm.curation.stages.buffer_bytes_for", lambda client: 2**16)  # smaller workers
+    assert "resuming with" in command(*flags, "--resume").succeeded()
+    assert sorted(done) == list(range(len(done)))  # no task was done twice
+    assert_equals_brute_force(written(), truth, 0.95)
+    assert names_in("out") == RESULTS
+
+
+def test_a_lost_scratch_file_is_named(command, monkeypatch):
+    flags = "dedup", sharded(case()[0]), "--threshold", 0.95, "-o", "out"
+    interrupt_at(monkeypatch, search.SearchGroups, 0)
+    command(*flags).failed(1)
+    next(path for path in Path("out").glob(".*/*/routing/*") if not path.suffix).unlink()
+    command(*flags, "--resume").refused("scratch file is missing")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["routing", "searching"])
+def test_a_killed_worker_changes_nothing(command, client, small_buffers, stage):
+    rows = awkward_rows(4000)
+    victim = next(iter(client.run(os.getpid).values()))
+    finished = threading.Event()
+
+    def kill_in_the_stage():
+        while not finished.is_set():
+            if any(Path("out").glob(f".*/*/{stage}/[0-9]*.json")):
+                return os.kill(victim, signal.SIGKILL)
+            time.sleep(0.002)
+
+    flags = sharded(rows, 40), "--threshold", 0.9, "--model", random_centers(60), "-o", "out"
+    killer = threading.Thread(target=kill_in_the_stage)
+    killer.start()
+    try:
+        outcome = command("dedup", *flags, "--scheduler", client.scheduler.address)
+    finally:
+        finished.set()
+        killer.join()
+    assert outcome.status == 0, outcome.err
+    assert record("out")["workers_lost"] == 1
+    assert_equals_brute_force(written(), brute_force(rows), 0.9)
+    assert names_in("out") == RESULTS
