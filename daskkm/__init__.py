@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from daskkm.cluster import start_cluster
+    from daskkm.curation.duplicates.frames import find_duplicates
     from daskkm.estimator import KMeans, load_model
     from daskkm.inputs.dataset import open_data
 
     __version__: str
 
-__all__ = ["KMeans", "__version__", "load_model", "open_data", "start_cluster"]
+__all__ = ["KMeans", "__version__", "find_duplicates", "load_model", "open_data", "start_cluster"]
 
 # Imported on first use: Dask, Zarr and scikit-learn take seconds, and workers need only some of them.
 _MODULES = {
     "KMeans": "estimator",
+    "find_duplicates": "curation.duplicates.frames",
     "load_model": "estimator",
     "open_data": "inputs.dataset",
     "start_cluster": "cluster",

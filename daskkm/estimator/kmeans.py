@@ -57,19 +57,21 @@ _predictors: WeakKeyDictionary[KMeans, Predictor] = WeakKeyDictionary()
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     """K-means with exact labels, for data of any size, on the current Dask cluster or in this process.
 
-    ``X`` is a NumPy, CuPy, pandas, Dask, Zarr or xarray object, a path or URL, or what ``open_data``
+    ``X`` is a NumPy, SciPy, CuPy, pandas, Dask, Zarr or xarray object, a path or URL, or what ``open_data``
     returned. Per-row output is in memory if ``X`` is, and otherwise a lazy Dask array.
 
     Parameters
     ----------
     n_clusters : int, default=8
-    init : {"k-means++", "k-means||", "random"}, array or callable, default="k-means++"
+    init : {"auto", "k-means++", "hierarchical", "k-means||", "random"}, array or callable, default="auto"
+        "auto" is k-means++ where that is cheap, and otherwise hierarchical.
         An array has the shape (n_clusters, n_features) and lies in the space of ``cluster_centers_``.
         A callable is called as ``init(rows, n_clusters, random_state=...)`` and returns such an array.
     n_init : int or "auto", default=1
         Runs from different starts, of which the one with the least inertia is kept. "auto" is 10 for
         "random" or a callable, and otherwise 1.
     max_iter : int, default=300
+        With 0, the start gives the centres.
     tol : float, default=1e-4
         A run ends when the centres' squared movements sum to at most ``tol`` times the mean feature variance.
     random_state : int, RandomState, Generator or None, default=None
@@ -119,7 +121,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self,
         n_clusters: int = 8,
         *,
-        init: str | ArrayLike | Callable[..., ArrayLike] = "k-means++",
+        init: str | ArrayLike | Callable[..., ArrayLike] = "auto",
         n_init: int | str = 1,
         max_iter: int = 300,
         tol: float = 1e-4,

@@ -24,6 +24,7 @@ from daskkm.protocols.rows import is_sparse
 # Up to both limits, one thread is done in about the time that an engine takes to start.
 MAX_SMALL_VALUES = 2**18  # rows × features
 MAX_SMALL_PRODUCTS = 2**28  # rows × features × clusters
+FEW_ROWS = 256  # an engine would spend longer on laying out the centres, however many they are
 
 
 class Predictor:
@@ -77,7 +78,7 @@ class Predictor:
         if not dataset.in_memory or dataset.on_device or is_sparse(dataset.values):
             return False
         n_rows = dataset.values.shape[0]
-        is_quick = n_rows * self.model.centers.size <= MAX_SMALL_PRODUCTS or n_rows == 1
+        is_quick = n_rows * self.model.centers.size <= MAX_SMALL_PRODUCTS or n_rows <= FEW_ROWS
         return is_quick and 0 < n_rows * dataset.n_features <= MAX_SMALL_VALUES
 
     def _map_here(self, dataset: Dataset, row_map: RowMap) -> tuple[np.ndarray, ...]:

@@ -285,3 +285,12 @@ def test_a_pickle_names_nothing_private():
     np.testing.assert_array_equal(
         loaded.partial_fit(FRAME[:99]).cluster_centers_, model.partial_fit(FRAME[:99]).cluster_centers_
     )
+
+
+@pytest.mark.parametrize(("init", "method"), [("auto", "k-means++"), ("hierarchical", "hierarchical")])
+def test_the_model_keeps_its_init_and_records_the_method(init, method, tmp_path):
+    model = KMeans(5, max_iter=0, random_state=0, **({} if init == "auto" else {"init": init})).fit(ROWS)
+    model.save(tmp_path / "model.npz")
+    for each in (model, load_model(tmp_path), pickle.loads(pickle.dumps(model))):
+        assert (each.init, each.init_method_, each.n_iter_) == (init, method, 0)
+        np.testing.assert_array_equal(each.predict(ROWS), oracle.assign(ROWS, model.cluster_centers_)[0])

@@ -32,7 +32,7 @@ def refusal(function, *arguments, **options):
         *[("tol", value, "tol") for value in (-1e-9, np.nan, np.inf, "1e-4")],
         *[("sample_size", value, "sample_size") for value in (0, 0.0, 1.5, "20%", 1, 0.01)],
         *[("random_state", value, "random_state") for value in (-1, 0.5, "0")],
-        ("max_iter", 0, "max_iter"),
+        ("max_iter", -1, "max_iter"),
         ("metric", "manhattan", "euclidean, cosine"),
         ("nan_policy", "ignore", "raise, omit"),
         ("standardize", "no", "standardize"),
