@@ -54,7 +54,9 @@ def test_rows_are_in_order_of_label_and_then_of_input(command, small_buffers, sm
     groups = [group for file in files for group in file.split_by_row_group(wanted)]
     assert len(files) > 5
     assert len({group.path for group in groups}) == 1
-    assert sum(group.count_rows() for group in groups) < len(rows) / 10
+    assert len(groups) > 2
+    assert all(group.count_rows(filter=wanted) == group.count_rows() for group in groups[1:-1])
+    assert max(group.count_rows() for group in groups) < 100
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float64])

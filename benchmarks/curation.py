@@ -1,0 +1,189 @@
+"""dedup, partition and sample on real embeddings, on two one-thread workers of 1 GB.
+
+python -m benchmarks.curation TOKENS.npy [--glosses GLOSSES.npy] [--rows N] [--parts ...] [--folder DIR]
+
+exact    dedup against a float64 brute force, at three thresholds and several k and numbers of workers
+dedup    its time beside that of a blocked product of all pairs, and what a search within clusters misses
+scaling  the time and peak memory of partition and sample
+
+The last two run on a tenth of the rows and on all. It needs Linux, and disk for five copies of the tokens.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+
+THRESHOLD = 0.98
+WORKERS = ("--workers", 2, "--memory-limit", "1GB")
+EXACT_ROWS, CHECKED_ROWS = 20_000, 300
+PRODUCT_ROWS, PRODUCT_TILE = 49_152, 4096
+LISTS = 256
+
+
+def daskkm(*arguments, output):
+    """Run a command. Returns its run.json, with the wall time and the peak memory of its largest process."""
+    shutil.rmtree(output, ignore_errors=True)
+    began, peak = time.perf_counter(), 0
+    command = [sys.executable, "-m", "daskkm", *map(str, arguments), "-o", output]
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError):
+            for each in (process, *process.children(recursive=True)):
+                found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{each.pid}/status").read_text())
+                peak = max(peak, 1024 * int(found[1]) if found else 0)
+        time.sleep(0.1)
+    if process.returncode:
+        sys.exit(f"daskkm {arguments[0]} failed")
+    wall = time.perf_counter() - began
+    return json.loads((output / "run.json").read_text()) | {"wall": wall, "peak": peak}
+
+
+def show(name, run):
+    phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in run["seconds"]["phases"].items())
+    print(
+        f"{name:10}{run['input']['rows']:>10,} rows {run['wall']:7.1f} s  peak {run['peak'] / 1e6:4.0f} MB  "
+        f"{run['workers_lost']} workers lost  ({phases})",
+        flush=True,
+    )
+
+
+def unit_rows(rows):
+    """As the metric "cosine" prepares float16 and float32 rows."""
+    wide = rows.astype(np.float64)
+    wide /= np.sqrt(np.cumsum(wide * wide, axis=1)[:, -1:])
+    return wide.astype(np.float32).astype(np.float64)
+
+
+def brute_force(rows, queries, least):
+    """For these positions, the most similar earlier row and its similarity, if that is at least ``least``."""
+    wanted = unit_rows(rows[queries])
+    earlier, best = np.full(len(queries), -1), np.full(len(queries), -np.inf)
+    for start in range(0, queries.max(), 2048):
+        others, later = unit_rows(rows[start : start + 2048]), np.flatnonzero(queries > start)
+        scores = wanted[later] @ others.T
+        scores[start + np.arange(len(others)) >= queries[later, None]] = -1
+        peaks = scores.max(axis=1)
+        for at in np.flatnonzero(peaks >= np.maximum(least, best[later]) - 1e-6):
+            query, near = later[at], np.flatnonzero(scores[at] >= peaks[at] - 1e-6)
+            exact = 1 - ((others[near] - wanted[query]) ** 2).sum(axis=1) / 2
+            if exact.max() > best[query]:
+                earlier[query], best[query] = start + near[exact.argmax()], exact.max()
+    return earlier, best
+
+
+def count_differences(output, queries, truth, threshold):
+    table = pq.read_table(output / "duplicates.parquet").take(queries)
+    found = truth[1] >= threshold
+    return np.count_nonzero(
+        (table["keep"].to_numpy() == found)
+        | (table["duplicate_of"].fill_null(-1).to_numpy() != np.where(found, truth[0], -1))
+        | (table["similarity"].fill_null(0).to_numpy() != np.where(found, truth[1], 0))
+    )
+
+
+def check_exact(source, folder, n_rows):
+    rows = np.array(np.load(source, mmap_mode="r")[:n_rows])
+    np.save(folder / "some.npy", rows)
+    queries, n_wrong = np.arange(len(rows)), 0
+    truth = brute_force(rows, queries, 0.9)
+    for threshold, flags in ((0.99, ("-k", 1000)), (0.95, ("-k", 20, "--workers", 1)), (0.9, WORKERS)):
+        run = daskkm("dedup", folder / "some.npy", "--threshold", threshold, *flags, output=folder / "out")
+        wrong = count_differences(folder / "out", queries, truth, threshold)
+        print(
+            f"{source.name}, {len(rows):,} rows, T = {threshold}, k = {run['search']['n_clusters']}: "
+            f"{run['duplicates']:,} duplicates, {wrong} rows differ from the brute force",
+            flush=True,
+        )
+        n_wrong += wrong
+    return n_wrong
+
+
+def all_pairs_seconds(rows):
+    """Float32 products of all pairs on all cores, with only each row's maximum taken. Timed on a part."""
+    unit = unit_rows(rows[:PRODUCT_ROWS]).astype(np.float32)
+    scores, n_tiles = np.empty((PRODUCT_TILE, PRODUCT_TILE), np.float32), 0
+    began = time.perf_counter()
+    for top in range(0, len(unit) - PRODUCT_TILE + 1, PRODUCT_TILE):
+        for left in range(0, top + 1, PRODUCT_TILE):
+            np.matmul(unit[top : top + PRODUCT_TILE], unit[left : left + PRODUCT_TILE].T.copy(), out=scores)
+            scores.max(axis=1)
+            n_tiles += 1
+    return (time.perf_counter() - began) / (n_tiles * PRODUCT_TILE**2) * len(rows) ** 2 / 2
+
+
+def measure_dedup(inputs, folder):
+    for path in inputs:
+        run = daskkm("dedup", path, "--threshold", THRESHOLD, *WORKERS, output=folder / "dedup")
+        show("dedup", run)
+    rows, search = np.load(path, mmap_mode="r"), run["search"]
+    print(
+        f"k = {search['n_clusters']:,}, {search['visits'] / len(rows):.2f} visits a row, "
+        f"{search['comparisons']:.3g} comparisons, {run['duplicates']:,} duplicates"
+    )
+    seconds = all_pairs_seconds(rows)
+    print(f"all pairs would take {seconds:,.0f} s, which is {seconds / run['wall']:.1f} times as long")
+
+    queries = np.sort(np.random.default_rng(0).choice(len(rows), CHECKED_ROWS, replace=False))
+    n_wrong = count_differences(folder / "dedup", queries, brute_force(rows, queries, THRESHOLD), THRESHOLD)
+    print(f"{n_wrong} of {CHECKED_ROWS} random rows differ from the brute force", flush=True)
+
+    within = daskkm("dedup", path, "--threshold", THRESHOLD, "--probes", 1, *WORKERS, output=folder / "out")
+    show("one probe", within)
+    missed = run["duplicates"] - within["duplicates"]
+    print(f"a search within clusters misses {missed:,} duplicates ({missed / run['duplicates']:.2%})")
+    print(f"its own estimate: {within['audit']}", flush=True)
+    return n_wrong
+
+
+def measure_scaling(inputs, folder):
+    model, labels = folder / "model", folder / "labels"
+    daskkm("fit", inputs[0], "-k", LISTS, "--metric", "cosine", "--max-iter", 2, "--seed", 0, output=model)
+    for path in inputs:
+        run = daskkm("partition", model, path, *WORKERS, output=folder / "out")
+        show("partition", run)
+        working = run["seconds"]["total"] - run["seconds"]["phases"]["starting"]
+        print(f"{1e6 * working / run['input']['rows']:.1f} s for a million rows, once started")
+        daskkm("predict", model, path, "--label-format", "parquet", output=labels)
+        size = run["input"]["rows"] // 10
+        show("sample", daskkm("sample", labels, "--size", size, *WORKERS, output=folder / "out"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tokens", type=Path)
+    parser.add_argument("--glosses", type=Path, help="other vectors for the part 'exact'")
+    parser.add_argument("--rows", type=int, help="take only the first rows")
+    parts = ["exact", "dedup", "scaling"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--folder", help="for the scratch files")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(dir=options.folder) as name:
+        folder, rows = Path(name), np.load(options.tokens, mmap_mode="r")[: options.rows]
+        inputs = [folder / "tenth.npy", folder / "all.npy" if options.rows else options.tokens]
+        np.save(inputs[0], rows[: len(rows) // 10])
+        if options.rows:
+            np.save(inputs[1], rows)
+        n_wrong = 0
+        if "exact" in options.parts:
+            n_wrong += check_exact(options.glosses or options.tokens, folder, min(len(rows), EXACT_ROWS))
+        if "dedup" in options.parts:
+            n_wrong += measure_dedup(inputs, folder)
+        if "scaling" in options.parts:
+            measure_scaling(inputs, folder)
+    sys.exit("dedup differs from the brute force" if n_wrong else 0)
+
+
+if __name__ == "__main__":
+    main()
