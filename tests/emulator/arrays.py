@@ -47,6 +47,7 @@ class DeviceArray:
         self.allocation = allocation
         self.contents = contents  # a NumPy view, for the emulator and its tests alone
         self.shape, self.dtype, self.ndim = contents.shape, contents.dtype, contents.ndim
+        self.flags, self.strides = contents.flags, contents.strides
         self.size, self.nbytes, self.itemsize = contents.size, contents.nbytes, contents.itemsize
 
     @property

@@ -78,6 +78,9 @@ class EmulatedDevice:
     def free_bytes(self):
         return max(0, self.total_bytes - self.used_bytes)
 
+    def reserve(self, nbytes):
+        self.pool.take(nbytes).is_free = True
+
     def give_back(self):
         self.pool.free_all_blocks()
 

@@ -31,7 +31,7 @@ class PoolModel:
 
     def take(self, nbytes):
         """A piece, which its user frees by setting ``is_free``."""
-        size = nbytes + -nbytes % UNIT
+        size = max(UNIT, nbytes + -nbytes % UNIT)
         with self._lock:
             fitting = [piece for piece in self._pieces() if piece.is_free and piece.size >= size]
             if fitting:

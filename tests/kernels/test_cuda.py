@@ -2,18 +2,19 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.gpu import probe
-from daskkm.kernels.cuda import bounds, few_centers, one_read, products, sums
+from daskkm.kernels.cuda import bounds, few_centers, one_read, products, ranking, sums
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Rows
+from tests import oracle
 from tests.emulator import EmulatedDevice
 from tests.emulator.arrays import POISON
-from tests.kernels.backend_checks import assert_same_bits, check_block, noise, step_totals
+from tests.kernels.backend_checks import assert_same_bits, check_block, check_rank, noise, step_totals
 from tests.kernels.conftest import real_device
 
 each_path = pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
@@ -174,6 +175,32 @@ def test_greedy_steps_beside_a_huge_fill_value(open_device):
     uniforms = np.random.default_rng(0).random((10, 3))
     chosen = CudaBackend(open_device(), fused=True).greedy(pool, np.ones(200), nearest, uniforms, 0.0)
     assert (chosen[0], len(set(chosen))) == (7, 10)
+
+
+def test_ranking_holds_one_tile_of_distances_at_a_time(open_device, monkeypatch):
+    device, (values, centers) = open_device(), noise(500, 4, 300)
+    monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
+    check_rank(CudaBackend(device, fused=True), values, centers, 3)
+    assert getattr(device, "peak_bytes", 0) < 200_000  # all distances would take 1,200,000
+
+
+@each_path
+def test_a_start_ranks_by_one_matrix_product(open_device, fused, monkeypatch):
+    backend, (values, centers) = (
+        CudaBackend(open_device(), fused=fused),
+        noise(400, 40, 300, offset=50, scale=9),
+    )
+    values[7, 1] = np.inf
+    rows, loaded = Rows(backend.upload(values)), backend.load_centers(centers, values.dtype, approximate=True)
+    backend.rank(rows, loaded, 2)  # with the self-check
+    monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
+    monkeypatch.delattr(ranking, "rank")
+    found = backend.rank(rows, loaded, 2)
+    labels, distances = backend.download(found.labels)[:, 0], backend.download(found.distances)
+    assert (labels[7], np.isnan(distances[7]).all()) == (-1, True)
+    squares, others = oracle.squared_distances(values, centers), np.arange(400) != 7
+    assert_allclose(distances[others], np.sort(squares)[others, :2], rtol=2e-3)
+    assert_allclose(distances[others, 0], squares[others, labels[others]], rtol=1e-12)
 
 
 @pytest.mark.emulated

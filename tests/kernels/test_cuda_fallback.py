@@ -6,13 +6,13 @@ import warnings
 import numpy as np
 import pytest
 
-from daskkm.errors import DeviceMemoryError, KernelFallbackWarning
+from daskkm.errors import DeviceMemoryError, InputError, KernelFallbackWarning
 from daskkm.kernels.cuda import compiler
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Rows
 from tests.emulator import EmulatedDevice
-from tests.kernels.backend_checks import check_block, noise, upload_rows
+from tests.kernels.backend_checks import check_block, check_rank, noise, upload_rows
 
 pytestmark = pytest.mark.emulated
 
@@ -88,6 +88,14 @@ def test_a_kernel_whose_scores_are_garbage(tmp_path):
     kernel = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / "score_few.cu"
     kernel.write_text(kernel.read_text().replace("= biases[i];", "= infinity<float>();"))
     check_one_warning(unchecked(source_folder=kernel.parent), "clear rows in doubt", *hard_block(200, 40, 50))
+
+
+def test_a_card_that_ranks_wrongly_refuses_to_rank(tmp_path):
+    kernel = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / "select.cu"
+    kernel.write_text(kernel.read_text().replace("own[nearest.index] = TAKEN;", ";"))
+    backend = CudaBackend(unchecked(source_folder=kernel.parent), fused=True)
+    with pytest.raises(InputError, match=r"cannot rank.*self-check"):
+        check_rank(backend, *noise(9, 3, 5), 2)
 
 
 def test_the_portable_path_allows_for_tf32():

@@ -1,4 +1,4 @@
-"""The emulated checks have teeth: without a file's barriers, or with a bound of zero, one of them fails."""
+"""The emulated checks have teeth: without any one barrier, or with a bound of zero, one of them fails."""
 
 import re
 import shutil
@@ -119,12 +119,19 @@ BARRIER_CHECKS = [
     Check(few_rows_in_doubt, few=True),
     Check(greedy_steps),
 ]
-BARRIERS = {
-    "barriers": r"__sync(?:threads|warp)\(\);",
-    "copy waits": r"wait_for_copies<[^;]*;",
-    "mbarrier waits": r"barrier_wait\([^;]*;",
-    "wgmma waits": r"warpgroup_wait<[^;]*;",
+BARRIER = r"__sync(?:threads|warp)\(\);|(?:wait_for_copies|warpgroup_wait)<[^;]*;|barrier_wait\([^;]*;"
+SOURCES = {
+    file.name: file.read_text() for file in sorted(SOURCE_FOLDER.glob("*.cu*")) if file.name != "ptx.cuh"
 }
+# By file and number in it: barriers that a card needs, but whose absence the emulator cannot show.
+UNSEEN = {}
+
+
+def barriers():
+    for file, source in SOURCES.items():
+        for number, found in enumerate(re.finditer(BARRIER, source), 1):
+            if (file, number) not in UNSEEN:
+                yield pytest.param(file, found.span(), id=f"{file}-{number}")
 
 
 def mutated(folder, file, pattern, replacement):
@@ -135,17 +142,10 @@ def mutated(folder, file, pattern, replacement):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("file", "kind"),
-    [
-        (file.name, kind)
-        for file in sorted(SOURCE_FOLDER.glob("*.cu*"))
-        for kind, pattern in BARRIERS.items()
-        if file.name != "ptx.cuh" and re.search(pattern, file.read_text())
-    ],
-)
-def test_removing_barriers_fails(tmp_path, file, kind):
-    folder = mutated(tmp_path, file, BARRIERS[kind], ";")
+@pytest.mark.parametrize(("file", "span"), list(barriers()))
+def test_removing_one_barrier_fails(tmp_path, file, span):
+    folder = shutil.copytree(SOURCE_FOLDER, tmp_path / "src")
+    (folder / file).write_text(f"{SOURCES[file][: span[0]]};{SOURCES[file][span[1] :]}")
     checks = (check for check in BARRIER_CHECKS if file.endswith(".cuh") or file in check.files)
     assert any(check.fails(folder) for check in checks)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from daskkm.errors import InputError, KernelFallbackWarning
 from daskkm.kernels.cuda import operands, partials, products, ranking, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
-from daskkm.kernels.cuda.labelling import label_rows
+from daskkm.kernels.cuda.labelling import MAX_LOW_DIM_FEATURES, label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import Partial
 from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 Outcome = TypeVar("Outcome")
 
-BYTES_PER_ROW = 48  # labels, two lists, two sorted orders, distances and keys
-
 _fallbacks: dict[Hashable, str | None] = {}  # for each device checked in this process, why it is not fused
 _ranking_faults: dict[Hashable, str | None] = {}  # likewise, why it cannot rank
 _checking = threading.Lock()
@@ -35,6 +34,7 @@ _checking = threading.Lock()
 class CudaBackend:
     name = "cuda"
     on_device = True
+    threads = 1
 
     def __init__(self, device: Device, *, fused: bool | None = None) -> None:
         """The self-check chooses the kernels, unless ``fused`` does."""
@@ -45,6 +45,8 @@ class CudaBackend:
         self._prepare = row_kernels.Preparer(self._launcher)
         self._forced = fused
         self._latest: DeviceCenters | None = None
+        self._step_bytes = 0  # reserved for the largest step so far
+        self._is_first_pass = True
         with _checking:
             if fused is None and device.identity not in _fallbacks:
                 self._record_verdict(why_not_fused(self._launcher))
@@ -85,8 +87,7 @@ class CudaBackend:
         return self._device.free_bytes()
 
     def workspace_bytes(self, block_rows: int, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
-        slots = (min(block_rows // 32 + 1, sums.most_runs(n_features)) + n_clusters) * (n_features + 2) * 8
-        return products.WORKSPACE_BYTES + block_rows * BYTES_PER_ROW + slots
+        return products.WORKSPACE_BYTES + sums.buffer_bytes(block_rows, n_features, n_clusters)
 
     def centers_bytes(self, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
         """A step holds its own centres and the next, each with its operands."""
@@ -112,11 +113,12 @@ class CudaBackend:
         self._device.give_back()
 
     def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> DeviceCenters:
-        """Labels are exact even where ``approximate`` would allow less."""
+        """Only ``rank`` makes use of ``approximate``."""
         real = np.promote_types(centers.dtype, center_dtype(dtype))
         if self._latest is not None and self._latest.host is centers and self._latest.values.dtype == real:
-            return self._latest
-        return DeviceCenters(centers, self._device.to_device(centers.astype(real, copy=False)))
+            return replace(self._latest, approximate=True) if approximate else self._latest
+        values = self._device.to_device(centers.astype(real, copy=False))
+        return DeviceCenters(centers, values, approximate=approximate)
 
     def moments(self, rows: Rows) -> Moments:
         return row_kernels.moments(self._launcher, self._prepared(rows), rows.weights)
@@ -140,13 +142,35 @@ class CudaBackend:
                 _ranking_faults[self._device.identity] = why_not_ranking(self._launcher)
         if fault := _ranking_faults[self._device.identity]:
             raise InputError(f'{self._device.name} cannot rank centres: {fault}; use backend "cpu"')
+        if centers.approximate and n == 2:
+            return self._on_best_path(ranking.estimate_two, self._prepared(rows), centers)
         return ranking.rank(self._launcher, self._prepared(rows), centers.values, n)
 
     def tally(self, assignment: Assignment, weights: Array | None, n_clusters: int) -> Partial:
         return sums.tally(self._launcher, assignment, weights, n_clusters)
 
     def step(self, rows: Rows, centers: DeviceCenters, memo: Memo | None = None) -> Partial:
+        if self._is_first_pass:
+            self._reserve(rows, centers)
         return self._on_best_path(sums.step, self._prepared(rows), rows.weights, centers)
+
+    def _reserve(self, rows: Rows, centers: DeviceCenters) -> None:
+        """One piece of the pool for all steps and the last labelling.
+
+        If each buffer got a piece of its own size, the next centres would come to lie in one of them, and
+        later passes would have to go to the driver again.
+        """
+        (n_rows, n_features), n_clusters, dtype = rows.values.shape, len(centers.host), centers.values.dtype
+        multiplies = n_features > MAX_LOW_DIM_FEATURES or not self._fused
+        nbytes = (
+            multiplies * products.buffer_bytes(n_rows, n_features, n_clusters, self._fused)
+            + sums.buffer_bytes(n_rows, n_features, n_clusters)
+            + (0 if rows.preparation.is_identity else rows.values.size * dtype.itemsize)
+            + 2 * 8 * n_clusters * (n_features + 3)  # a partial, and the one that it is merged with
+        )
+        if nbytes > self._step_bytes:
+            self._step_bytes = nbytes
+            self._device.reserve(nbytes + self.centers_bytes(n_features, n_clusters, dtype))
 
     def merge(self, left: Partial | Totals, right: Partial | Totals) -> Partial:
         launcher = self._launcher
@@ -162,6 +186,9 @@ class CudaBackend:
         update, following = partials.update(
             launcher, partials.on_device(launcher, partial), centers, unit_norm
         )
+        if self._is_first_pass:  # the blocks that it cached may have come to lie in the reserve
+            self._is_first_pass = False
+            self._device.reserve(self._step_bytes)
         # The next step then needs no upload, unless the host is about to move empty clusters.
         self._latest = following if update.totals is None else None
         return update

@@ -92,6 +92,9 @@ class Device:
         with cupy.cuda.Device(self._device.id):
             return self._memory.free_bytes()
 
+    def reserve(self, nbytes: int) -> None:
+        self._memory.reserve(nbytes)
+
     def give_back(self) -> None:
         with cupy.cuda.Device(self._device.id):
             self._memory.give_back()

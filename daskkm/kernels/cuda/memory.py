@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -61,6 +62,12 @@ class DeviceMemory:
         if statistics := self._rmm.get("StatisticsResourceAdaptor"):
             return statistics.allocation_counts.current_bytes
         return 0
+
+    def reserve(self, nbytes: int) -> None:
+        """Have a CuPy pool hold so many idle bytes in one piece, if there is room."""
+        if self._pool:
+            with suppress(MemoryError):
+                self._pool.malloc(nbytes)
 
     def give_back(self) -> None:
         """Return a CuPy pool's idle blocks to the driver, if the job made the pool grow."""

@@ -24,7 +24,7 @@ from daskkm.kernels.cuda.operands import (
     empty_operands,
     settle_candidates,
 )
-from daskkm.protocols import Array
+from daskkm.protocols import Array, Assignment
 
 STAGE_BYTES = (TILE_ROWS + TILE_CENTERS) * SLAB_FEATURES * 2
 WARPGROUP_SHARED_BYTES = 4 * (STAGE_BYTES + 4 * TILE_CENTERS + 16)
@@ -33,6 +33,18 @@ WORKSPACE_BYTES = 180_000_000
 MAX_SPLITS = 4
 LIST_BYTES_PER_ROW = 8 + 4 + 4 + 4 * (1 + MAX_CANDIDATES)  # terms, doubtful, threshold, candidates
 PART_BYTES_PER_ROW = 12
+
+
+def buffer_bytes(n_rows: int, n_features: int, n_centers: int, fused: bool) -> int:
+    """About the most that a block's ``ProductBuffers`` take."""
+    row_bytes = _row_bytes(n_features, n_centers, fused, 2 * MAX_SPLITS)
+    return min(WORKSPACE_BYTES, round_up(n_rows, TILE_ROWS) * row_bytes)
+
+
+def _row_bytes(n_features: int, n_centers: int, fused: bool, n_parts: int) -> int:
+    if fused:
+        return 2 * round_up(n_features, SLAB_FEATURES) + LIST_BYTES_PER_ROW + PART_BYTES_PER_ROW * n_parts
+    return 4 * (n_features + n_centers + 2) + PART_BYTES_PER_ROW
 
 
 @dataclass(eq=False)
@@ -66,11 +78,9 @@ class ProductLabeller:
             self._split_tiles = ceil_div(self._center_tiles, self._choose_splits())
             splits = ceil_div(self._center_tiles, self._split_tiles)
             self._n_parts = splits if self._by_warpgroup else 2 * splits
-            row_bytes = 2 * SLAB_FEATURES * self._n_slabs + LIST_BYTES_PER_ROW
         else:
             self._n_parts = 1
-            row_bytes = 4 * (self._n_features + self._n_centers + 2)
-        row_bytes += PART_BYTES_PER_ROW * self._n_parts
+        row_bytes = _row_bytes(self._n_features, self._n_centers, fused, self._n_parts)
         n_chunks = ceil_div(self._n_rows * row_bytes, WORKSPACE_BYTES)
         self._chunk_rows = round_up(ceil_div(self._n_rows, n_chunks), TILE_ROWS if fused else 4)
         self.n_counters = N_BLOCK_COUNTERS + ceil_div(self._n_rows, self._chunk_rows)
@@ -89,6 +99,20 @@ class ProductLabeller:
             )  # fmt: skip
             if self._fused:
                 self._settle(scratch, count, n_doubtful, labels, for_tiles, counters)
+
+    def estimate_two(self) -> Assignment:
+        """A near centre of each row, and in the second column an estimate of the runner-up's distance."""
+        scratch, empty = self.allocate(), self._device.empty
+        labels, squares = empty((self._n_rows, 2), np.int32), empty((self._n_rows, 2), np.float64)
+        for first in range(0, self._n_rows, self._chunk_rows):
+            count = min(self._chunk_rows, self._n_rows - first)
+            self.rank(scratch, first, count)
+            self._launcher.kernel("select.cu", "estimate_two", self._rows.dtype, self._centers.dtype)(
+                ceil_div(32 * count, THREADS), THREADS, self._rows[first:], count, self._n_features,
+                self._centers, self._n_centers, self._prepared.frame, scratch.scores, scratch.indices,
+                self._n_parts, scratch.terms, labels[first:], squares[first:],
+            )  # fmt: skip
+        return Assignment(labels, squares)
 
     def allocate(self) -> ProductBuffers:
         empty, size = self._device.empty, self._chunk_rows

@@ -5,11 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.kernels.cuda import bounds, products
-from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div
+from daskkm.kernels.cuda.labelling import MAX_LOW_DIM_FEATURES
+from daskkm.kernels.cuda.launcher import THREADS, DeviceCenters, Launcher, ceil_div
 from daskkm.kernels.cuda.rows import pairwise
 from daskkm.protocols import Array, Assignment
 
 ROOT_ROUNDINGS = 4  # the distances are stored as roots, and squared again
+
+
+def estimate_two(launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> Assignment:
+    """For a start, at the cost of one matrix product. In few dimensions float16 is too coarse for that."""
+    if MAX_LOW_DIM_FEATURES < rows.shape[1] <= bounds.MAX_PRODUCT_FEATURES:
+        return products.ProductLabeller(launcher, rows, centers, fused).estimate_two()
+    return rank(launcher, rows, centers.values, 2)
 
 
 def rank(launcher: Launcher, rows: Array, centers: Array, count: int) -> Assignment:

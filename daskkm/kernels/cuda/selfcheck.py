@@ -60,6 +60,11 @@ def why_not_ranking(launcher: Launcher) -> str | None:
     device, (rows, centers), count = launcher.device, hard_block(40, 21, 70), 3
     squares = np.square(rows[:, None].astype(np.float64) - centers).cumsum(axis=2)[:, :, -1]
     expected = squares.argsort(axis=1, kind="stable")[:, :count]
-    found = ranking.rank(launcher, device.to_device(rows), device.to_device(centers), count)
-    n_wrong = np.count_nonzero(device.to_host(found.labels) != expected)
-    return f"it got {n_wrong} of {expected.size} labels wrong in the self-check" if n_wrong else None
+    on_device, loaded = device.to_device(rows), DeviceCenters(centers, device.to_device(centers))
+    found = ranking.rank(launcher, on_device, loaded.values, count)
+    if n_wrong := np.count_nonzero(device.to_host(found.labels) != expected):
+        return f"it got {n_wrong} of {expected.size} labels wrong in the self-check"
+    estimates = device.to_host(ranking.estimate_two(launcher, on_device, loaded, fused=False).distances)
+    if not np.allclose(estimates, np.sort(squares)[:, :2], rtol=0.05, atol=0.05):
+        return "its estimates of distances were wrong in the self-check"
+    return None

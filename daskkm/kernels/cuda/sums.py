@@ -13,6 +13,16 @@ MAX_DIGIT_BITS = 12
 MAX_TABLE_ENTRIES = 1 << 21
 SLOT_BYTES = 32 << 20
 MIN_RUNS, MAX_RUNS = 4096, 16_384
+BYTES_PER_ROW = 48  # labels, two lists, two sorted orders, distances and keys
+
+
+def buffer_bytes(n_rows: int, n_features: int, n_centers: int) -> int:
+    """The most that a step takes beside the buffers of the matrix product."""
+    slots = (min(n_rows // 32 + 1, most_runs(n_features)) + n_centers) * (n_features + 2) * 8
+    sort_tables = (
+        2 * 4 * min(MAX_TABLE_ENTRIES, ceil_div(n_rows, 256) * min(n_centers + 1, 1 << MAX_DIGIT_BITS))
+    )
+    return n_rows * BYTES_PER_ROW + slots + sort_tables
 
 
 def step(launcher: Launcher, rows: Array, weights: Array, centers: DeviceCenters, fused: bool) -> Partial:
