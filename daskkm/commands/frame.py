@@ -211,6 +211,7 @@ class CommandRun:
                     self.folder.check_claim()  # a takeover is the cause of whatever then went wrong
                     self._keep_progress(error)
             except TakenOverError as takeover:
+                self.folder.clear_after_takeover()
                 raise takeover from None
             finally:
                 self.folder.abandon()
@@ -295,13 +296,14 @@ def _output_folder(job: Job, command: Command, request: Record) -> OutputFolder 
 
 @contextmanager
 def _recorded_warnings() -> Iterator[list[str]]:
-    """Show warnings as usual, and keep their text for run.json."""
+    """Show each warning once, and keep its text for run.json."""
     warned: list[str] = []
     show = warnings.showwarning
 
     def keep_and_show(message: Warning | str, *details: object) -> None:
-        warned.append(redact(str(message)))
-        show(message, *details)  # type: ignore[arg-type]
+        if (text := redact(str(message))) not in warned:  # each fit of a sweep would repeat it
+            warned.append(text)
+            show(message, *details)  # type: ignore[arg-type]
 
     with warnings.catch_warnings():
         warnings.showwarning = keep_and_show  # type: ignore[assignment]
