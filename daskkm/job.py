@@ -140,7 +140,7 @@ class DataJob(Job):
 class LabelJob(DataJob):
     """A job that writes a label for each row."""
 
-    label_format: Literal["zarr", "parquet"] = "zarr"
+    label_format: Literal["zarr", "parquet", "geotiff"] = "zarr"
 
 
 class FitOptions(DataJob):

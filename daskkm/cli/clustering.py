@@ -28,7 +28,7 @@ _fit_options = options(
     value("--sample-size", "ROWS|SHARE", "Fit on a uniform sample (1e6, 0.1, 10%), then label every row."),
 )
 _label_options = options(
-    value("--label-format", "zarr|parquet", "Format of the labels.  [default: zarr]"),
+    value("--label-format", "zarr|parquet|geotiff", "Format of the labels.  [default: zarr]"),
 )
 
 

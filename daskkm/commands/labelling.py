@@ -41,7 +41,7 @@ class LabelOutputs:
     def finish(self, model: Model, labelling: Labelling) -> str:
         """Complete the files and the record. Returns what the closing line says of omitted rows."""
         run, dataset = self._run, self._dataset
-        self.writer.finish()
+        self.writer.finish(len(model.centers))
         clusters = cluster_table(model, labelling, dataset.feature_names)
         write_atomic(run.begin() / "clusters.parquet", parquet_bytes(clusters))
         run.report(lambda record: render_run(record, model, labelling, dataset))

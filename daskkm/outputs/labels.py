@@ -23,6 +23,7 @@ TOP_NAMES = ("top_labels", "top_distances")
 _WRITERS = {
     "zarr": "daskkm.outputs.labels_zarr:ZarrLabelWriter",
     "parquet": "daskkm.outputs.labels:ParquetLabelWriter",
+    "geotiff": "daskkm.outputs.geotiff:GeoTiffLabelWriter",
 }
 
 
@@ -60,8 +61,11 @@ class LabelWriter(ABC):
             write_file(self.location / key, content)
         return columns
 
-    def finish(self) -> None:
-        """Check that every block has arrived, and that the ids and kept columns have not changed."""
+    def finish(self, n_clusters: int = 0) -> None:
+        """Check that every block has arrived, and that the ids and kept columns have not changed.
+
+        A format may choose its type by ``n_clusters``.
+        """
         self._columns.fingerprint()
         self._columns.close()
         for folder in {key.rpartition("/")[0] for key in self._keys(0)}:

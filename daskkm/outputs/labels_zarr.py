@@ -166,7 +166,7 @@ class ZarrLabelWriter(LabelWriter):
             chunk = (VLenUTF8 if stored is str else VLenBytes)().encode(chunk)
         return Zstd(_ZSTD_LEVEL, checksum=True).encode(chunk)
 
-    def finish(self) -> None:
+    def finish(self, n_clusters: int = 0) -> None:
         import zarr
 
         super().finish()
