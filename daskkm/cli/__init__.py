@@ -9,13 +9,13 @@ import sys
 
 import click
 
-from daskkm.cli import clustering, tools
+from daskkm.cli import clustering, curation, tools
 from daskkm.cli.base import fail
 from daskkm.errors import ClusterError, InputError
 
 
 @click.group(
-    commands=[*clustering.COMMANDS, *tools.COMMANDS],
+    commands=[*clustering.COMMANDS, *curation.COMMANDS, *tools.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="daskkm", prog_name="daskkm")
