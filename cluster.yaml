@@ -15,7 +15,7 @@ kind: auto
 # threads: 4                 # of each worker
 
 # GPU workers
-# devices: [0, 1]            # default: all that are visible
+# devices: [0, 1]            # numbers among the visible GPUs, or UUIDs; default: all
 # rmm_pool_size: 20GB        # of each GPU; needs the package rmm. Default: CuPy's own pool
 
 # Everything listens on 127.0.0.1 unless host or interface says otherwise.

@@ -1,4 +1,4 @@
-"""The GPU benchmark's data: the six workloads, and two the size and type of embedding collections."""
+"""The GPU benchmark's data: the six workloads, and three the size and type of embedding collections."""
 
 import cupy
 import numpy as np
@@ -7,7 +7,11 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 HALF_WORKLOADS = {
     f"{workload.name}-f16": workload
-    for workload in [Workload(8192, 128, 4_000_000, 108, 16_000), Workload(4096, 768, 2_000_000, 109, 8000)]
+    for workload in [
+        Workload(8192, 128, 4_000_000, 108, 16_000),
+        Workload(4096, 768, 2_000_000, 109, 8000),
+        Workload(32_768, 768, 1_000_000, 110, 64_000),
+    ]
 }
 GPU_WORKLOADS = WORKLOADS | HALF_WORKLOADS
 

@@ -92,13 +92,16 @@ class FlashKMeans:
         self.fit(*arguments)
         return self._torch.cuda.max_memory_allocated()
 
-    def fit(self, rows, start, n_iterations):
+    def _run(self, rows, start, n_iterations):
         from flash_kmeans import batch_kmeans_Euclid
 
+        return batch_kmeans_Euclid(rows, start.shape[1], n_iterations, 0.0, start)
+
+    def fit(self, rows, start, n_iterations):
         rows = self._torch.from_dlpack(rows)[None]
         start = self._torch.from_numpy(start).to(rows)[None]
         began = time.perf_counter()
-        _, self.centers, done = batch_kmeans_Euclid(rows, start.shape[1], n_iterations, 0.0, start)
+        _, self.centers, done = self._run(rows, start, n_iterations)
         return seconds_since(began) / done
 
     def result(self, rows):
@@ -109,8 +112,25 @@ class FlashKMeans:
         return cupy.from_dlpack(labels[0]), cupy.from_dlpack(self.centers[0])
 
 
+class FlashLib(FlashKMeans):
+    """It chooses its own kernels for the card and the shape."""
+
+    name = "flashlib"
+
+    def _run(self, rows, start, n_iterations):
+        from flashlib.primitives.kmeans.impl import flash_kmeans
+
+        return flash_kmeans(rows, start.shape[1], max_iters=n_iterations, tol=0.0, init_centroids=start)
+
+    def result(self, rows):
+        """Its labels are those of the centres that an iteration begins with."""
+        labels, _, _ = self._run(self._torch.from_dlpack(rows)[None], self.centers.clone(), 1)
+        return cupy.from_dlpack(labels[0]), cupy.from_dlpack(self.centers[0])
+
+
 def contestants():
-    return [Daskkm(), TiledCupy(), *([FlashKMeans()] if find_spec("flash_kmeans") else [])]
+    peers = {"flash_kmeans": FlashKMeans, "flashlib": FlashLib}
+    return [Daskkm(), TiledCupy(), *(peer() for module, peer in peers.items() if find_spec(module))]
 
 
 def count_wrong_labels(rows, labels, centers):

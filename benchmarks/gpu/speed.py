@@ -1,4 +1,4 @@
-"""Lloyd iterations on data that lies on the device: daskkm beside a tiled CuPy baseline and flash-kmeans."""
+"""Lloyd iterations on data that lies on the device: daskkm beside tiled CuPy, flash-kmeans and flashlib."""
 
 import argparse
 import statistics
@@ -13,6 +13,8 @@ from benchmarks.gpu.peers import contestants, count_wrong_labels
 from benchmarks.workloads import ITERATIONS, WORKLOADS
 from daskkm import KMeans
 from daskkm.kernels.cuda.device import Device
+
+MAX_BASELINE_PRODUCTS = 1e13  # beyond it, the float32 baseline takes too much of gpu-check's time
 
 
 def timed(function, *arguments, repeats=5, patience=0.5):
@@ -47,11 +49,13 @@ def measure(contestant, rows, start):
 
 
 def run_workload(name, rows, start, entrants, ceilings):
-    """Prints the workload's lines; returns each contestant's seconds an iteration, and any fault of ours."""
+    """Prints the workload's lines; returns each contestant's seconds a whole fit, and any fault of ours."""
     workload, (bandwidth, rate) = GPU_WORKLOADS[name], ceilings
     floor = max(rows.nbytes / bandwidth, 2 * rows.size * len(start) / rate)
-    iteration_seconds, faults = {}, []
+    fit_seconds, faults = {}, []
     for contestant in entrants:
+        if contestant.name == "tiled CuPy" and rows.size * len(start) > MAX_BASELINE_PRODUCTS:
+            continue
         try:
             each, whole, peak, n_wrong = measure(contestant, rows, start)
         except Exception as error:
@@ -59,7 +63,7 @@ def run_workload(name, rows, start, entrants, ceilings):
                 raise
             print(f"| {name} | {contestant.name} | failed: {type(error).__name__} | | | | | |")
             continue
-        iteration_seconds[contestant.name], ours = each, "|"
+        fit_seconds[contestant.name], ours = whole, "|"
         if contestant.name == "daskkm":
             model = contestant.model
             rechecked = statistics.mean(entry["rechecked_share"] for entry in model.history_)
@@ -71,7 +75,7 @@ def run_workload(name, rows, start, entrants, ceilings):
                 faults.append(f"{name}: inertia {inertia:.6g} a row, not {workload.given_inertia}")
         figures = f"{1e3 * each:.3f} | {1e3 * whole:.1f} | {peak / 1e6:.0f} | {n_wrong:,}"
         print(f"| {name} | {contestant.name} | {figures} | {ours} |", flush=True)
-    return iteration_seconds, faults
+    return fit_seconds, faults
 
 
 def seeded_fit(name, rows):
@@ -103,9 +107,9 @@ def main():
     for peer in entrants[1:]:
         if ratios := [each[peer.name] / each["daskkm"] for each in results if peer.name in each]:
             mean = statistics.geometric_mean(ratios)
-            print(f"Against {peer.name}: {mean:.1f}× as a geometric mean, at least {min(ratios):.2f}×")
+            print(f"Whole fits against {peer.name}: geometric mean {mean:.1f}×, least {min(ratios):.2f}×")
     print(
-        "\n| Workload | k-means++, 12 iterations and labels, s | Inertia a row |\n|---|---|---|",
+        "\n| Workload | The default start, 12 iterations and labels, s | Inertia a row |\n|---|---|---|",
         *seeded,
         sep="\n",
     )

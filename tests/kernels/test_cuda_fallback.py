@@ -78,6 +78,7 @@ def test_a_kernel_that_fails_only_after_the_self_check():
     check_one_warning(device, "low_dim.cu does not compile", *hard_block(200, 5, 50))
 
 
+@pytest.mark.slow
 def test_a_kernel_that_gives_wrong_labels(tmp_path):
     header = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / "scores.cuh"
     header.write_text(header.read_text().replace("lane_index() % 4 * 2", "(3 - lane_index() % 4) * 2"))

@@ -114,6 +114,7 @@ BARRIER_CHECKS = [
     Check(whole_step(300, 145, 7, unit_norm=True)),
     TENSOR_STEP,
     replace(TENSOR_STEP, architecture=80),
+    replace(TENSOR_STEP, architecture=75),  # with room for one stage only
     Check(on_borders(40, 70), fused=False),
     Check(few_rows_in_doubt, 80),
     Check(few_rows_in_doubt, few=True),
@@ -124,14 +125,20 @@ SOURCES = {
     file.name: file.read_text() for file in sorted(SOURCE_FOLDER.glob("*.cu*")) if file.name != "ptx.cuh"
 }
 # By file and number in it: barriers that a card needs, but whose absence the emulator cannot show.
-UNSEEN = {}
+# A collective instruction beside each makes the lanes meet anyway. On a card it does not order their memory.
+UNSEEN = {
+    ("score_warpgroup.cu", 2): "the lanes' reads of a stage's biases, before lane 0 hands the stage back",
+    ("sort.cu", 4): "the bins' first places, before other lanes read them",
+    ("sort.cu", 6): "a bin's new place, before the next rows read it",
+}
 
 
 def barriers():
     for file, source in SOURCES.items():
         for number, found in enumerate(re.finditer(BARRIER, source), 1):
             if (file, number) not in UNSEEN:
-                yield pytest.param(file, found.span(), id=f"{file}-{number}")
+                marks = [] if file == "partials.cu" else pytest.mark.slow
+                yield pytest.param(file, found.span(), id=f"{file}-{number}", marks=marks)
 
 
 def mutated(folder, file, pattern, replacement):
