@@ -20,6 +20,7 @@ from daskkm.inputs.opened import (
     Values,
     cast_exactly,
     check_table_shape,
+    chunk_like,
     is_dask,
     is_instance,
     is_numeric,
@@ -174,17 +175,24 @@ class MemoryGrid:
         """An array holds nothing open."""
 
 
-def _sample_digest(array: Array) -> str:
-    """A digest of evenly spaced rows: hashing them all would cost more than a pass."""
-    sample, budget = array, SAMPLED_VALUES
-    for axis in reversed(range(array.ndim)):
-        kept = max(1, min(array.shape[axis], budget if axis == 0 else int(budget**0.5)))
-        sample = sample[(slice(None),) * axis + (slice(None, None, max(1, array.shape[axis] // kept)),)]
+def sample_slices(shape: Shape) -> Box:
+    """Evenly spaced values for a fingerprint: hashing them all would cost more than a pass."""
+    slices, budget = [], SAMPLED_VALUES
+    for axis in reversed(range(len(shape))):
+        kept = max(1, min(shape[axis], budget if axis == 0 else int(budget**0.5)))
+        slices.append(slice(None, None, max(1, shape[axis] // kept)))
         budget //= kept
+    return tuple(reversed(slices))
+
+
+def digest_sample(shape: Shape, sample: Array) -> str:
     if is_on_device(sample):
         sample = sample.copy(order="C").get()
-    content = sample.tolist() if sample.dtype.kind in "OT" else sample.tobytes()
-    return digest(array.shape, array.dtype.str, content)
+    return digest(shape, sample.dtype.str, sample.tolist() if sample.dtype.kind in "OT" else sample.tobytes())
+
+
+def _sample_digest(array: Array) -> str:
+    return digest_sample(array.shape, array[sample_slices(array.shape)])
 
 
 def open_array(data: Any, selection: Selection) -> OpenedInput:
@@ -195,7 +203,9 @@ def open_array(data: Any, selection: Selection) -> OpenedInput:
     nodata = as_stored(selection.nodata, dtype)
     if is_dask(array):
         if array.dtype != dtype:
-            array = array.map_blocks(cast_exactly, dtype, "a Dask chunk", meta=array[:0].astype(dtype))
+            array = array.map_blocks(
+                cast_exactly, dtype, "a Dask chunk", meta=chunk_like(array).astype(dtype)
+            )
         return OpenedInput(array, "Dask array", nodata=nodata)
     names = getattr(data, "columns", None)  # frames of other libraries
     return OpenedInput(
@@ -225,7 +235,7 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         raise InputError(
             f"{subject} is a {type(data).__name__}: load it, or pass the path of its Parquet files"
         )
-    kind = type(data._meta if is_dask(data) else data)
+    kind = type(chunk_like(data) if is_dask(data) else data)
     if "sparse" in kind.__module__.split("."):
         raise InputError(f"sparse input is not supported: make {subject} dense, a block at a time if large")
     if is_dask(data):

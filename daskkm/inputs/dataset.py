@@ -15,10 +15,19 @@ from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.files.shards import ShardSource
 from daskkm.inputs.arrays import SlicedSource, holds_vectors, open_array, per_row_array, slice_features
-from daskkm.inputs.cube.xarray_objects import flatten_like, open_xarray, shape_like
+from daskkm.inputs.cube.xarray_objects import check_like, flatten_like, open_xarray, shape_like
 from daskkm.inputs.grid import GridSource, total_absent
 from daskkm.inputs.hdf5 import open_h5py
-from daskkm.inputs.opened import Absent, OpenedInput, Selection, is_dask, is_instance, is_on_device, listed
+from daskkm.inputs.opened import (
+    Absent,
+    OpenedInput,
+    Selection,
+    chunk_like,
+    is_dask,
+    is_instance,
+    is_on_device,
+    listed,
+)
 from daskkm.inputs.paths import open_path, path_exists
 from daskkm.inputs.zarr.opening import open_zarr
 
@@ -46,7 +55,7 @@ class Dataset(OpenedInput):
     @property
     def on_device(self) -> bool:
         if is_dask(self.values):
-            return is_on_device(self.values._meta)
+            return is_on_device(chunk_like(self.values))
         return bool(getattr(self.values, "on_device", False))
 
     @cached_property
@@ -98,7 +107,7 @@ class Dataset(OpenedInput):
                 raise InputError("one weight for all rows needs a Dask array of known length")
             data = np.broadcast_to(float(data), n_rows)
         if is_instance(data, "xarray", "DataArray"):
-            data = data.data if self.cube is None else flatten_like(self.cube, data)
+            data = data.data if self.cube is None else flatten_like(self.cube, data, f"the {role}")
         if stored := _open_stored(data, Selection(per_row=role), storage_options):
             column, locations = stored.values, locations + stored.locations
             if column.shape[1] != 1 or (role == "weights" and column.dtype == object):
@@ -108,6 +117,8 @@ class Dataset(OpenedInput):
             shape = getattr(column, "row_shape", column.shape)
             if shape[1:] not in ((), (1,)) and shape != cube_shape:
                 raise InputError(f"the {role} have shape {shape}, but the rows {cube_shape or (n_rows,)}")
+            if self.cube is not None and stored.cube is not None:
+                check_like(self.cube, stored.cube, stored.description)
         elif _is_series(data):
             from daskkm.inputs.frames import open_series
 

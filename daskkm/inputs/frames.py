@@ -15,7 +15,7 @@ import pyarrow as pa
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.shards import even_edges
-from daskkm.inputs.arrays import SAMPLED_VALUES, first_cell, holds_vectors
+from daskkm.inputs.arrays import SAMPLED_VALUES, digest_sample, first_cell, holds_vectors, sample_slices
 from daskkm.inputs.columns import (
     Column,
     Refusal,
@@ -82,6 +82,7 @@ class FrameSource:
     """A ``Source`` over columns in memory, which are converted a block at a time."""
 
     in_memory = True
+    pandas_columns: Sequence[pd.Series] = ()
 
     def __init__(self, columns: Sequence[Column], cells: Sequence[Cells], role: str, subject: str) -> None:
         self._cells, self._role, self._subject = cells, role, subject
@@ -93,10 +94,13 @@ class FrameSource:
         return even_edges(self.shape[0], target_rows)
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        return self._read(slice(start, stop), out)
+
+    def _read(self, rows: slice, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:
-            out = np.empty((stop - start, self.shape[1]), self.dtype)
+            out = np.empty((len(range(self.shape[0])[rows]), self.shape[1]), self.dtype)
         parts = (
-            _rows(cells[start:stop], column.width, self._role, refusal(column, self._subject, start))
+            _rows(cells[rows], column.width, self._role, refusal(column, self._subject, rows.start or 0))
             for column, cells in zip(self._columns, self._cells, strict=True)
         )
         fill_rows(out, self._columns, parts, self._subject)
@@ -106,12 +110,16 @@ class FrameSource:
         return 2 * rows * max(column.width or 0 for column in self._columns) * self.dtype.itemsize
 
     def fingerprint(self) -> str:
-        step = max(1, prod(self.shape) // SAMPLED_VALUES)
-        if len(self._cells) == 1 and self._columns[0].is_list:
+        """Checkpoints hold it, so each kind of frame keeps the form that it has always had."""
+        every = slice(None, None, max(1, prod(self.shape) // SAMPLED_VALUES))
+        if any(column.is_list for column in self._columns):
+            return digest(self.shape, [row.tobytes() for row in self._read(every)])
+        if self.pandas_columns:
             return digest(
-                self.shape, [self.read(at, at + 1).tobytes() for at in range(0, self.shape[0], step)]
+                self.shape, self.dtype.str, [list(each.array[every]) for each in self.pandas_columns]
             )
-        return digest(self.shape, self.dtype.str, [list(cells[::step]) for cells in self._cells])
+        rows, features = sample_slices(self.shape)
+        return digest_sample(self.shape, self._read(rows)[:, features])
 
     def close(self) -> None:
         """A frame holds nothing open."""
@@ -229,7 +237,10 @@ class _PandasFrame:
         return "the data frame"
 
     def values(self, columns: Sequence[Column], role: str) -> Values:
-        return FrameSource(columns, [_cells(self._content[id(each)][1]) for each in columns], role, str(self))
+        chosen = [self._content[id(column)][1] for column in columns]
+        source = FrameSource(columns, [_cells(series) for series in chosen], role, str(self))
+        source.pandas_columns = chosen if role == "features" else ()
+        return source
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
         cells = {column.name: self._content[id(column)][1] for column in columns}

@@ -4,41 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.inputs.opened import Values, is_dask
 from daskkm.protocols import center_dtype
 
-_NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata", "nodatavals")
+_NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
+_PLAIN_FILL = 999  # a no-data value this far from 0 is not the result of scaling or stretching
+
+Term: TypeAlias = float | np.floating | tuple[float | np.floating, ...]
+"""One number, or one for each feature."""
 
 
 @dataclass(frozen=True)
 class Decoding:
     """How stored numbers become values: no-data turns to NaN, the rest to ``x * scale + offset``."""
 
-    nodata: tuple[float, ...] = ()
-    scale: Any = None
-    offset: Any = None
+    nodata: tuple[Term, ...] = ()
+    scale: Term | None = None
+    offset: Term | None = None
     wrap: float | None = None  # added to negative numbers, which NetCDF's _Unsigned declares to be large ones
 
     @classmethod
-    def declared(cls, attrs: Mapping[str, Any], dtype: np.dtype, nodata: float | None) -> Decoding:
+    def declared(
+        cls, attrs: Mapping[str, object], dtype: np.dtype, nodata: float | None, n_features: int = 1
+    ) -> Decoding:
         """What the attributes say. A ``nodata`` given by the user counts beside theirs."""
-        marks = [mark for name in _NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
-        stored = {as_stored(mark, dtype) for mark in [*marks, nodata]}
+        if dtype.kind == "b":
+            attrs = {}  # a mask has only inherited them
         is_unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
         wrap = 256.0**dtype.itemsize if is_unsigned else None
-        if wrap:
-            stored = {mark + wrap if mark and mark < 0 else mark for mark in stored}
-        scale, offset = (next(iter(_numbers(attrs, name)), None) for name in ("scale_factor", "add_offset"))
-        return cls(
-            tuple(sorted(mark for mark in stored if mark is not None)),
-            None if scale == 1 else scale,
-            None if offset == 0 else offset,
-            wrap,
-        )
+
+        def stored(mark: float | None) -> float | None:
+            mark = as_stored(mark, dtype)
+            return mark + wrap if wrap and mark and mark < 0 else mark
+
+        marks = [stored(mark) for name in _NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
+        by_band = [stored(mark) for mark in _numbers(attrs, "nodatavals")]
+        own: tuple[Term, ...] = ()
+        if len(by_band) == n_features and len(set(by_band)) > 1:
+            own, by_band = (tuple(np.nan if mark is None else mark for mark in by_band),), []
+        shared = sorted({mark for mark in (*marks, *by_band, stored(nodata)) if mark is not None})
+        scale, offset = _term(attrs, "scale_factor", 1, n_features), _term(attrs, "add_offset", 0, n_features)
+        return cls((*shared, *own), scale, offset, wrap)
 
     @property
     def is_packed(self) -> bool:
@@ -67,8 +78,9 @@ class Decoding:
 def share_nodata(decodings: Sequence[Decoding]) -> tuple[list[Decoding], float | None]:
     """Leave one common no-data value to the kernels, so that integer blocks stay narrow."""
     first = decodings[0]
-    if len(first.nodata) == 1 and all(each == first and not each.is_packed for each in decodings):
-        return [replace(first, nodata=())] * len(decodings), first.nodata[0]
+    is_shared = all(each == first and not each.is_packed for each in decodings)
+    if len(first.nodata) == 1 and is_shared and isinstance(mark := first.nodata[0], float):
+        return [replace(first, nodata=())] * len(decodings), mark
     return list(decodings), None
 
 
@@ -80,9 +92,67 @@ def as_stored(mark: float | None, dtype: np.dtype) -> float | None:
     return None if mark is None or not np.isfinite(float(mark)) else float(mark)
 
 
-def _numbers(attrs: Mapping[str, Any], name: str) -> list[Any]:
-    values = [value for value in np.ravel(attrs.get(name, [])) if str(value) not in ("None", "")]
+def check_not_decoded(values: Values, decoding: Decoding, subject: str) -> None:
+    """Refuse floats whose attributes may describe other numbers: arithmetic in xarray keeps attributes."""
+    if decoding.is_packed:
+        doubt = "has a scale_factor or add_offset, which may have been applied already"
+    else:
+        doubt = next(filter(None, (_doubt(values, mark) for mark in decoding.nodata)), "")
+    if doubt:
+        raise InputError(
+            f"{subject} holds floats and {doubt}; pass open_data(..., decode=True) to apply its attributes, "
+            "or decode=False to take the values as they are"
+        )
+
+
+def _doubt(values: Values, mark: Term) -> str:
+    if isinstance(mark, tuple):
+        return next(filter(None, (_doubt(values, each) for each in set(mark))), "")
+    if not abs(mark) < _PLAIN_FILL:
+        return ""
+    if is_dask(values):
+        import dask
+
+        ends = np.array(
+            dask.compute(*(dask.delayed(_ends)(block, mark) for block in values.to_delayed().flat))
+        )
+    else:
+        pieces = np.nditer(values, ["external_loop", "buffered"], buffersize=2**18)
+        ends = np.array([_ends(piece, mark) for piece in pieces])
+    low, high = ends[:, 0].min(), ends[:, 1].max()
+    is_stretched = np.allclose([min(low, mark), max(high, mark)], [0, 1], rtol=0, atol=1e-4)
+    if low < mark < high or is_stretched:
+        return f"has the no-data value {mark:g}, which lies in the range of its values"
+    return ""
+
+
+def _ends(values: np.ndarray, mark: float) -> np.ndarray:
+    """The least and the greatest value that is neither missing nor the mark."""
+    others = values[np.isfinite(values) & (values != mark)]
+    return np.array([float(others.min()), float(others.max())] if others.size else [np.inf, -np.inf])
+
+
+def _numbers(attrs: Mapping[str, object], name: str) -> list[Any]:
+    """An attribute's values, with None for those that are no numbers, such as "N/A"."""
+    return [_number(value) for value in np.ravel(attrs.get(name, []))]  # type: ignore[call-overload]
+
+
+def _number(value: Any) -> float | np.floating | None:
     try:
-        return [value if isinstance(value, np.floating) else float(value) for value in values]
+        return value if isinstance(value, np.floating) else float(value)
     except (TypeError, ValueError):
-        raise InputError(f"the attribute {name} must be a number, not {attrs[name]!r}") from None
+        return None
+
+
+def _term(attrs: Mapping[str, object], name: str, neutral: float, n_features: int) -> Term | None:
+    numbers = [] if str(attrs.get(name)) in ("None", "") else _numbers(attrs, name)
+    if None in numbers:
+        raise InputError(f"the attribute {name} must be a number, not {attrs[name]!r}")
+    if len(set(numbers)) <= 1:
+        return numbers[0] if numbers and numbers[0] != neutral else None
+    if len(numbers) != n_features:
+        raise InputError(
+            f"the attribute {name} has {len(numbers)} values for {n_features} features; "
+            "correct it, or pass decode=False"
+        )
+    return tuple(numbers)

@@ -110,6 +110,13 @@ def is_dask(value: object) -> bool:
     return is_instance(value, "dask.array", "Array")
 
 
+def chunk_like(array: Values) -> np.ndarray:
+    """An empty array of the kind that a Dask array's chunks are."""
+    from dask.array.utils import meta_from_array
+
+    return meta_from_array(array)
+
+
 def is_on_device(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 

@@ -8,6 +8,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from daskkm import KMeans, load_model
 from daskkm.errors import InputError
 from daskkm.inputs.dataset import open_data
 from tests.inputs.helpers import image_cube, pixels, read_all, rows_of, table
@@ -155,3 +156,110 @@ def test_labels_of_a_stacked_cube_can_be_unstacked():
 def test_stored_weights_of_another_shape_are_refused():
     with pytest.raises(InputError, match=r"weights have shape \(7, 9\), but the rows \(9, 7\)"):
         open_data(CUBE, weights=zarr.create_array({}, data=np.ones((7, 9))))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_attributes_that_outlive_decoding_are_not_applied_again(lazy):
+    packed = image_cube("int16").assign_attrs(scale_factor=0.01, add_offset=5)
+    packed = packed.chunk(y=4) if lazy else packed
+    scaled = (packed * packed.scale_factor + packed.add_offset).assign_attrs(packed.attrs)
+    stretched = ((packed - packed.min()) / (packed.max() - packed.min())).drop_attrs().assign_attrs(nodata=0)
+    centred = (packed - 50.0).drop_attrs().assign_attrs(_FillValue=0)
+    for cube, message in [
+        (scaled, "scale_factor"),
+        (stretched, "no-data value 0"),
+        (centred, "no-data value 0"),
+    ]:
+        for data in (cube, cube.to_dataset(name="scene")):
+            with pytest.raises(InputError, match=f"{message}.*decode=True.*decode=False"):
+                open_data(data)
+            np.testing.assert_array_equal(with_nan(open_data(data, decode=False)), pixels(cube))
+    np.testing.assert_allclose(rows_of(open_data(scaled, decode=True)), pixels(scaled) * 0.01 + 5)
+    assert open_data(stretched, decode=True).nodata == open_data(stretched, nodata=0).nodata == 0
+    assert open_data(packed.astype("float32").drop_attrs().assign_attrs(nodata=0)).nodata == 0
+    np.testing.assert_array_equal(
+        rows_of(open_data((packed > 50).assign_attrs(packed.attrs))), pixels(packed > 50)
+    )
+
+
+def test_a_file_of_floats_is_decoded_unless_told_otherwise(tmp_path):
+    zarr.create_array(tmp_path, data=table(), attributes={"scale_factor": 2, "nodata": 50})
+    np.testing.assert_array_equal(rows_of(open_data(tmp_path)), table() * 2)
+    np.testing.assert_array_equal(rows_of(open_data(tmp_path, decode=False)), table())
+
+
+def test_each_band_has_its_own_scale_and_nodata_value(hold):
+    cube = image_cube("int16").assign_attrs(
+        scale_factor=[1, 0.5, 4], add_offset=[0, 0, 1], nodatavals=[0, 7, 8]
+    )
+    cube[:, 0, :3] = [0, 7, 8]
+    expected = np.where(pixels(cube) == [0, 7, 8], np.nan, pixels(cube) * [1, 0.5, 4] + [0, 0, 1])
+    np.testing.assert_array_equal(with_nan(open_data(hold(cube))), expected)
+    np.testing.assert_array_equal(with_nan(open_data(cube.chunk(band=1))), expected)
+    with pytest.raises(InputError, match="scale_factor has 3 values for 2 features"):
+        open_data(hold(cube[:2]))
+
+
+def test_a_nodata_attribute_that_is_no_number_is_ignored(tmp_path):
+    zarr.create_array(tmp_path, data=table(), attributes={"missing_value": "N/A", "nodata": "-9999"})
+    assert open_data(tmp_path).nodata == -9999
+
+
+def test_bands_must_stand_where_they_did_in_the_fit(hold, tmp_path):
+    KMeans(3, random_state=0).fit(CUBE.assign_coords(band=[2, 3, 4])).save(tmp_path / "model.npz")
+    fitted = load_model(tmp_path / "model.npz")
+    with pytest.raises(InputError, match="feature 0 has the coordinate 4, which was that of feature 2"):
+        fitted.predict(hold(CUBE.assign_coords(band=[4.0, 3.0, 2.0])))
+    for same in (CUBE.assign_coords(band=[2, 3, 8]), CUBE.drop_vars("band")):
+        np.testing.assert_array_equal(fitted.predict(hold(same)), fitted.predict(CUBE.drop_vars("band")))
+
+
+def test_variables_and_dates_must_stand_where_they_did_in_the_fit(hold):
+    def year(first_day, **options):
+        days = np.datetime64(first_day, "ns") + np.arange(3) * np.timedelta64(1, "D")
+        series = CUBE.rename(band="time").assign_coords(time=days)
+        return xr.Dataset({"rain": series, "heat": series * 2}).isel(options)
+
+    def opened(data, variables=("rain", "heat")):
+        return open_data(data, variables=variables, feature_dim="time")
+
+    fitted = KMeans(3, random_state=0).fit(opened(year("2023-01-01")))
+    np.testing.assert_array_equal(fitted.predict(opened(hold(year("2024-01-01")))), fitted.labels_)
+    with pytest.raises(InputError, match="has the variable heat"):
+        fitted.predict(opened(hold(year("2024-01-01")), ("heat", "rain")))
+    with pytest.raises(InputError, match="has the coordinate 2023-01-03"):
+        fitted.predict(opened(hold(year("2023-01-01", time=[2, 1, 0]))))
+
+
+def test_a_model_chooses_its_variables(hold):
+    bands = CUBE.assign_coords(band=["red", "green", "nir"]).to_dataset("band")
+    fitted = KMeans(3, random_state=0).fit(open_data(bands, variables=["nir", "red"]))
+    np.testing.assert_array_equal(fitted.predict(hold(bands)), fitted.labels_)
+
+
+@pytest.mark.parametrize("role", ["weights", "ids"])
+def test_weights_and_ids_are_matched_by_their_coordinates(role, tmp_path):
+    band = CUBE[0].drop_vars("band")
+    flipped = band.isel(y=slice(None, None, -1))
+    for array in (flipped, flipped.T, flipped.assign_coords(y=(flipped.y + 1e-4).astype("float32"))):
+        column = getattr(open_data(CUBE, **{role: array}), role)
+        np.testing.assert_array_equal(read_all(column), pixels(CUBE)[:, :1])
+    with pytest.raises(InputError, match=f"'x' of the {role} does not match"):
+        open_data(CUBE, **{role: band.assign_coords(x=band.x + 15)})
+
+    xr.DataTree.from_dict({"a": CUBE.to_dataset(), "b": flipped.to_dataset(name="w")}).to_zarr(
+        tmp_path / "x.zarr"
+    )
+    for data, name in [(CUBE, tmp_path / "x.zarr/b/w"), (tmp_path / "x.zarr", "b/w")]:
+        with pytest.raises(InputError, match=r"'y' of .* runs in another order"):
+            open_data(data, **{role: name})
+    band[:7].T.to_zarr(tmp_path / "turned.zarr")
+    with pytest.raises(InputError, match="lies along 'x', 'y', but the rows along 'y', 'x'"):
+        open_data(CUBE[:, :7], **{role: tmp_path / "turned.zarr"})
+
+
+def test_an_unchunked_array_in_a_file_stays_there(tmp_path):
+    """This rests on a private attribute of xarray."""
+    CUBE.to_zarr(tmp_path)
+    assert not open_data(xr.open_zarr(tmp_path, chunks=None).scene).in_memory
+    assert open_data(xr.open_zarr(tmp_path, chunks=None).scene.load()).in_memory

@@ -1,18 +1,21 @@
-"""The coordinates of a stored cube, read with the same checks as its values and decoded by xarray."""
+"""A cube's coordinates: stored ones are read with the same checks as its values, and decoded by xarray."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from daskkm.errors import InputError
 from daskkm.inputs.boxes import Box, Shape, block_shape, shape_of
-from daskkm.inputs.cube.variables import Variable
 from daskkm.inputs.grid import Grid
-from daskkm.inputs.opened import OpenedInput, require
+from daskkm.inputs.opened import Cube, OpenedInput, Values, is_dask, require
+
+if TYPE_CHECKING:
+    from daskkm.inputs.cube.variables import Variable
 
 _BLOCK_VALUES = 2**20  # a longer coordinate stays lazy, since the client holds nothing per row
 _NOT_COPIED = ("bounds", "coordinates", "grid_mapping")  # they name arrays that the labels may lack
@@ -25,7 +28,7 @@ def with_stored_coordinates(
     if table.cube is None:
         return table
     xarray = require("xarray", "xarray", f"the cube {table.description}")
-    decoded = {name: _decode(xarray, name, variable) for name, variable in found.items()}
+    decoded = {name: _decode(xarray, name, variable, _values(variable)) for name, variable in found.items()}
     lazy = {name: values for name, values in decoded.items() if values.chunks}
     coords = xarray.Coordinates({name: values for name, values in decoded.items() if name not in lazy})
     coords = coords.assign(xarray.Coordinates(lazy, indexes={}))
@@ -33,7 +36,67 @@ def with_stored_coordinates(
     return replace(table, cube=replace(table.cube, coords=coords, grid_mapping=grid_mapping))
 
 
-def _decode(xarray: Any, name: str, variable: Variable) -> Any:
+def coordinate_values(name: str, variable: Variable) -> np.ndarray:
+    """All of a 1-D coordinate, with times as times."""
+    loaded = variable.load()
+    values = loaded.compute(scheduler="synchronous") if is_dask(loaded) else _Sliced(loaded)[(slice(None),)]
+    if values.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units")):
+        return _decode(require("xarray", "xarray", f"the times in {name!r}"), name, variable, values).values
+    return values
+
+
+def as_labels(values: np.ndarray) -> list[str]:
+    """Text that is the same for a coordinate in any type or unit."""
+    if values.dtype.kind == "M":
+        return np.datetime_as_string(values, unit="auto").tolist()
+    if values.dtype.kind == "m":
+        values = values / np.timedelta64(1, "s")
+    if values.dtype.kind == "f":
+        return [str(int(value) if value.is_integer() else np.float32(value)) for value in values.tolist()]
+    return list(map(str, values))
+
+
+def positions_along(dim: str, wanted: np.ndarray, found: np.ndarray, subject: str) -> np.ndarray | None:
+    """Where each of the rows' coordinates lies among those of another array. None if they are the same."""
+    import pandas as pd
+
+    rows, index = pd.Index(wanted), pd.Index(found)
+    if index.equals(rows):
+        return None
+    positions = np.array([-1])
+    if index.is_unique and wanted.dtype.kind in "iuf" and found.dtype.kind in "iuf":
+        order = np.argsort(found)
+        rounding = np.diff(found[order]).min() / 100 if len(found) > 1 else 1e-6 * abs(float(found[0]))
+        nearest = pd.Index(found[order], dtype=float).get_indexer(
+            rows.astype(float), "nearest", tolerance=float(rounding)
+        )
+        positions = np.where(nearest < 0, -1, order[nearest])
+    elif index.is_unique:
+        positions = index.get_indexer(rows)
+    if (positions < 0).any():
+        raise InputError(
+            f"the coordinate {dim!r} of {subject} does not match that of the rows; "
+            "reindex it, or pass plain values to match by position"
+        )
+    return None if np.array_equal(positions, np.arange(len(found))) else positions
+
+
+def dimension_coordinates(cube: Cube) -> dict[str, np.ndarray]:
+    coords = require("xarray", "xarray", "matching coordinates").Dataset(coords=cube.coords).coords
+    return {dim: coords[dim].values for dim in cube.dims if dim in coords}
+
+
+def check_same_order(rows: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray], subject: str) -> None:
+    """A stored array is read in place, so its coordinates must run as the rows' do."""
+    for dim in rows.keys() & other.keys():
+        if positions_along(dim, rows[dim], other[dim], subject) is not None:
+            raise InputError(
+                f"the coordinate {dim!r} of {subject} runs in another order than that of the rows; "
+                "open it with xarray and pass the DataArray, which is aligned"
+            )
+
+
+def _decode(xarray: Any, name: str, variable: Variable, values: Values) -> Any:
     # CF allows no gaps along a dimension, where Zarr's default fill would turn 0 into NaN.
     may_have_gaps = variable.dims != (name,) and variable.dtype.kind in "iuf"
     attrs = {
@@ -41,7 +104,7 @@ def _decode(xarray: Any, name: str, variable: Variable) -> Any:
         for key, value in variable.attrs.items()
         if key not in _NOT_COPIED and (not key.startswith("_") or (key == "_FillValue" and may_have_gaps))
     }
-    stored = xarray.Dataset({"stored values": (variable.dims or (), _values(variable), attrs)})
+    stored = xarray.Dataset({"stored values": (variable.dims or (), values, attrs)})
     try:
         return xarray.decode_cf(stored, concat_characters=False)["stored values"].variable
     except (ValueError, OverflowError):  # such as "months since": the numbers and their units stay

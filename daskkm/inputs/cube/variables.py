@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.inputs.arrays import is_dask
 from daskkm.inputs.boxes import Shape, block_shape
+from daskkm.inputs.cube.coordinates import as_labels, check_same_order, coordinate_values
 from daskkm.inputs.grid import GridSource, Layer
 from daskkm.inputs.nodata import Decoding, share_nodata
 from daskkm.inputs.opened import (
@@ -21,8 +20,12 @@ from daskkm.inputs.opened import (
     Cube,
     OpenedInput,
     Selection,
+    Values,
+    cast_exactly,
     check_known,
     check_table_shape,
+    chunk_like,
+    is_dask,
     is_numeric,
     listed,
     row_dtype,
@@ -68,6 +71,8 @@ class Variables:
         if wanted is not None:
             check_known(wanted, list(self._arrays), "array", self._subject)
             return list(wanted)
+        if selection.fitted_names and self._arrays.keys() >= set(selection.fitted_names):
+            return list(selection.fitted_names)
         if len(self._arrays) == 1:
             return list(self._arrays)
         choices = [
@@ -92,8 +97,10 @@ class Variables:
         """The chosen arrays as rows. The result's cube has no coordinates yet."""
         chosen = [self._arrays[name] for name in names]
         if selection.per_row:
-            column = self._per_row(names[0], _dims(chosen[0]), chosen[0].shape, selection.per_row == "ids")
-            return OpenedInput(column, self._subject)
+            dims, shape = _dims(chosen[0]), chosen[0].shape
+            column = self._per_row(names[0], dims, shape, selection.per_row, selection)
+            is_cube = chosen[0].dims and (prod(shape[1:]) > 1 or self._coordinate(names[0], dims[0]))
+            return OpenedInput(column, self._subject, cube=Cube(dims, shape) if is_cube else None)
         feature_dim = self._feature_dim(names, selection, as_cube)
         sizes = {
             dim: length
@@ -109,26 +116,29 @@ class Variables:
         for name, variable in zip(names, chosen, strict=True):
             row_dtype(variable.dtype, self._label(name))
         decodings, nodata = share_nodata(
-            [
-                Decoding.declared(
-                    {} if selection.decode is False else each.attrs, each.dtype, selection.nodata
-                )
-                for each in chosen
-            ]
+            [_decoding(each, selection, selection.nodata, width // len(chosen)) for each in chosen]
         )
         has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
         is_cube = as_cube or len(dims) > 1 or has_coordinate
         weights, ids = (selection.weights or "").strip("/"), selection.ids or self._default_ids(names, shape)
-        ids = (ids or "").strip("/")
+        per_row = {
+            role: name
+            for role, name in (("weights", weights), ("ids", (ids or "").strip("/")))
+            if name and name in self._arrays
+        }
+        check_known(selection.keep, [name for name in self._arrays if name], "array", self._subject)
+        for name in (*names[1:], *per_row.values(), *selection.keep):
+            self._check_same_grid(names[0], name, dims)
+        columns = {role: self._per_row(name, dims, shape, role, selection) for role, name in per_row.items()}
+        feature_names, feature_coords = self._feature_labels(names, feature_dim, width)
         return OpenedInput(
             _rows([variable.load() for variable in chosen], axes, decodings),
             self._label(names[0]) if len(names) == 1 else f"{self._subject} ({listed(names)})",
-            weights=self._per_row(weights, dims, shape) if weights and weights in self._arrays else None,
-            ids=self._per_row(ids, dims, shape, text=True) if ids and ids in self._arrays else None,
-            feature_names=tuple(names)
-            if feature_dim is None
-            else self._band_names(names, feature_dim, width),
-            kept=self._kept(selection.keep, dims, shape),
+            weights=columns.get("weights"),
+            ids=columns.get("ids"),
+            kept=tuple(self._kept(name, dims, shape, selection) for name in selection.keep),
+            feature_names=feature_names,
+            feature_coords=feature_coords,
             nodata=nodata,
             cube=Cube(dims, shape) if is_cube else None,
             names=tuple(name for name in self._arrays if name),
@@ -147,30 +157,48 @@ class Variables:
                 found[leaf] = variable
         return found
 
-    def _kept(self, names: Sequence[str], dims: Sequence[str], shape: Shape) -> tuple[ColumnReader, ...]:
-        if not names:
-            return ()
-        from daskkm.inputs.row_columns import ArrayColumn
+    def _kept(self, name: str, dims: Sequence[str], shape: Shape, selection: Selection) -> ColumnReader:
+        from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
 
-        check_known(names, [name for name in self._arrays if name], "array", self._subject)
-        return tuple(ArrayColumn(name, self._per_row(name, dims, shape, text=True)) for name in names)
+        return ArrayColumn(name, self._per_row(name, dims, shape, "keep", selection))
 
     def _label(self, name: str) -> str:
         return f"{self._subject} ({name!r})" if name else self._subject
 
-    def _band_names(self, names: Sequence[str], dim: str, width: int) -> tuple[str, ...] | None:
-        """The coordinate of the feature dimension, if it is text."""
-        folder, slash, _ = names[0].rpartition("/")
-        bands = self._arrays.get(folder + slash + dim)
-        if bands is None or bands.shape != (width,) or bands.dtype.kind not in "OSTU":
-            return None
-        column = self._per_row(folder + slash + dim, (dim,), (width,), text=True)
-        if is_dask(column):
-            found = column.compute(scheduler="synchronous")
-        else:
-            with closing(column):
-                found = column.read(0, width)[:, 0]
-        return tuple(map(str, found)) if all(isinstance(name, str) for name in found) else None
+    def _coordinate(self, name: str, dim: str) -> str | None:
+        """The array that labels a dimension of another: the nearest of that name in its group or above."""
+        folders = name.split("/")[:-1]
+        paths = ("/".join([*folders[:depth], dim]) for depth in range(len(folders), -1, -1))
+        length = dict(zip(_dims(self._arrays[name]), self._arrays[name].shape, strict=True)).get(dim)
+        fitting = (path for path in paths if path in self._arrays and self._arrays[path].shape == (length,))
+        return next((path for path in fitting if self._arrays[path].dtype.kind in "iufMmOSTU"), None)
+
+    def _check_same_grid(self, first: str, other: str, dims: Sequence[str]) -> None:
+        """Arrays in different groups have coordinates of their own."""
+        for dim in dims:
+            paths = [self._coordinate(name, dim) for name in (first, other)]
+            if paths[0] and paths[1] and paths[0] != paths[1]:
+                rows, found = ({dim: coordinate_values(dim, self._arrays[path])} for path in paths if path)
+                check_same_order(rows, found, self._label(other))
+
+    def _feature_labels(
+        self, names: Sequence[str], dim: str | None, width: int
+    ) -> tuple[tuple[str, ...] | None, dict[str, list[str]] | None]:
+        """The features' names if they have any, or else their coordinates."""
+        if dim is None:
+            return tuple(names), None
+        coords: dict[str, list[str]] = {"variable": [], "coordinate": []}
+        for name in names:
+            variable, path = self._arrays[name], self._coordinate(name, dim)
+            coords["variable"] += [name] * dict(zip(_dims(variable), variable.shape, strict=True)).get(dim, 1)
+            if path:
+                values = coordinate_values(dim, self._arrays[path])
+                if len(values) == width and all(isinstance(value, str) for value in values):
+                    return tuple(map(str, values)), None
+                coords["coordinate"] += as_labels(values)
+        return None, {
+            kind: each for kind, each in coords.items() if len(each) == width and len(set(each)) > 1
+        } or None
 
     def _default_ids(self, names: Sequence[str], shape: Shape) -> str | None:
         folder, slash, _ = names[0].rpartition("/")
@@ -188,7 +216,7 @@ class Variables:
         found = _feature_dims(first, selection.feature_dim)
         if len(found) == 1:
             return found[0]
-        if selection.variables is not None and not found:
+        if not found and (selection.variables is not None or tuple(names) == selection.fitted_names):
             return None
         if len(dims) < 2:
             check_table_shape(first.shape, subject)
@@ -213,16 +241,27 @@ class Variables:
             )
         return tuple(-1 if dim == feature_dim else dims.index(dim) for dim in own)
 
-    def _per_row(self, name: str, dims: Sequence[str], shape: Shape, text: bool = False) -> Any:
+    def _per_row(
+        self, name: str, dims: Sequence[str], shape: Shape, role: str, selection: Selection
+    ) -> Values:
         variable = self._arrays[name]
         if variable.shape == (*shape, 1):
             axes: Shape = (*range(len(shape)), -1)
         else:
             axes = self._axes(name, dims, shape)
-        # An id stays what it is; a weight that is declared missing must not count as a number.
-        decoding = Decoding() if text else Decoding.declared(variable.attrs, variable.dtype, None)
-        rows = _rows([variable.load()], [axes], [decoding], text)
+        # An id stays what it is, and a kept whole number too. A missing weight must not count as a number.
+        decoding = Decoding() if role == "ids" else _decoding(variable, selection)
+        if role == "keep" and not decoding.is_packed:
+            decoding = Decoding()
+        rows = _rows([variable.load()], [axes], [decoding], text=role != "weights")
         return rows[:, 0] if is_dask(rows) else rows
+
+
+def _decoding(
+    variable: Variable, selection: Selection, nodata: float | None = None, n_features: int = 1
+) -> Decoding:
+    attrs = {} if selection.decode is False else variable.attrs
+    return Decoding.declared(attrs, variable.dtype, nodata, n_features)
 
 
 def _dims(variable: Variable) -> tuple[str, ...]:
@@ -248,9 +287,9 @@ def _rows(arrays: list[Any], axes: list[Shape], decodings: list[Decoding], text:
         array = da.moveaxis(array, range(array.ndim), places)
         dtype = decoding.dtype(row_dtype(array.dtype, "the array", text))
         if decoding != Decoding() or dtype != array.dtype:
-            array = array.map_blocks(
-                _decode_block, decoding, dtype, dtype=dtype, meta=array._meta.astype(dtype)
-            )
+            array = array.rechunk({-1: -1})  # a scale may be one for each feature
+            meta = chunk_like(array).astype(dtype)
+            array = array.map_blocks(_decode_block, decoding, dtype, dtype=dtype, meta=meta)
         layers.append(array)
     cube = da.concatenate(layers, axis=-1)
     if cube.ndim == 2:
@@ -262,4 +301,4 @@ def _rows(arrays: list[Any], axes: list[Shape], decodings: list[Decoding], text:
 
 
 def _decode_block(block: np.ndarray, decoding: Decoding, dtype: np.dtype) -> np.ndarray:
-    return decoding.apply(block.astype(dtype))
+    return decoding.apply(cast_exactly(block, dtype, "a Dask chunk").copy())

@@ -9,10 +9,22 @@ from typing import Any
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.inputs.arrays import MemoryGrid, is_dask, is_on_device
+from daskkm.inputs.arrays import MemoryGrid
 from daskkm.inputs.boxes import block_shape, edges_of
+from daskkm.inputs.cube.coordinates import check_same_order, dimension_coordinates, positions_along
 from daskkm.inputs.cube.variables import Variable, Variables
-from daskkm.inputs.opened import Cube, OpenedInput, Selection, is_instance, require
+from daskkm.inputs.nodata import Decoding, check_not_decoded
+from daskkm.inputs.opened import (
+    Cube,
+    OpenedInput,
+    Selection,
+    Values,
+    is_dask,
+    is_instance,
+    is_on_device,
+    listed,
+    require,
+)
 
 
 def open_xarray(data: Any, selection: Selection) -> OpenedInput:
@@ -26,6 +38,7 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
         mappings = {_grid_mapping(array) for array in data.data_vars.values()}
         data = data.set_coords([name for name in data.data_vars if name in mappings])
         arrays = {str(name): data[name] for name in data.variables}
+    # xarray has no public way to tell that an array without chunks still lies in its file.
     lazy = any(not array.variable._in_memory for name, array in arrays.items() if name not in data.coords)
     variables = Variables(
         subject,
@@ -42,7 +55,17 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
         [str(name) for name in data.coords],
     )
     names = variables.choose(selection)
-    return _with_coordinates(variables.open(names, selection, as_cube=True), arrays[names[0]])
+    table = variables.open(names, selection, as_cube=True)
+    for name in (*names, selection.weights) if selection.decode is None else ():
+        if name in arrays and arrays[name].dtype.kind == "f":
+            n_features = table.values.shape[1] // len(names) if name in names else 1
+            declared = Decoding.declared(arrays[name].attrs, arrays[name].dtype, None, n_features)
+            # The user's own nodata is beyond doubt.
+            declared = replace(declared, nodata=tuple(set(declared.nodata) - {selection.nodata}))
+            if declared != Decoding():
+                values = _load(arrays[name].variable, subject, lazy) if lazy else arrays[name].values
+                check_not_decoded(values, declared, f"{subject} ({name!r})" if name else subject)
+    return _with_coordinates(table, arrays[names[0]])
 
 
 def _load(variable: Any, subject: str, lazy: bool) -> Any:
@@ -71,12 +94,22 @@ def _grid_mapping(array: Any) -> str | None:
     return array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
 
 
-def flatten_like(cube: Cube, array: Any) -> Any:
+def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
     """A DataArray over some of the cube's dimensions, such as area weights, spread over all in its order."""
+    for dim, wanted in dimension_coordinates(cube).items():
+        if dim in array.dims and dim in array.coords:
+            positions = positions_along(dim, wanted, array[dim].values, subject)
+            array = array if positions is None else array.isel({dim: positions})
     sizes = dict(zip(cube.dims, cube.shape, strict=True))
     if any(sizes.get(dim) != length for dim, length in array.sizes.items()):
         raise InputError(f"a DataArray of sizes {dict(array.sizes)} does not fit rows of sizes {sizes}")
     return array.variable.set_dims(sizes).transpose(*cube.dims).data
+
+
+def check_like(cube: Cube, other: Cube, subject: str) -> None:
+    if other.dims != cube.dims and set(other.dims) == set(cube.dims):
+        raise InputError(f"{subject} lies along {listed(other.dims)}, but the rows along {listed(cube.dims)}")
+    check_same_order(dimension_coordinates(cube), dimension_coordinates(other), subject)
 
 
 def shape_like(cube: Cube, flat: Any, name: str) -> Any:
