@@ -99,6 +99,7 @@ def test_an_output_that_cannot_be_made(no_cluster, data, tmp_path):
     no_cluster("fit", data, "-k", 2, "-o", "file/out").refused("cannot write")
 
 
+@pytest.mark.slow
 def test_nan_gives_one_line_from_the_whole_process_tree(tmp_path, rows):
     rows[[1700, 2900], 2] = np.nan
     data = store(tmp_path / "data.zarr", rows)
@@ -109,18 +110,18 @@ def test_nan_gives_one_line_from_the_whole_process_tree(tmp_path, rows):
 @pytest.mark.parametrize(
     "flags", ["", "--init random", "--init start.npy", "--sample-size 100", "--standardize"]
 )
-def test_infinity_names_the_first_row(on_cluster, tmp_path, rows, flags):
+def test_infinity_names_the_first_row(command, tmp_path, rows, flags):
     np.save("start.npy", rows[:2])
     rows[[2999, 600], 0] = -np.inf
-    on_cluster("fit", store(tmp_path / "data.zarr", rows), "-k", 2, "-o", "out", *flags.split()).refused(
+    command("fit", store(tmp_path / "data.zarr", rows), "-k", 2, "-o", "out", *flags.split()).refused(
         "row 600"
     )
     assert not (tmp_path / "out").exists()
 
 
-def test_negative_weights(on_cluster, data):
+def test_negative_weights(command, data):
     np.save("weights.npy", np.where(np.arange(3000) == 1234, -1, 1))
-    on_cluster("fit", data, "-k", 2, "-o", "out", "--weights", "weights.npy").refused("negative", "1234")
+    command("fit", data, "-k", 2, "-o", "out", "--weights", "weights.npy").refused("negative", "1234")
 
 
 def test_a_damaged_chunk_is_named(on_cluster, data):
@@ -136,7 +137,7 @@ def test_a_job_that_cannot_fit(on_cluster, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_wrong_feature_count_in_predict(on_cluster, data, rows):
-    on_cluster("fit", data, "-k", 2, "-o", "fitted").succeeded()
+def test_wrong_feature_count_in_predict(command, data, rows):
+    command("fit", data, "-k", 2, "-o", "fitted").succeeded()
     np.save("narrow.npy", rows[:, :3])
-    on_cluster("predict", "fitted/model.npz", "narrow.npy", "-o", "out").refused("3 features", "5 features")
+    command("predict", "fitted/model.npz", "narrow.npy", "-o", "out").refused("3 features", "5 features")

@@ -89,7 +89,7 @@ def test_top_centres_from_a_bare_file(command, data, rows):
     predict = ("predict", "centres.npy", data, "--top")
     command(*predict, 3, "-o", "zarr").succeeded()
     command(*predict, 3, "-o", "parquet", "--label-format", "parquet").succeeded()
-    group, frame = xr.open_zarr("zarr/labels.zarr"), pd.read_parquet("parquet/labels.parquet")
+    group, frame = xr.open_zarr("zarr/labels.zarr").load(), pd.read_parquet("parquet/labels.parquet")
     assert group.top_labels.dims == ("row", "rank")
     for written in (group.to_dict("array")["data_vars"], {name: {"data": frame[name]} for name in frame}):
         np.testing.assert_array_equal(np.stack(written["top_labels"]["data"]), order)

@@ -14,6 +14,7 @@ def test_doctor_reports_each_worker(on_cluster):
     assert out.count("daskkm[cuda13]") == 1
 
 
+@pytest.mark.slow
 def test_doctor_gives_up_on_a_silent_worker(on_cluster, client, monkeypatch):
     monkeypatch.setattr(doctor, "ANSWER_SECONDS", 2)
     began, released = distributed.Event(client=client), distributed.Event(client=client)

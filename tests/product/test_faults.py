@@ -60,20 +60,19 @@ def assert_all_end(processes):
 @pytest.mark.parametrize(
     ("number", "send", "workers"),
     [
-        (signal.SIGKILL, os.killpg, 3),
-        (signal.SIGKILL, os.kill, 1),
-        (signal.SIGINT, os.killpg, 1),  # Ctrl-C
-        (signal.SIGTERM, os.kill, 1),
-        (signal.SIGTERM, os.killpg, 1),  # a batch system
+        (signal.SIGINT, os.killpg, 0),  # Ctrl-C, on the command's own threads
+        pytest.param(signal.SIGKILL, os.killpg, 3, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, os.kill, 1, marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, os.killpg, 1, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, os.kill, 1, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, os.killpg, 1, marks=pytest.mark.slow),  # a batch system
     ],
 )
 def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_path, number, send, workers):
     data, expected = undisturbed
     output = tmp_path / "out"
-    with fit_under_way(data, *LONG_FIT, "-o", output, "--workers", workers, "--resume") as (
-        process,
-        children,
-    ):
+    placement = ("--workers", workers) if workers else ()
+    with fit_under_way(data, *LONG_FIT, "-o", output, *placement, "--resume") as (process, children):
         assert len(children) >= workers
         send(process.pid, number)
         process.wait(120)
@@ -96,23 +95,23 @@ def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_pat
     assert inertias[0] == inertias[1]
 
 
-def test_a_complete_result_is_replaced_only_on_request(on_cluster, data, tmp_path):
+def test_a_complete_result_is_replaced_only_on_request(command, data, tmp_path):
     fit = ("fit", data, "-o", "out", "-k")
-    on_cluster(*fit, 4, "--resume").succeeded()
+    command(*fit, 4, "--resume").succeeded()
     (tmp_path / "out/notes.txt").write_text("mine")
     before = contents(tmp_path / "out")
 
-    on_cluster(*fit, 4).refused("--overwrite")
-    assert "already holds" in on_cluster(*fit, 4, "--resume").succeeded()
-    assert "already holds" in on_cluster(*fit, 4, "--resume", "--overwrite").succeeded()
-    on_cluster(*fit, 5, "--resume").refused("n_clusters is 4, not 5", "--overwrite")
-    on_cluster(*fit, 5, "--overwrite", "--dry-run").succeeded()
+    command(*fit, 4).refused("--overwrite")
+    assert "already holds" in command(*fit, 4, "--resume").succeeded()
+    assert "already holds" in command(*fit, 4, "--resume", "--overwrite").succeeded()
+    command(*fit, 5, "--resume").refused("n_clusters is 4, not 5", "--overwrite")
+    command(*fit, 5, "--overwrite", "--dry-run").succeeded()
     zarr.open_array(data)[7] = np.nan
-    on_cluster(*fit, 4, "--resume").refused("has changed")
-    on_cluster(*fit, 4, "--overwrite").refused("row 7")
+    command(*fit, 4, "--resume").refused("has changed")
+    command(*fit, 4, "--overwrite").refused("row 7")
     assert contents(tmp_path / "out") == before
 
-    on_cluster(
+    command(
         *fit, 5, "--overwrite", "--resume", "--nan-policy", "omit", "--label-format", "parquet"
     ).succeeded()
     assert names_in("out") == [
@@ -126,9 +125,9 @@ def test_a_complete_result_is_replaced_only_on_request(on_cluster, data, tmp_pat
     assert record("out")["parameters"]["n_clusters"] == 5
 
 
-def test_a_disk_that_fills_at_any_write_keeps_the_old_result(on_cluster, data, tmp_path, monkeypatch):
+def test_a_disk_that_fills_at_any_write_keeps_the_old_result(command, data, tmp_path, monkeypatch):
     fit = ("fit", data, "-o", "out", "--seed", 0, "--max-iter", 1, "-k")
-    on_cluster(*fit, 2).succeeded()
+    command(*fit, 2).succeeded()
     before = contents(tmp_path / "out")
     real_fsync = os.fsync
 
@@ -141,7 +140,7 @@ def test_a_disk_that_fills_at_any_write_keeps_the_old_result(on_cluster, data, t
             real_fsync(descriptor)
 
         monkeypatch.setattr(os, "fsync", fsync)
-        outcome = on_cluster(*fit, 3, "--overwrite")
+        outcome = command(*fit, 3, "--overwrite")
         if outcome.status == 0:
             break
         outcome.failed(1 if room else 2, "No space left")

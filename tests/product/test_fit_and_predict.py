@@ -20,7 +20,7 @@ from tests.inputs.s3 import KEY, SECRET, s3_server  # noqa: F401
 from tests.product.commands import COMMAND, RESULTS, centers, labels, names_in, record, run_process, store
 
 
-def test_fit_uses_its_own_threads_and_writes_the_contract(command, client, tmp_path, data, rows):
+def test_fit_uses_its_own_threads_and_writes_the_contract(command, tmp_path, data, rows):
     out = command("fit", data, "-k", 4, "-o", "out", "--backend", "cpu").succeeded()
     assert [worker["name"] for worker in record("out")["workers"]] == ["this process"]
     assert all(word in out for word in ("seeding", "iterating 1/300", "inertia", "GB/s", "left", "labelling"))
@@ -63,24 +63,24 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "dask", "distributed", "zarr", "numba", "sklearn", "pydantic", "rich"}
 
 
-def test_given_centres_and_weights(on_cluster):
+def test_given_centres_and_weights(command):
     np.save("rows.npy", np.array([[0.0], [4.0], [100.0]]))
     np.save("weights.npy", np.array([3, 1, 2]))
     np.save("start.npy", np.array([[90.0], [2.0]]))
     flags = ("--init", "start.npy", "--weights", "weights.npy")
-    on_cluster("fit", "rows.npy", "-k", 2, "-o", "out", *flags).succeeded()
+    command("fit", "rows.npy", "-k", 2, "-o", "out", *flags).succeeded()
     assert centers("out").tolist() == [[100], [1]]
     assert record("out")["inertia"] == 12
 
     again = ("fit", "rows.npy", "-k", 2, "-o", "out", *flags, "--resume")
-    assert "already holds" in on_cluster(*again).succeeded()
+    assert "already holds" in command(*again).succeeded()
     np.save("start.npy", np.array([[2.0], [90.0]]))
-    on_cluster(*again).refused("its init is")
+    command(*again).refused("its init is")
 
 
-def test_every_fit_flag_reaches_the_fit(on_cluster, data, rows):
+def test_every_fit_flag_reaches_the_fit(command, data, rows):
     flags = "--init random --n-init 2 --max-iter 3 --tol 0 --seed 7 --metric cosine --standardize"
-    out = on_cluster("fit", data, "-k", 9, "-o", "out", *flags.split(), "--sample-size", "20%").succeeded()
+    out = command("fit", data, "-k", 9, "-o", "out", *flags.split(), "--sample-size", "20%").succeeded()
     assert "sample inertia" in out
     same = KMeans(9, init="random", n_init=2, max_iter=3, tol=0, random_state=7, metric="cosine")
     same.set_params(standardize=True, sample_size=0.2).fit(data)
@@ -89,22 +89,22 @@ def test_every_fit_flag_reaches_the_fit(on_cluster, data, rows):
     assert (record("out")["n_iter"], record("out")["converged"]) == (3, False)
 
 
-def test_predict_applies_the_model_to_other_rows(on_cluster, data, rows):
-    on_cluster("fit", data, "-k", 4, "-o", "fitted", "--standardize", "--seed", 0).succeeded()
+def test_predict_applies_the_model_to_other_rows(command, data, rows):
+    command("fit", data, "-k", 4, "-o", "fitted", "--standardize", "--seed", 0).succeeded()
     other = rows[::-2].copy()
     other[5, 1] = np.nan
     np.save("other.npy", other)
-    on_cluster("predict", "fitted/model.npz", "other.npy", "-o", "out").refused("row 5")
-    on_cluster("predict", "fitted", "other.npy", "-o", "out", "--nan-policy", "omit").succeeded()
+    command("predict", "fitted/model.npz", "other.npy", "-o", "out").refused("row 5")
+    command("predict", "fitted", "other.npy", "-o", "out", "--nan-policy", "omit").succeeded()
     expected = labels("fitted")[::-2].copy()
     expected[5] = -1
     np.testing.assert_array_equal(labels("out"), expected)
     assert names_in("out") == ["clusters.parquet", "labels.zarr", "report.html", "run.json"]
     assert (record("out")["passes"], record("out")["omitted_rows"]) == (1, 1)
-    on_cluster("predict", "fitted", "other.npy", "-o", "fitted", "--overwrite").refused("holds the input")
+    command("predict", "fitted", "other.npy", "-o", "fitted", "--overwrite").refused("holds the input")
 
 
-def test_every_format_gives_the_same_labels(on_cluster, tmp_path, rows):
+def test_every_format_gives_the_same_labels(command, tmp_path, rows):
     folder = tmp_path / "données d'été [1]"
     (folder / "npy").mkdir(parents=True)
     (folder / "parquet").mkdir()
@@ -133,7 +133,7 @@ def test_every_format_gives_the_same_labels(on_cluster, tmp_path, rows):
     expected = KMeans(6, init=rows[:6], max_iter=2).fit(rows).labels_
     for index, source in enumerate(inputs):
         output = folder / f"résultat {index}"
-        on_cluster("fit", *source, "-k", 6, "--init", "start.npy", "--max-iter", 2, "-o", output).succeeded()
+        command("fit", *source, "-k", 6, "--init", "start.npy", "--max-iter", 2, "-o", output).succeeded()
         np.testing.assert_array_equal(labels(output).ravel(), expected)
     assert labels(output).shape == (50, 60)
 
@@ -150,9 +150,9 @@ def test_parquet_labels_carry_ids_and_no_data(on_cluster):
     assert written["label"][2] == -1
 
 
-def test_absent_chunks_give_one_warning_and_are_recorded(on_cluster, data):
+def test_absent_chunks_give_one_warning_and_are_recorded(command, data):
     zarr.open_array(data)[1000:2000] = 0
-    outcome = on_cluster("fit", data, "-k", 4, "-o", "out")
+    outcome = command("fit", data, "-k", 4, "-o", "out")
     assert outcome.status == 0
     assert outcome.err.splitlines() == [f"daskkm: warning: {record('out')['warnings'][0]}"]
     assert "2 absent chunk(s)" in outcome.err
@@ -165,6 +165,7 @@ def test_dry_run_prints_the_plan_and_writes_nothing(on_cluster, data, tmp_path):
     assert names_in(tmp_path) == ["data.zarr"]
 
 
+@pytest.mark.slow
 def test_object_storage_in_and_out(on_cluster, s3_server, data, rows, tmp_path):  # noqa: F811
     job = {"input": s3_server.upload(data, "data.zarr"), "output": s3_server.url("out"), "k": 4, "seed": 0}
     (tmp_path / "job.yaml").write_text(json.dumps(job | {"storage_options": s3_server.options}))

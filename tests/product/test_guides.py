@@ -49,7 +49,7 @@ def test_topics(command):
     page = html.unescape(Path("demo/topics/report.html").read_text())
     typical = written.loc[written.groupby("label")["distance"].idxmin(), "text"]
     assert len(typical) == 16
-    assert all(text[:40] in page for text in typical)
+    assert all(" ".join(text.split())[:40] in page for text in typical)
     # The topics are real: most of a topic's functions come from one of SciPy's three modules.
     modules = pd.crosstab(written["label"], written["id"].str.split(".").str[1])
     assert modules.max(axis=1).sum() > 0.7 * len(written) > modules.sum().max()

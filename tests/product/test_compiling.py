@@ -1,0 +1,66 @@
+"""Kernels are compiled once for all of a command's workers, and the progress line says so."""
+
+import io
+import os
+import subprocess
+import sys
+
+import distributed
+import numba
+import pytest
+from rich.console import Console
+
+from daskkm import fitting
+from daskkm.commands.progress import COMPILING, Display
+from daskkm.kernels.cpu.compiling import watching_compiler
+from tests.product.commands import ROOT
+
+RACER = """
+import sys
+import numba
+from daskkm.kernels.cpu.compiling import compiling_in_turn, watching_compiler
+
+@numba.njit(cache=True)
+def double(x):
+    return 2 * x
+
+with compiling_in_turn(), watching_compiler(lambda began: began and print("compiled")):
+    print("ready", flush=True)
+    sys.stdin.readline()
+    assert double(2) == 4
+"""
+
+
+def test_the_line_says_once_that_kernels_are_compiling():
+    console = Console(file=io.StringIO(), force_terminal=False)
+    first, second = numba.njit(lambda x: x + 1), numba.njit(lambda x: x + 2)
+    first(1)
+    with Display(console) as display, watching_compiler(display.on_compiling):
+        first(1)
+        assert console.file.getvalue() == ""
+        second(1), second(1.0)
+    assert console.file.getvalue() == f"{COMPILING}\n"
+
+
+@pytest.mark.slow
+def test_processes_that_need_a_kernel_at_once_compile_it_once(tmp_path):
+    (tmp_path / "racer.py").write_text(RACER)
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
+    racers = [subprocess.Popen([sys.executable, tmp_path / "racer.py"], **options) for _ in range(2)]
+    assert [racer.stdout.readline() for racer in racers] == ["ready\n"] * 2
+    for racer in racers:
+        racer.stdin.close()
+    assert sorted(racer.stdout.read() for racer in racers) == ["", "compiled\n"]
+    assert [racer.wait() for racer in racers] == [0, 0]
+
+
+@pytest.mark.slow
+def test_workers_tell_the_command_that_they_compile(command, data, monkeypatch):
+    def fit_after_compiling(engine, *arguments, **options):
+        distributed.get_client().submit(lambda: numba.njit(lambda x: x)(1)).result()
+        return fit(engine, *arguments, **options)
+
+    fit = fitting.fit
+    monkeypatch.setattr(fitting, "fit", fit_after_compiling)
+    assert command("fit", data, "-k", 2, "-o", "out", "--workers", 1).succeeded().count(COMPILING) == 1
