@@ -16,9 +16,8 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daskkm import open_data
+from daskkm import find_duplicates, open_data
 from daskkm.curation.duplicates import results, search, visits
-from daskkm.curation.duplicates.frames import find_duplicates
 from daskkm.kernels import pairs
 from tests.curation.helpers import (
     assert_equals_brute_force,
