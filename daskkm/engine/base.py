@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from daskkm.engine.arrays.lazy import Outputs, map_lazily
-from daskkm.engine.blocks import BlockedColumns, is_stored
+from daskkm.engine.blocks import BlockedColumns, BlockLayout, Column, is_stored
 from daskkm.engine.checks import Guard
 from daskkm.engine.memory import Needs
 from daskkm.engine.plan import Plan
@@ -60,6 +60,10 @@ class BaseEngine(ABC):
         self._rows_visited = 0
 
     @property
+    def layout(self) -> BlockLayout:
+        return self._data.layout
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self._data.layout.n_rows, self._data.layout.n_features
 
@@ -89,6 +93,10 @@ class BaseEngine(ABC):
 
     @abstractmethod
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None: ...
+
+    @abstractmethod
+    def _make_way(self, values: Column, weights: Column, options: Options) -> BaseEngine:
+        """Give up all caches, and open an engine of the same kind."""
 
     @abstractmethod
     def _release(self) -> None: ...
@@ -122,10 +130,19 @@ class BaseEngine(ABC):
         self._guard.check(now=blocks is None and self.stats.bytes_read > read_before)
         return result
 
-    def map(self, row_map: RowMap, outputs: Outputs) -> tuple[Array, ...]:
-        """One array for each ``(dtype, trailing shape)``: computed now for rows in memory, otherwise lazy."""
-        if not self._data.columns[0].in_memory:
-            return map_lazily(self._data, self._guard, self._options.make_backend, row_map, outputs)
+    def open_subset(self, values: Column, weights: Column) -> BaseEngine:
+        """An engine for rows picked from these. It runs on the same workers, in the memory of this one."""
+        engine = self._make_way(values, weights, replace(self._options, backend=self.backend_name))
+        engine.on_progress = self.on_progress
+        return engine
+
+    def map(self, row_map: RowMap, outputs: Outputs, now: bool = False) -> tuple[Array, ...]:
+        """One array for each ``(dtype, trailing shape)``: lazy, unless ``now`` or the rows are in memory."""
+        if not (now or self._data.columns[0].in_memory):
+            per_thread = min(worker.limit // worker.threads for worker in self.plan.workers)
+            return map_lazily(
+                self._data, self._guard, self._options.make_backend, row_map, outputs, per_thread
+            )
         empty: Callable[..., Array] = device_empty if self._data.on_device else np.empty
         arrays = tuple(empty((self.shape[0], *shape), dtype) for dtype, shape in outputs)
         if self.shape[0]:

@@ -49,7 +49,7 @@ class LocalEngine(BaseEngine):
             self._runner = Runner(
                 self._needs, options.footprints, backend, "this process", options.memory_limit, threads
             )
-            self._runner.own(range(data.layout.tree.n_blocks), data.layout.n_rows)
+            self._own_all()
         except BaseException:
             backend.close()
             raise
@@ -57,6 +57,9 @@ class LocalEngine(BaseEngine):
         self._rows_done = 0
         self._lazy = [column for column in data.columns if isinstance(column, Chunked)]
         self._kept: dict[Column, dict[int, Array]] = {column: {} for column in self._lazy}
+
+    def _own_all(self) -> None:
+        self._runner.own(range(self.layout.tree.n_blocks), self.layout.n_rows)
 
     @property
     def plan(self) -> Plan:
@@ -68,6 +71,7 @@ class LocalEngine(BaseEngine):
         return self._describe([{**worker, **self._runner.backend.describe()}], distributed=False)
 
     def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
+        self._own_all()
         return self._runner.retrying(partial(self._attempt, job, span))
 
     def _attempt(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
@@ -122,6 +126,12 @@ class LocalEngine(BaseEngine):
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
         self.reduce(Fill(row_map, outputs))
 
+    def _make_way(self, values: Column, weights: Column, options: Options) -> LocalEngine:
+        self._runner.rest()
+        for chunks in self._kept.values():
+            chunks.clear()
+        return LocalEngine(values, weights, options)
+
     def _release(self) -> None:
-        self._runner.close()
         self._kept.clear()
+        self._runner.close()

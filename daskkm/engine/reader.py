@@ -34,6 +34,7 @@ class Loader:
         self.host, self.device = Cache("host"), Cache("device")
         self.owned = range(layout.tree.n_blocks)  # only these are admitted
         self.stats = Stats()
+        self.stop: threading.Event | None = None  # ends reads that wait
         self._lock = threading.Lock()
         self._ring: list[np.ndarray] = []  # idle buffers; there is never more than one for each thread
 
@@ -127,7 +128,7 @@ class Loader:
             array = column.read(start, stop)
         else:
             began = perf_counter()
-            array = with_retries(lambda: column.read(start, stop, out), self._count_retry)
+            array = with_retries(lambda: column.read(start, stop, out), self._count_retry, self.stop)
             with self._lock:
                 self.stats.read_seconds += perf_counter() - began
                 self.stats.bytes_read += array.nbytes

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from time import perf_counter
@@ -17,13 +18,17 @@ from daskkm.engine.blocks import VALUES, Column, lies_on_device
 from daskkm.engine.cache import BlockMemo, Cache, claimed_bytes
 from daskkm.engine.memory import Capacity, Needs, PassBytes, host_allowance, plan_worker, results_in_flight
 from daskkm.engine.reader import Loaded, Loader
+from daskkm.engine.spill import release_spill
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Node, Span, push
 from daskkm.errors import DeviceMemoryError
 from daskkm.protocols import Backend, Block, Pass
 from daskkm.protocols.passes import Footprint
+from daskkm.protocols.stopping import check_stop, stopping_when
 
 Item = TypeVar("Item")
+
+_STOP_POLL_SECONDS = 0.25
 
 
 def usable_cores() -> int:
@@ -51,7 +56,7 @@ class Runner:
             cores=usable_cores(),
             on_device=backend.on_device,
             device_free=backend.free_device_bytes() + claimed_bytes("device"),
-            shares_host_memory=getattr(backend, "shares_host_memory", False),
+            shares_host_memory=bool(backend.describe().get("shares_host_memory")),
             passes=tuple(
                 PassBytes(each, *each.sizes(backend, max(1, layout.block_rows)))
                 for each in footprints or [Footprint()]
@@ -75,6 +80,7 @@ class Runner:
         if self._share == (blocks, rows):
             return
         self.plan = plan = plan_worker(self._needs, self.capacity, rows)
+        self.backend.threads = plan.threads
         self._share, self.loader.owned = (blocks, rows), blocks
         self._stop_threads()
         for cache in (self.loader.host, self.loader.device, self._memos):
@@ -91,6 +97,13 @@ class Runner:
         self._memos.resize((plan.device or plan.host).row_state)
         if self._device_room is not None:
             self.loader.device.resize(min(self.loader.device.capacity, self._device_room))
+
+    def rest(self) -> None:
+        """Leave all memory to other jobs until ``own`` is called again."""
+        self._share = None
+        self._stop_threads()
+        self.loader.close()
+        self._memos.close()
 
     def retrying(self, work: Callable[[], Item]) -> Item:
         """Begin again with smaller caches whenever the device runs out of memory."""
@@ -144,12 +157,11 @@ class Runner:
         return result
 
     def close(self) -> None:
-        self._stop_threads()
         try:
-            self.backend.close()  # first, since queued work may still use the cached blocks
+            self.rest()  # first, so that the back end can give the freed blocks back to the device
         finally:
-            self.loader.close()
-            self._memos.close()
+            release_spill(self.backend)
+            self.backend.close()
 
     def _stop_threads(self) -> None:
         if self._pool:
@@ -159,6 +171,7 @@ class Runner:
     def _apply(self, job: Pass, context: Any, index: int, loaded: Loaded) -> Any:
         began = perf_counter()
         try:
+            check_stop()
             memo = BlockMemo(self._memos, index)
             block = Block(index, self._edges[index], loaded.values, loaded.weights, memo)
             return job.apply(self.backend, context, block)
@@ -209,14 +222,29 @@ class Runner:
         pool = self._pool
         remaining = iter(indices)
         pending: deque[Future[Item]] = deque()
+        stop = self.loader.stop = threading.Event()
+
+        def stoppable(index: int) -> Item:
+            with stopping_when(stop.is_set):
+                return function(index)
+
+        def submit(count: int) -> None:
+            pending.extend(
+                pool.submit(copy_context().run, stoppable, each) for each in islice(remaining, count)
+            )
+
         try:
-            pending.extend(pool.submit(function, index) for index in islice(remaining, window))
+            submit(window)
             while pending:
+                while not (pending[0].done() or wait([pending[0]], _STOP_POLL_SECONDS).done):
+                    check_stop()
                 pending[0].result()
-                pending.extend(pool.submit(function, index) for index in islice(remaining, 1))
+                submit(1)
                 yield pending.popleft().result()
         finally:
+            stop.set()
             started = [future for future in pending if not future.cancel()]
             for future in wait(started).done:
                 if discard and not future.exception():
                     discard(future.result())
+            self.loader.stop = None

@@ -1,6 +1,6 @@
 """A whole fit or prediction on an open engine: what the estimator and the command line share."""
 
-from daskkm.fitting.driver import Fit, fit
+from daskkm.fitting.driver import Fit, fit, open_sample
 from daskkm.fitting.labelling import label
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import check_features, check_fit, open_engine_for
@@ -15,4 +15,5 @@ __all__ = [
     "fit",
     "label",
     "open_engine_for",
+    "open_sample",
 ]

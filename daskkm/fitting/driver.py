@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskkm.engine import BaseEngine, open_engine
+from daskkm.engine import BaseEngine
+from daskkm.engine.spill import SpillLost
 from daskkm.files.locations import Location, PathLike
+from daskkm.fitting.incremental import warn_of_input_units
 from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
+from daskkm.fitting.outliers import warn_of_outliers
 from daskkm.fitting.parameters import Parameters
-from daskkm.fitting.planning import check_fit, fit_footprints
+from daskkm.fitting.planning import check_fit
 from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.fitting.state import Checkpointer, State, identity_of
 from daskkm.fitting.subsample import draw_sample
 from daskkm.fitting.training import train
-from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import Dataset
 from daskkm.lloyd import Run
 from daskkm.outputs.model import Model
-from daskkm.passes.base import centers_footprint
-from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
+from daskkm.passes.final import label_all
+from daskkm.passes.labelling import Labelling, Observer, Writer
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import Sample
 from daskkm.protocols import Preparation
+
+_MAX_DRAWS = 6  # of a sample that is lost with its workers while the fit makes no progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,29 +48,33 @@ def fit(
     on_progress: Listener | None = None,
     write: Writer | None = None,
     observer: Observer | None = None,
+    sample: BaseEngine | None = None,
 ) -> Fit:
     """Fit, and score all rows against the result.
 
     The scoring pass hands each block's labels to ``write`` and ``observer``. The ``checkpoint`` is
-    resumed from if it exists, and is left for the caller to remove.
+    resumed from if it exists, and is left for the caller to remove. Fits that share a sample get it
+    from ``open_sample``, as ``sample``.
     """
     check_fit(engine, parameters)
     tell = on_progress or ignore
     checkpointer = _checkpointer(engine, dataset, parameters, checkpoint)
     with locating_bad_rows(dataset), checkpointer.saving_on_failure():
-        table, run = _find_centers(engine, dataset, parameters, checkpointer, tell)
+        table, run, variance = _find_centers(engine, dataset, parameters, checkpointer, tell, sample)
         tell(Progress("labelling"))
-        labelling = engine.reduce(LabelRows(table.check, run.centers, write, observer))
+        labelling = label_all(table, run.centers, write, observer)
+    warn_of_outliers(table, dataset, run, labelling, variance)
     warn_of_zero_rows(labelling.n_zero_rows)
     _warn_of_empty_clusters(labelling.sizes)
 
+    init_method = checkpointer.began_with or parameters.init_method(engine.shape[1])
     model = Model(
         centers=run.centers.copy(),  # they may lie in a pinned buffer of the device's pool
         sizes=labelling.sizes,
         inertia=float(labelling.inertia),
         converged=run.converged,
         history=list(run.history),
-        parameters=parameters.to_json() | {"seed": checkpointer.state.seed},
+        parameters=parameters.to_json() | {"seed": checkpointer.state.seed, "init_method": init_method},
         weights=labelling.weights,
         inertias=labelling.inertias,
         lengths=labelling.lengths if parameters.metric == "cosine" else None,
@@ -89,50 +97,57 @@ def _checkpointer(
     return Checkpointer(State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape)
 
 
-def _find_centers(
-    engine: BaseEngine, dataset: Dataset, parameters: Parameters, checkpointer: Checkpointer, tell: Listener
-) -> tuple[PreparedData, Run]:
-    """All rows as they are clustered, and the best run."""
+def open_sample(engine: BaseEngine, dataset: Dataset, parameters: Parameters, seed: int) -> BaseEngine:
+    """Draw the rows of ``sample_size``. Their engine raises ``SpillLost`` if a worker dies with some."""
     stored = _table(engine, Preparation(dataset.nodata), parameters)
-    sample = None
-    if (n_sampled := parameters.sample_rows(engine.shape[0])) is not None:
+    with locating_bad_rows(dataset):
+        return _open_sample(stored, parameters, seed)
+
+
+def _open_sample(stored: PreparedData, parameters: Parameters, seed: int) -> BaseEngine:
+    n_rows = stored.engine.shape[0]
+    return stored.engine.open_subset(*draw_sample(stored, parameters.sample_rows(n_rows) or n_rows, seed))
+
+
+def _find_centers(
+    engine: BaseEngine,
+    dataset: Dataset,
+    parameters: Parameters,
+    checkpointer: Checkpointer,
+    tell: Listener,
+    sample: BaseEngine | None,
+) -> tuple[PreparedData, Run, float]:
+    """All rows as they are clustered, the best run, and the variance that scaled its tolerance."""
+    stored = _table(engine, Preparation(dataset.nodata), parameters)
+
+    def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run, float]:
+        preparation = Preparation(dataset.nodata, unit_norm=parameters.metric == "cosine")
+        if parameters.standardize:
+            tell(Progress("checking"))
+            statistics = stored.measure()
+            preparation = replace(preparation, offset=statistics.mean, scale=statistics.scales)
+            warn_of_input_units(parameters.init, preparation)
+        table = trained = _table(engine, preparation, parameters)
+        if sample is not None:  # it has no row with the no-data value
+            trained = _table(sample, replace(preparation, nodata=None), parameters, "the sample")
+        run = train(trained, parameters, checkpointer, tell, dataset.values if sample is None else None)
+        table.summary = table.summary or stored.summary
+        return table, run, trained.variance if trained.summary else 0.0
+
+    if sample is not None or parameters.sample_rows(engine.shape[0]) is None:
+        return train_on(sample)
+    draws: Counter[tuple[int, int]] = Counter()
+    while True:
         tell(Progress("sampling"))
-        sample = draw_sample(stored, n_sampled, checkpointer.state.seed)
-
-    preparation = Preparation(dataset.nodata, unit_norm=parameters.metric == "cosine")
-    if parameters.standardize:
-        tell(Progress("checking"))
-        statistics = stored.measure()
-        preparation = replace(preparation, offset=statistics.mean, scale=statistics.scales)
-    table = _table(engine, preparation, parameters)
-
-    if sample is None:
-        return table, train(table, parameters, checkpointer, tell, dataset.values)
-    table.summary = stored.summary
-    return table, _train_on_sample(sample, table, parameters, checkpointer, tell)
-
-
-def _train_on_sample(
-    sample: Sample, whole: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener
-) -> Run:
-    values = ArraySource(sample.rows)
-    preparation = replace(whole.preparation, nodata=None)  # no such row was drawn
-    with open_engine(
-        values,
-        None if (sample.weights == 1).all() else ArraySource(sample.weights),
-        backend=whole.engine.backend_name,
-        transient=not preparation.is_identity,
-        footprints=fit_footprints(
-            replace(parameters, sample_size=None),
-            centers_footprint(parameters.n_clusters, values.shape[1], values.dtype),
-            *values.shape,
-            values.dtype,
-        ),
-    ) as engine:
-        run = train(
-            _table(engine, preparation, parameters, "the sample"), parameters, checkpointer, tell, values
-        )
-    return replace(run, score=None)  # that was the sample's
+        try:
+            with _open_sample(stored, parameters, checkpointer.state.seed) as sample:
+                return train_on(sample)
+        except SpillLost:  # the same rows are drawn again, so the fit continues with the same bits
+            state = checkpointer.state
+            reached = state.restart, len(state.run.history) if state.run else -1
+            draws[reached] += 1
+            if draws[reached] == _MAX_DRAWS:
+                raise
 
 
 def _table(

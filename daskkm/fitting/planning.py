@@ -12,14 +12,15 @@ import numpy as np
 from daskkm.engine import BaseEngine, open_engine
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
+from daskkm.fitting.subsample import sampling_footprint
 from daskkm.inputs.dataset import Dataset
 from daskkm.inputs.opened import check_feature_order
 from daskkm.outputs.model import Model
 from daskkm.passes.base import centers_footprint
-from daskkm.passes.sampling import sample_peak_bytes
 from daskkm.passes.steps import totals_footprint
 from daskkm.protocols import Engine, center_dtype
 from daskkm.protocols.passes import Footprint
+from daskkm.protocols.rows import row_bytes_of
 from daskkm.seeding import seeding_bytes
 
 _SUMMARY_BYTES = 32  # for each cluster in the labelling pass: its size, weight, inertia and length
@@ -54,6 +55,8 @@ def open_engine_for(
         n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
         _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
         footprints += fit_footprints(task, centers, n_rows, n_features, values.dtype)
+        if n_sampled := task.sample_rows(n_rows):
+            footprints.append(sampling_footprint(n_sampled, row_bytes_of(values), task.nan_policy == "omit"))
     return open_engine(
         values, dataset.weights, backend=backend, footprints=footprints, transient=prepared, **options
     )
@@ -62,13 +65,13 @@ def open_engine_for(
 def fit_footprints(
     parameters: Parameters, centers: Footprint, n_rows: int, n_features: int, dtype: np.dtype
 ) -> list[Footprint]:
-    """Of the Lloyd step, and of the passes that pick rows."""
-    picked = 0
+    """Of the Lloyd step and of seeding."""
+    picked, n_sampled = 0, parameters.sample_rows(n_rows)
     if isinstance(parameters.init, str):
         row_bytes = n_features * center_dtype(dtype).itemsize
-        picked += seeding_bytes(parameters.init, parameters.n_clusters, n_rows, row_bytes)
-    if (n_sampled := parameters.sample_rows(n_rows)) is not None:
-        picked += sample_peak_bytes(n_sampled, n_features * dtype.itemsize)
+        picked = seeding_bytes(
+            parameters.init_method(n_features), parameters.n_clusters, n_sampled or n_rows, row_bytes
+        )
     seeding = replace(
         centers,
         on_host=picked,

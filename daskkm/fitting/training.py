@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from daskkm.engine import format_size
+from daskkm.engine.blocks import Column
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters, as_centers
 from daskkm.fitting.planning import check_init_shape
@@ -25,9 +26,9 @@ _SAME_INERTIA = 1e-12
 
 
 def train(
-    table: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Any
+    table: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
 ) -> Run:
-    """Continue from the saved state to the best run. ``values`` are what the table's engine reads."""
+    """Continue from the saved state to the best run. ``values`` are the engine's, or None for a sample."""
     while (state := checkpointer.state).restart < parameters.n_restarts:
         run = state.run
         if run is None:
@@ -59,7 +60,7 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    table: PreparedData, parameters: Parameters, streams: Streams, tell: Listener, values: Any
+    table: PreparedData, parameters: Parameters, streams: Streams, tell: Listener, values: Column
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):
@@ -79,11 +80,24 @@ def _initial_centers(
             rows.flags.writeable = False
     else:
         outputs = [(table.center_dtype, (table.n_features,))]
-        (rows,) = table.engine.map(PreparedRows(table.preparation), outputs)
+        is_sample = values is None
+        if is_sample:
+            _require_room(table.engine.shape[0] * table.n_features * table.center_dtype.itemsize)
+        (rows,) = table.engine.map(PreparedRows(table.preparation), outputs, now=is_sample)
     random_state = np.random.RandomState(streams.draw_seed("callable") % 2**32)
     centers = as_centers(init(rows, n_clusters, random_state=random_state))
     check_init_shape(centers, n_clusters, table.n_features)
     return _adopt(centers, table)
+
+
+def _require_room(n_bytes: int) -> None:
+    import psutil
+
+    if n_bytes > psutil.virtual_memory().available // 2:
+        raise InputError(
+            f"a callable init gets the sample in memory, and its {format_size(n_bytes)} do not fit here; "
+            "lower sample_size, or name a method as init"
+        )
 
 
 def _adopt(centers: np.ndarray, table: PreparedData) -> np.ndarray:

@@ -76,3 +76,7 @@ class Together:
 
     def finish(self, backend: Backend, context: list[Any], value: list[Any]) -> list[Any]:
         return [job.finish(backend, *pair) for job, *pair in zip(self.jobs, context, value, strict=True)]
+
+    def kept(self, results: list[Any]) -> np.ndarray | None:
+        pairs = zip(self.jobs, results, strict=True)
+        return next((job.kept(result) for job, result in pairs if hasattr(job, "kept")), None)

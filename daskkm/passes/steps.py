@@ -47,6 +47,9 @@ class LloydStep:
         with np.errstate(over="ignore", invalid="ignore"):
             return backend.update(value, context, self.preparation.unit_norm)
 
+    def kept(self, update: Update) -> np.ndarray:
+        return update.centers
+
 
 @dataclass(frozen=True, eq=False)
 class Score:

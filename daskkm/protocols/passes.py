@@ -74,7 +74,11 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Pass(Protocol[Value, Result]):
-    """A picklable reduction over all blocks. Any part of it may be run again after a fault."""
+    """A picklable reduction over all blocks. Any part of it may be run again after a fault.
+
+    A pass may also have ``kept(result)``, which returns an array of its result that nobody will change.
+    That array stays on the workers, and a later pass that holds it is sent without it.
+    """
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
         """The context that the calls below share within one task, such as loaded centres."""

@@ -10,9 +10,12 @@ from sklearn.preprocessing import StandardScaler, normalize
 from daskkm import KMeans, open_data
 from daskkm.engine import open_engine
 from daskkm.errors import InputError
+from daskkm.fitting import Parameters, open_engine_for
 from daskkm.fitting.subsample import draw_sample
+from daskkm.kernels.cpu import CpuBackend
 from daskkm.passes.prepared import PreparedData
-from daskkm.protocols import Preparation
+from daskkm.protocols import Preparation, Rows
+from daskkm.seeding import Streams
 from tests import oracle
 from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, column, run_fit, sorted_centers, to_zarr
 
@@ -127,30 +130,63 @@ def test_standardized_float32_rows_are_labelled_exactly():
 
 
 def sample_of(data, count, seed=0, weights=None, omit=False):
+    """The sample's only feature, its weights, and the passes that drew it."""
     dataset = open_data(data, weights=weights)
     with open_engine(dataset.values, dataset.weights) as engine:
-        return draw_sample(
-            PreparedData(engine, Preparation(), 1, omit=omit), count, seed
-        ), engine.stats.passes
+        columns = draw_sample(PreparedData(engine, Preparation(), 1, omit=omit), count, seed)
+    return *(each and each.read(0, each.shape[0])[:, 0] for each in columns), engine.stats.passes
 
 
 def test_a_sample_is_uniform_whatever_the_weights():
     rows = np.arange(100_000.0)[:, None]
-    sample, passes = sample_of(rows, 10_000, weights=rows[:, 0] ** 2)
-    assert (len(np.unique(sample.positions)), passes) == (10_000, 1)
-    np.testing.assert_array_equal(sample.rows, rows[sample.positions])
-    np.testing.assert_array_equal(sample.weights, sample.positions**2)
-    assert np.abs(np.bincount(sample.positions // 10_000) - 1000).max() < 120
-    assert len(np.intersect1d(sample.positions, sample_of(rows, 10_000, seed=1)[0].positions)) < 1200
+    positions, weights, passes = sample_of(rows, 10_000, weights=rows[:, 0] ** 2)
+    assert (len(positions), passes) == (10_000, 1)
+    assert (np.diff(positions) > 0).all()
+    np.testing.assert_array_equal(weights, positions**2)
+    assert np.abs(np.bincount(positions.astype(int) // 10_000) - 1000).max() < 120
+    assert len(np.intersect1d(positions, sample_of(rows, 10_000, seed=1)[0])) < 1200
+
+
+@pytest.mark.parametrize("count", [1, 70, 30_000, 99_999])
+def test_a_sample_is_the_rows_with_the_smallest_keys(count):
+    rows = np.arange(100_000.0)[:, None]
+    draw = CpuBackend().draw(Rows(rows), None, Streams(0).draw_seed("sample"), 0, count, np.inf)
+    np.testing.assert_array_equal(sample_of(rows, count)[0], np.sort(draw.offsets))
 
 
 @pytest.mark.parametrize(("n_valid", "size", "passes"), [(30_000, 2000, 1), (5000, 2000, 2), (1500, 1500, 2)])
 def test_a_sample_is_filled_with_rows_that_are_not_omitted(n_valid, size, passes):
-    rows = np.ones((50_000, 1))
+    rows = np.arange(50_000.0)[:, None]
     rows[n_valid:] = np.nan
-    sample, taken = sample_of(rows, 2000, omit=True)
-    assert (len(sample), taken) == (size, passes)
-    assert sample.positions.max() < n_valid
+    positions, _, taken = sample_of(rows, 2000, omit=True)
+    assert (len(positions), taken) == (size, passes)
+    assert positions.max() < n_valid
+
+
+@pytest.mark.parametrize(("init", "n_outliers"), [("k-means++", 1), ("random", 1), ("k-means++", 3)])
+def test_outliers_that_loosen_the_tolerance_are_named(init, n_outliers):
+    rows = np.random.default_rng(0).standard_normal((50_000, 2))
+    rows[4321 : 4321 + n_outliers] = -9999
+    with pytest.warns(RuntimeWarning, match=r"row 4321 lies far.*about [01][. ].*lower tol"):
+        KMeans(8, init=init, random_state=0).fit(rows)
+
+
+def test_an_outlier_that_joined_a_large_cluster_is_named():
+    rows = np.random.default_rng(0).standard_normal((200_000, 2))
+    rows[4321] = -9999
+    with pytest.warns(RuntimeWarning, match="row 4321 lies far"):
+        model = KMeans(4, init=rows[:4], tol=0.1).fit(rows)
+    assert model.cluster_sizes_.min() > 1000
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("outlier", "tol"), [(-9999, 0), (-30, 1e-4)])
+def test_an_outlier_that_does_not_end_the_fit_costs_no_warning_and_no_pass(outlier, tol):
+    rows = np.random.default_rng(0).standard_normal((5000, 2))
+    rows[4321] = outlier
+    result, stats = run_fit(rows, 4, init=rows[:4], tol=tol)
+    assert result.model.converged
+    assert stats.passes == result.model.n_iter + 1
 
 
 @pytest.mark.parametrize("standardize", [False, True])
@@ -184,13 +220,10 @@ def test_a_share_of_rows_whose_number_is_unknown():
     assert (sorted_centers(model), model.cluster_sizes_.tolist()) == ([0, 10], [100, 100])
 
 
-def test_a_sample_that_cannot_fit_is_refused_before_any_read():
-    def never(block):
-        raise AssertionError("read")
-
-    rows = da.ones((10**8, 64), chunks=(10**5, 64)).map_blocks(never, meta=np.empty((0, 0)))
-    with pytest.raises(InputError, match="sample"):
-        run_fit(rows, 8, sample_size=0.5, engine_options={"memory_limit": "4GB"})
+def test_a_sample_may_be_larger_than_the_memory():
+    dataset = open_data(da.ones((10**8, 64), chunks=(10**5, 64)))
+    with open_engine_for(dataset, Parameters(8, sample_size=0.5), memory_limit="4GB") as engine:
+        assert engine.plan.workers[0].host.total <= 2 * 10**9
 
 
 def test_output_follows_the_input(tmp_path):

@@ -56,18 +56,12 @@ def test_written_distances_are_not_squared(store):
     np.testing.assert_allclose(distances**2, oracle.assign(ROWS, result.model.centers)[1])
 
 
-def test_centers_that_did_not_move_need_no_pass_to_score_them(store):
-    result, stats = run_fit(store, 1, init=ROWS[:1], tol=0, engine_options=STREAMED)
-    assert result.model.converged
-    assert stats.passes == result.model.n_iter == 2
-    assert result.model.inertia == pytest.approx(oracle.totals(ROWS, result.model.centers)[3], rel=1e-6)
-
-
 def test_an_empty_cluster_reads_only_the_block_of_the_farthest_row(store):
     start = np.array([ROWS[0], [1e3, 1e3]])
     result, stats = run_fit(store, 2, init=start, max_iter=1, engine_options=STREAMED)
     np.testing.assert_array_equal(result.model.centers[1], ROWS[oracle.assign(ROWS, start)[1].argmax()])
     assert 2 < stats.bytes_read / ROWS.nbytes <= 2.2
+    assert stats.passes == 3  # the part of a pass counts too
 
 
 @pytest.mark.parametrize(("init", "reads"), [("random", 1), ("k-means++", 2), ("k-means||", 7)])

@@ -1,6 +1,7 @@
 """Residency and streaming, on a pretended device."""
 
 import threading
+import weakref
 from types import SimpleNamespace
 
 import dask.array as da
@@ -10,7 +11,9 @@ import pytest
 from daskkm.engine import open_engine
 from daskkm.engine.blocks import BlockedColumns
 from daskkm.errors import DeviceMemoryError, InputError
+from daskkm.fitting import Parameters, open_engine_for
 from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import open_data
 from tests.engine.helpers import Doubled, FakeDevice, Stored, Sum, noise
 
 BLOCK = 2400
@@ -77,6 +80,95 @@ def test_rows_in_memory_are_uploaded_once(wrap):
         assert device.uploaded == rows.nbytes + 8 * len(rows)
     with open_engine(wrap(rows), client=None, _backend_factory=FakeDevice) as engine:
         np.testing.assert_array_equal(engine.map(Doubled(), Doubled.outputs)[1], 2 * rows[:, :2])
+
+
+class CupyLike(np.ndarray):
+    """A device array as the engine knows one. Slices are views and copies keep the type, as in CuPy."""
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.__array_interface__
+
+
+class Resident(FakeDevice):
+    def upload(self, values, keep=True):
+        assert isinstance(values, CupyLike)
+        return values
+
+    def download(self, values):
+        return np.asarray(values)
+
+
+def test_lazy_chunks_on_the_device_keep_to_its_budget():
+    alive, counts, lock = weakref.WeakValueDictionary(), [], threading.Lock()
+
+    def make(chunk):
+        with lock:
+            alive[len(counts)] = chunk = chunk.view(CupyLike)
+            counts.append(len(alive))
+        return chunk
+
+    array = da.ones((10_000, 3), chunks=(100, 3)).map_blocks(make, meta=np.empty((0, 0)).view(CupyLike))
+    with on(Resident(30 * BLOCK), array) as engine:
+        for _ in range(2):
+            np.testing.assert_array_equal(engine.reduce(Sum()), 10_000)
+        (plan,) = engine.plan.workers
+    assert max(counts) * BLOCK <= plan.device.total <= 30 * BLOCK
+    assert plan.host.total == 0
+    assert 100 < len(counts) < 200  # some chunks stayed
+
+
+@pytest.mark.parametrize(("order", "block_rows", "copies"), [("C", 2**18, 0), ("F", 2**16, 1)])
+def test_a_device_array_gets_large_blocks_only_if_they_are_views(order, block_rows, copies):
+    with on(Resident(), ArraySource(np.zeros((2**18, 2), order=order).view(CupyLike))) as engine:
+        assert engine.plan.block_rows == block_rows
+        assert engine.plan.workers[0].device.read_ahead == copies * engine.plan.block_bytes
+
+
+@pytest.mark.parametrize("options", [{"metric": "cosine"}, {"standardize": True}])
+def test_the_prepared_copy_of_a_block_is_planned(options):
+    def workspace(**options):
+        dataset, parameters = open_data(np.zeros((2**17, 8), np.uint8)), Parameters(2, **options)
+        with open_engine_for(dataset, parameters, client=None, _backend_factory=FakeDevice) as engine:
+            return engine.plan.workers[0].device.workspace, engine.plan.block_bytes
+
+    prepared, block_bytes = workspace(**options)
+    assert prepared == workspace()[0] + 4 * block_bytes
+
+
+def test_a_device_that_shares_the_hosts_memory_has_one_budget(monkeypatch):
+    class Jetson(FakeDevice):
+        def describe(self):
+            return super().describe() | {"shares_host_memory": True}
+
+    monkeypatch.setattr("daskkm.engine.runner.host_allowance", lambda *_: (8 * 10**9, 4 * 10**9, 6 * 10**9))
+    with on(Jetson(8 * 10**9), Stored(10**9, 10**6)) as engine:
+        (plan,) = engine.plan.workers
+    assert 3.9 * 10**9 < plan.host.total + plan.device.total <= 4 * 10**9
+
+
+def test_each_core_decodes_a_block_straight_into_a_pinned_buffer(monkeypatch):
+    pinned, together = [], threading.Barrier(24, timeout=20)
+
+    class Pinning(FakeDevice):
+        def host_empty(self, shape, dtype):
+            pinned.append(buffer := np.empty(shape, dtype))
+            return buffer
+
+        def upload(self, values, keep=True):
+            assert any(values.base is buffer for buffer in pinned)
+            return super().upload(values, keep)
+
+    class Simultaneous(Stored):
+        def read(self, start, stop, out=None):
+            if start < 2400:
+                together.wait()
+            return super().read(start, stop, out)
+
+    monkeypatch.setattr("daskkm.engine.runner.usable_cores", lambda: 24)
+    with on(Pinning(), Simultaneous(10_000, 100), _device_cache_bytes=0, _host_cache_bytes=0) as engine:
+        np.testing.assert_array_equal(engine.reduce(Sum()), cpu_sum(Stored(10_000, 100)))
+    assert len(pinned) == 24
 
 
 class Huge(Stored):

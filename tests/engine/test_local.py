@@ -249,6 +249,25 @@ def test_a_chunk_of_the_wrong_shape_is_an_error():
         engine.reduce(Sum())
 
 
+@pytest.mark.parametrize("value", [np.nan, 0.5, 1e30])
+@pytest.mark.parametrize("chunks", [(10, 2), (10, 1)])
+def test_a_chunk_that_its_declared_type_cannot_hold_is_an_error(value, chunks):
+    rows = np.ones((20, 2))
+    rows[15, 1] = value
+    lying = da.from_array(rows, chunks=chunks).map_blocks(np.copy, meta=np.empty((0, 0), np.int64))
+    with local(lying) as engine, pytest.raises(InputError, match="int64"):
+        engine.reduce(Sum())
+
+
+def test_remote_stores_get_many_readers_within_the_budget():
+    for block_rows, readers in [(1000, range(16, 17)), (10**7, range(2, 16))]:
+        source = Stored(100 * block_rows, block_rows)
+        source.is_remote = True
+        with local(source, memory_limit="8GB", _threads=2) as engine:
+            assert engine.plan.workers[0].readers in readers
+            assert engine.plan.workers[0].host.total <= 4 * 10**9
+
+
 def test_a_lazy_array_comes_in_batches_and_its_mean_is_computed_once():
     made, alive, counts, lock = [], weakref.WeakValueDictionary(), [], threading.Lock()
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
+from itertools import pairwise
 from operator import getitem
 from typing import Any
 
@@ -22,6 +25,10 @@ from daskkm.protocols import Array, Backend, Block, RowMap
 
 Outputs = Sequence[tuple[DTypeLike, tuple[int, ...]]]
 
+_MAX_CHUNK_BYTES = 2**27
+_CHUNKS_PER_THREAD = 16  # leaves room for a chunk's input, its workspace, and chunks that wait
+
+_lock = threading.Lock()
 _device_turn = threading.Lock()  # Dask's threads would otherwise each put a block on the one device
 
 
@@ -40,6 +47,20 @@ class _Mapper:
         self.row_map, self.outputs, self.layout = row_map, outputs, layout
         self.stored, self.make_backend = stored, make_backend
         self.guard = Guard([column for column in stored if column is not None], guard.expected)
+        self._begun: tuple[Backend, object] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_begun": None}
+
+    def _begin(self) -> tuple[Backend, object]:
+        """Each worker has one copy of the mapper, so its tasks share a back end and the laid-out centres."""
+        with _lock:
+            if self._begun is None:
+                backend = self.make_backend()
+                weakref.finalize(self, backend.close).atexit = False
+                with _device_turn if backend.on_device else nullcontext():
+                    self._begun = backend, self.row_map.begin(backend, self.layout.dtype)
+            return self._begun
 
     def map_rows(self, start: int, stop: int, values: Array, weights: Array) -> tuple[np.ndarray, ...]:
         layout = self.layout
@@ -49,8 +70,11 @@ class _Mapper:
             value_column = layout.chunks(VALUES, {start: values})
         if weights is not None:
             weight_column = layout.chunks(WEIGHTS, {start: weights})
-        for index in range(*np.searchsorted(layout.edges, [start, stop])):
-            first, last = layout.edges[index : index + 2].tolist()
+        first_block = int(np.searchsorted(layout.edges, start, side="right")) - 1
+        inner = layout.edges[first_block + 1 : np.searchsorted(layout.edges, stop)].tolist()
+        for index, (first, last) in enumerate(
+            pairwise([start, *inner, stop] if start < stop else []), first_block
+        ):
             try:
                 values = read_rows(value_column, first, last)
                 if layout.weighted:
@@ -61,9 +85,8 @@ class _Mapper:
         return results
 
     def _map_block(self, index: int, start: int, values: Array, weights: Array) -> tuple[np.ndarray, ...]:
-        backend = self.make_backend()
-        with _device_turn if backend.on_device else nullcontext(), closing(backend):
-            context = self.row_map.begin(backend, self.layout.dtype)
+        backend, context = self._begin()
+        with _device_turn if backend.on_device else nullcontext():
             weights = None if weights is None else backend.upload(weights)
             block = Block(index, start, backend.upload(values), weights, NoMemo())
             return tuple(map(backend.download, self.row_map.apply(backend, context, block)))
@@ -82,13 +105,24 @@ def _map_chunk(mapper: _Mapper, bounds: np.ndarray, values: Any = None, weights:
     return mapper.map_rows(int(bounds["start"][0]), int(bounds["stop"][0]), values, weights)
 
 
+def _split(lengths: Sequence[int], most: int) -> tuple[int, ...]:
+    """Each length in nearly equal parts of at most so many rows."""
+    parts = []
+    for length in lengths:
+        count = max(1, -(-length // most))
+        parts += [length * (part + 1) // count - length * part // count for part in range(count)]
+    return tuple(parts)
+
+
 def map_lazily(
     data: BlockedColumns,
     guard: Guard,
     make_backend: Callable[[], Backend],
     row_map: RowMap,
     outputs: Outputs,
-) -> tuple[Any, ...]:
+    thread_bytes: int,
+) -> tuple[Array, ...]:
+    """``thread_bytes`` is the least memory that any of the workers has for each of its threads."""
     import dask
     import dask.array as da
 
@@ -96,6 +130,9 @@ def map_lazily(
     if not data.layout.n_rows:
         return tuple(da.empty((0, *shape), dtype=dtype) for dtype, shape in outputs)
     lengths = values.array.chunks[0] if data.placed else tuple(np.diff(data.layout.edges).tolist())
+    row_bytes = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in outputs)
+    chunk_bytes = min(_MAX_CHUNK_BYTES, thread_bytes // _CHUNKS_PER_THREAD)
+    lengths = _split(lengths, max(1, chunk_bytes // max(1, row_bytes)))
     bounds = np.empty(len(lengths), [("start", np.int64), ("stop", np.int64)])
     bounds["stop"] = np.cumsum(lengths)
     bounds["start"] = bounds["stop"] - lengths
@@ -107,7 +144,7 @@ def map_lazily(
     arguments: list[Any] = [opened, None, da.from_array(bounds, chunks=1, name=f"daskkm-rows-{token}"), "i"]
     for column, axes in zip(data.columns, ("ij", "ik"), strict=True):
         if isinstance(column, Chunked):
-            arguments += [column.array, axes[: column.array.ndim]]
+            arguments += [column.array.rechunk({0: lengths}), axes[: column.array.ndim]]
         elif column is not None and column.in_memory:
             rows = column.read(0, column.shape[0])
             arguments += [da.from_array(rows, chunks=(lengths, -1), name=f"daskkm-{axes}-{token}"), axes]

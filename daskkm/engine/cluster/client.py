@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,18 @@ from distributed import Client, Future
 
 from daskkm.engine.arrays.chunks import batches, leading
 from daskkm.engine.base import BaseEngine, Options
-from daskkm.engine.blocks import BlockedColumns, is_stored
+from daskkm.engine.blocks import BlockedColumns, Column, is_stored
 from daskkm.engine.cluster import tasks
+from daskkm.engine.cluster.broadcast import Broadcast, KeptArray
 from daskkm.engine.cluster.feeds import ChunkFeeds
-from daskkm.engine.cluster.rounds import Broadcast, Round
+from daskkm.engine.cluster.relay import bring_rows
+from daskkm.engine.cluster.rounds import Round
 from daskkm.engine.cluster.tasks import Order, Reply
 from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, too_many_attempts
 from daskkm.engine.memory import plan_worker
 from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Collect, store
+from daskkm.engine.spill import SpilledColumn
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Span
 from daskkm.errors import InputError, KernelFallbackWarning
@@ -42,7 +46,7 @@ def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
         worker_set.await_workers()
         pickled = dumps(options)
         replies = worker_set.ask_each(
-            {each: worker_set.submit(tasks.name_backend, pickled, on=each) for each in worker_set.alive}
+            {each: worker_set.submit(tasks.name_backend, pickled, on=each) for each in worker_set.newcomers()}
         )
         if failed := tasks.first_failure(list(replies.values())):
             raise failed.error  # type: ignore[misc]
@@ -58,10 +62,21 @@ def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
 
 
 class DistributedEngine(BaseEngine):
-    def __init__(self, values: Any, weights: Any, options: Options, client: Client) -> None:
+    def __init__(self, values: Column, weights: Column, options: Options, client: Client) -> None:
         self.stats = Stats()
         self._workers = worker_set = WorkerSet(client)
-        worker_set.await_workers()
+        try:
+            worker_set.check_scheduler()
+            worker_set.await_workers()
+            worker_set.newcomers()  # before any task, also those that find a Dask array's chunk lengths
+            self._open(values, weights, options)
+        except BaseException:
+            worker_set.close()
+            raise
+        worker_set.is_under_way = True
+
+    def _open(self, values: Column, weights: Column, options: Options) -> None:
+        worker_set, client = self._workers, self._workers.client
         backend_name = _agree_on_backend(worker_set, options)
         with client.as_current():
             data = BlockedColumns(values, weights, backend_name, False, options.footprints)
@@ -75,6 +90,7 @@ class DistributedEngine(BaseEngine):
         self._members: list[Member] = []
         self._pass_number = self._rows_reported = 0
         self._warned = False
+        self._kept: KeptArray | None = None
         try:
             self._update_workers()
         except BaseException:
@@ -118,10 +134,7 @@ class DistributedEngine(BaseEngine):
             except InputError as error:
                 errors[address] = error
         for address, reason in errors.items():
-            if not self._members:
-                raise reason
-            warnings.warn(f"the new worker {address} is not used: {reason}", RuntimeWarning, stacklevel=2)
-            worker_set.dismiss(address, for_good=True)
+            worker_set.turn_away(address, reason)
 
     def _speeds(self) -> list[int]:
         return [1 if member.capacity.on_device else member.capacity.threads for member in self._members]
@@ -153,7 +166,10 @@ class DistributedEngine(BaseEngine):
         self._partial_bytes = max([1, *(each.partial for each in declared)])
         merged = max([4 * self._partial_bytes, *(each.on_host // 4 for each in declared)])
         self._fan_in = int(np.clip(room // merged, 2, _MAX_FAN_IN))
-        if not is_stored(data.columns[0]):
+        if isinstance(values := data.columns[0], SpilledColumn):
+            for member, bounds in zip(self._members, pairwise(self.block_edges[cuts].tolist()), strict=True):
+                bring_rows(self._workers, values, *bounds, member.address)
+        elif not is_stored(values):
             self._plan_batches(room)
 
     def _plan_batches(self, room_for_partials: int) -> None:
@@ -217,7 +233,7 @@ class DistributedEngine(BaseEngine):
         planned = self._batches(span)
         if self._data.placed and len(self._resident) < len(self._costs):
             self._data.columns[0].settle_reductions(self._feeds.evaluate)
-        broadcast = Broadcast(self._workers, job, self.stats)
+        broadcast = Broadcast(self._workers, job, self._kept, self.stats)
         carried = None
         rows_done = self._rows_reported = 0
         try:
@@ -235,7 +251,17 @@ class DistributedEngine(BaseEngine):
                 self._report(rows_done, 0)
         finally:
             broadcast.release()
+        if reply.kept_as and (member := self._workers.members.get(reply.origin)):
+            self._drop_kept()
+            arguments = member.lease.key, reply.kept_as
+            future = self._workers.submit(tasks.kept_array, *arguments, on=member.address, strictly=False)
+            self._kept = KeptArray(job.kept(reply.result), future, member.address)  # type: ignore[attr-defined]
         return reply.result
+
+    def _drop_kept(self) -> None:
+        if self._kept:
+            self._kept.future.release()
+            self._kept = None
 
     def _report(self, earlier_rows: int, rows: int) -> None:
         if self.on_progress and earlier_rows + rows > self._rows_reported:
@@ -264,6 +290,19 @@ class DistributedEngine(BaseEngine):
             for start, results in self.reduce(Collect(row_map), np.arange(first, n_blocks, n_rounds)):
                 store(outputs, start, results)
 
+    def _make_way(self, values: Column, weights: Column, options: Options) -> DistributedEngine:
+        worker_set = self._workers
+        if not self._needs.held:
+            self._feeds.drop()
+        worker_set.ask_each(
+            {
+                at: worker_set.submit(tasks.rest, member.lease, on=at)
+                for at, member in worker_set.members.items()
+            }
+        )
+        return DistributedEngine(values, weights, options, worker_set.client)
+
     def _release(self) -> None:
+        self._drop_kept()
         self._feeds.drop()
         self._workers.close()

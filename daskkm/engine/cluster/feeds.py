@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from distributed import Future, futures_of
-from distributed.client import _wait
 
 from daskkm.engine.arrays.chunks import Chunked
 from daskkm.engine.blocks import BlockedColumns, Column, is_stored
@@ -20,6 +19,11 @@ from daskkm.kernels.cuda import is_device_array
 
 _SCATTER_BYTES = 2**27  # at a time, since the scheduler holds them on their way
 _EVALUATION_RETRIES = 2
+
+
+async def _until_done(futures: Sequence[Future]) -> None:
+    for future in futures:
+        await future.exception()  # waits without fetching the chunk
 
 
 class _Shipped:
@@ -83,9 +87,9 @@ class _Evaluated:
         futures = [self.futures[chunk] for chunk in chunks]
         try:
             if any(future.status != "finished" for future in futures):
-                self._workers.watch(lambda: _wait(futures))
+                self._workers.watch(lambda: _until_done(futures))
                 for future in futures:
-                    if future.status == "error":
+                    if future.status in ("error", "cancelled"):
                         self._workers.gather([future], ())
         except WorkLost:
             for chunk, future in zip(chunks, futures, strict=True):

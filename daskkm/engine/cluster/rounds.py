@@ -11,12 +11,11 @@ from cloudpickle import dumps
 from distributed import Future
 
 from daskkm.engine.cluster import tasks
+from daskkm.engine.cluster.broadcast import Broadcast
 from daskkm.engine.cluster.tasks import Order, Reply
 from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, WorkLost, too_many_attempts
-from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Span
-
-_EMBEDDED_BYTES = 2**16  # a smaller pass rides in its tasks, which saves the round trip of a scatter
+from daskkm.protocols.stopping import Abandoned
 
 
 class Dispatcher(Protocol):
@@ -30,32 +29,6 @@ class _Part:
     spans: list[Span]
     future: Future
     final: bool
-
-
-class Broadcast:
-    """A pickled pass or function. A large one is scattered, and Dask copies it once to each worker."""
-
-    def __init__(self, worker_set: WorkerSet, value: object, stats: Stats) -> None:
-        self._workers, self._pickled, self._stats = worker_set, dumps(value), stats
-        self._scattered: list[Future] = []
-        self._holder: Member | None = None
-        self._reached: set[str] = set()
-
-    def argument(self, member: Member) -> bytes | Future:
-        embedded = len(self._pickled) <= _EMBEDDED_BYTES
-        if embedded or member.address not in self._reached:
-            self._reached.add(member.address)
-            self._stats.bytes_broadcast += len(self._pickled)
-        if embedded:
-            return self._pickled
-        if self._holder not in self._workers.members.values() or self._scattered[-1].status != "finished":
-            self._scattered += self._workers.scatter([self._pickled], member.address)
-            self._holder = member
-        return self._scattered[-1]
-
-    def release(self) -> None:
-        for future in self._scattered:
-            future.release()
 
 
 class Round:
@@ -83,6 +56,7 @@ class Round:
                     return self._collect(carried, final)
                 except WorkLost:
                     self._workers.refresh()
+                    self._job.use_backup()
                     waiting, again = self._salvage(span), True
                     attempts.update([block for each in waiting for block in each.blocks] or span.blocks[:1])
                     if max(attempts.values()) >= MAX_ATTEMPTS:
@@ -94,7 +68,7 @@ class Round:
         shares = list(self._dispatch(spans, again))
         for member, order, chunks in shares:
             order.final = alone and len(shares) == 1 and not self._parts
-            arguments = member.lease, self._job.argument(member), dumps(order), *chunks
+            arguments = member.lease, *self._job.arguments(member), dumps(order), *chunks
             future = self._workers.submit(tasks.fold, *arguments, on=member.address)
             self._parts.append(_Part(member, order.spans, future, order.final))
         self._parts.sort(key=lambda part: part.spans[0].blocks[0])
@@ -113,7 +87,7 @@ class Round:
                 if is_root and carried:
                     inputs += self._workers.scatter([carried], member.address)
                     self._merges.append(inputs[-1])
-                arguments = member.lease, self._job.argument(member), final and is_root, *inputs
+                arguments = member.lease, *self._job.arguments(member), final and is_root, *inputs
                 self._merges.append(self._workers.submit(tasks.combine, *arguments, on=member.address))
                 level.append((member, self._merges[-1]))
             if is_root:
@@ -131,7 +105,7 @@ class Round:
             earlier = [part for part in self._parts if part.spans[0].blocks[0] <= last]
             replies = worker_set.gather([part.future for part in earlier], self._addresses(earlier))
         reply = tasks.first_failure(replies) or replies[0]
-        if isinstance(reply.error, tasks.Abandoned):
+        if isinstance(reply.error, Abandoned):
             self._release([])
             raise WorkLost
         return reply

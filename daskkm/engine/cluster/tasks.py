@@ -1,8 +1,8 @@
 """The tasks that run on workers.
 
 A job's state on a worker hangs on a lease: a Dask future that the client holds. When the fit ends, fails or
-its client dies, Dask forgets the lease and the worker gives the state up. Partials travel pickled, so they
-are on the host, and a merge that is run twice cannot find them used up.
+its client dies, Dask forgets the lease and the worker gives the state up. Partials travel on the host, and
+a merge works on copies, so that it can be run again after a fault.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import asyncio
 import ctypes
 import os
 import threading
+import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,25 +19,29 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from cloudpickle import dumps, loads
-from distributed import Status, get_worker
+import numpy as np
+from cloudpickle import loads
+from distributed import Status, Worker, get_worker
 
 from daskkm.engine.base import Options
 from daskkm.engine.blocks import Column
+from daskkm.engine.cluster.parcels import LARGE_BYTES, Parcel
 from daskkm.engine.memory import Needs
 from daskkm.engine.runner import Runner
+from daskkm.engine.spill import SpillLost
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Node, Span, push
 from daskkm.errors import InputError, KernelFallbackWarning
 from daskkm.kernels import resolve_backend
 from daskkm.protocols import Array, Pass
+from daskkm.protocols.stopping import Abandoned, check_stop, stopping_when
 
 METRIC = "daskkm"
 """In a worker's heartbeat: the rows done by each task of its latest passes, or ``FAILED``."""
 FAILED = -1
 
 _LEASE_CHECK_SECONDS = 0.5
-_EXPECTED = (InputError, OSError, MemoryError)  # returned, not raised, since Dask logs what a task raises
+_EXPECTED = (InputError, OSError, MemoryError, SpillLost)  # returned, since Dask logs what a task raises
 
 
 @dataclass(frozen=True)
@@ -70,27 +75,25 @@ class Order:
 @dataclass
 class Reply:
     origin: str
-    nodes: list[Node] = field(default_factory=list)  # with pickled values
+    nodes: list[Node] = field(default_factory=list)  # whose values are parcels
     result: Any = None
+    kept_as: str | None = None  # the name under which the worker keeps part of the result
     error: BaseException | None = None
     error_block: int = 0
     stats: Stats = field(default_factory=Stats)
     fallbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # descriptions, by worker
 
 
-class Abandoned(Exception):
-    """Nobody waits for this task any more."""
-
-
 class WorkerJob:
     """One job on one worker."""
 
-    def __init__(self, lease: Lease, worker: Any) -> None:
+    def __init__(self, lease: Lease, worker: Worker) -> None:
         self.key, self.worker, self.setup = lease.key, worker, loads(lease.setup)
         self.lock = threading.Lock()
         self.retired = False
         self.pass_number = -1
         self.progress: dict[str, int] = {}
+        self.kept: dict[str, np.ndarray] = {}  # of the latest result
         self._runner: Runner | None = None
 
     @property
@@ -124,7 +127,7 @@ class WorkerJob:
         if not self.lock.acquire(blocking=False):
             return
         try:
-            runner, self._runner = self._runner, None
+            runner, self._runner, self.kept = self._runner, None, {}
             if runner:
                 runner.close()
                 for source in filter(None, self.setup.stored):
@@ -137,14 +140,14 @@ class WorkerJob:
                 if worker_jobs.get(self.key) is self:
                     del worker_jobs[self.key]
                 if not any(worker_job.worker is self.worker for worker_job in worker_jobs.values()):
-                    self.worker.metrics.pop(METRIC, None)
+                    _set_metric(self.worker, wanted=False)
 
     def serve(self, work: Callable[[Runner, Reply], None]) -> Reply:
         reply = Reply(self.worker.address)
+        key = self.worker.get_current_task()
         try:
-            with self.lock:
-                if self.retired:
-                    raise Abandoned
+            with self.lock, stopping_when(lambda: self.retired or self.holds(key, "cancelled")):
+                check_stop()
                 runner = self.runner
                 try:
                     runner.retrying(partial(work, runner, reply))
@@ -168,7 +171,7 @@ worker_jobs: dict[str, WorkerJob] = {}
 _worker_jobs_lock = threading.Lock()
 
 
-def _progress(worker: Any) -> dict[str, int]:
+def _progress(worker: Worker) -> dict[str, int]:
     return {
         key: rows
         for worker_job in list(worker_jobs.values())
@@ -176,12 +179,18 @@ def _progress(worker: Any) -> dict[str, int]:
     }
 
 
+def _set_metric(worker: Worker, wanted: bool) -> None:
+    """Replace the dictionary: a heartbeat may be iterating over it while it awaits another metric."""
+    others = {name: metric for name, metric in list(worker.metrics.items()) if name != METRIC}
+    worker.metrics = others | {METRIC: _progress} if wanted else others
+
+
 def _worker_job(lease: Lease) -> WorkerJob:
     with _worker_jobs_lock:
         if lease.key not in worker_jobs:
             worker = get_worker()
             worker_jobs[lease.key] = worker_job = WorkerJob(lease, worker)
-            worker.loop.add_callback(worker.metrics.__setitem__, METRIC, _progress)
+            _set_metric(worker, wanted=True)
             worker.loop.add_callback(worker_job.watch_lease)
         return worker_jobs[lease.key]
 
@@ -212,32 +221,55 @@ def introduce(lease: Lease) -> Reply:
     return _worker_job(lease).serve(work)
 
 
+def rest(lease: Lease) -> Reply:
+    return _worker_job(lease).serve(lambda runner, reply: runner.rest())
+
+
+def kept_array(lease_key: str, name: str) -> np.ndarray | None:
+    """Make the array Dask's data. It depends on no task, so the scheduler forgets the pass that made it."""
+    worker_job = worker_jobs.get(lease_key)
+    return worker_job.kept.get(name) if worker_job else None
+
+
+def _open_pass(parcel: Parcel, kept: np.ndarray | None) -> Pass:
+    if parcel.omits_array and kept is None:
+        raise Abandoned  # the client will send its own copy
+    return parcel.open(kept)
+
+
+def _finish(worker_job: WorkerJob, job: Pass, context: object, forest: list[Node], reply: Reply) -> None:
+    reply.result = worker_job.runner.finish(job, context, forest)
+    array = job.kept(reply.result) if hasattr(job, "kept") else None
+    if array is not None and array.nbytes > LARGE_BYTES:
+        reply.kept_as = uuid.uuid4().hex
+        worker_job.kept = {reply.kept_as: array}
+
+
 def _pack(runner: Runner, job: Pass, forest: list[Node]) -> list[Node]:
     began = perf_counter()
     nodes = []
     while forest:
         node = forest.pop()
-        nodes.append(node._replace(value=dumps(job.export(runner.backend, node.value))))
+        nodes.append(node._replace(value=Parcel.of(job.export(runner.backend, node.value))))
     runner.stats.reduce_seconds += perf_counter() - began
     return nodes
 
 
-def fold(lease: Lease, pickled_job: bytes, pickled_order: bytes, *arrays: Sequence[Array]) -> Reply:
+def fold(
+    lease: Lease, parcel: Parcel, kept: np.ndarray | None, pickled_order: bytes, *arrays: Sequence[Array]
+) -> Reply:
     """Reduce some blocks to their largest complete subtrees. ``arrays`` has the chunks of each column."""
     worker_job, order = _worker_job(lease), loads(pickled_order)
     key = worker_job.worker.get_current_task()
 
     def on_block(n_rows: int) -> None:
-        if worker_job.retired or worker_job.holds(key, "cancelled"):
-            raise Abandoned
         worker_job.progress[key] += n_rows
 
     def work(runner: Runner, reply: Reply) -> None:
         if worker_job.pass_number != order.pass_number:
             worker_job.pass_number, worker_job.progress = order.pass_number, {}
         worker_job.progress[key] = 0
-        on_block(0)
-        layout, job = runner.layout, loads(pickled_job)
+        layout, job = runner.layout, _open_pass(parcel, kept)
         columns = [
             layout.chunks(column, dict(zip(order.chunks, chunks, strict=True))) if chunks else stored
             for column, (stored, chunks) in enumerate(zip(worker_job.setup.stored, arrays, strict=True))
@@ -248,7 +280,7 @@ def fold(lease: Lease, pickled_job: bytes, pickled_order: bytes, *arrays: Sequen
         forest: list[Node] = []
         runner.fold(job, context, order.spans, columns, forest, on_block)
         if order.final:
-            reply.result = runner.finish(job, context, forest)
+            _finish(worker_job, job, context, forest, reply)
         else:
             reply.nodes = _pack(runner, job, forest)
 
@@ -262,18 +294,18 @@ def first_failure(replies: Sequence[Reply]) -> Reply | None:
     return min((each for each in replies if each.error), key=lambda each: each.error_block, default=None)
 
 
-def combine(lease: Lease, pickled_job: bytes, final: bool, *parts: Reply) -> Reply:
+def combine(lease: Lease, parcel: Parcel, kept: np.ndarray | None, final: bool, *parts: Reply) -> Reply:
     """Merge subtrees as far as they go, and with ``final`` finish the pass."""
 
     def work(runner: Runner, reply: Reply) -> None:
-        job = loads(pickled_job)
+        job = _open_pass(parcel, kept)
         began = perf_counter()
         forest: list[Node] = []
         for node in sorted((node for part in parts for node in part.nodes), key=lambda node: node.first):
-            push(forest, node._replace(value=loads(node.value)), partial(job.merge, runner.backend))
+            push(forest, node._replace(value=node.value.open(copy=True)), partial(job.merge, runner.backend))
         runner.stats.reduce_seconds += perf_counter() - began
         if final:
-            reply.result = runner.finish(job, job.begin(runner.backend, runner.layout.dtype), forest)
+            _finish(_worker_job(lease), job, job.begin(runner.backend, runner.layout.dtype), forest, reply)
         else:
             reply.nodes = _pack(runner, job, forest)
 
@@ -285,5 +317,5 @@ def combine(lease: Lease, pickled_job: bytes, final: bool, *parts: Reply) -> Rep
         reply.stats.add(part.stats)
         reply.fallbacks.update(part.fallbacks)
         if part.origin != reply.origin:
-            reply.stats.bytes_moved += sum(len(node.value) for node in part.nodes)
+            reply.stats.bytes_moved += sum(node.value.nbytes for node in part.nodes)
     return reply

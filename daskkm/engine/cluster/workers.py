@@ -10,6 +10,7 @@ import asyncio
 import concurrent.futures
 import time
 import uuid
+import warnings
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ from dask.utils import parse_timedelta
 from distributed import Client, Future, KilledWorker
 
 from daskkm.engine.cluster import tasks
+from daskkm.engine.cluster.preflight import make_probe, mismatch
 from daskkm.engine.memory import Capacity
-from daskkm.errors import ClusterError
+from daskkm.errors import ClusterError, InputError
 
 POLL_SECONDS = 0.25
 MAX_ATTEMPTS = 6
@@ -55,6 +57,7 @@ class WorkerSet:
         self.members: dict[str, Member] = {}  # in order of arrival
         self.alive: dict[str, dict[str, Any]] = {}  # what the scheduler knows of each, members or not
         self.n_lost = 0
+        self.is_under_way = False
         self._job_id = uuid.uuid4().hex
         self._n_keys = 0
         self._silence_limit = parse_timedelta(dask.config.get("daskkm.worker-silence", "20s"))
@@ -64,6 +67,8 @@ class WorkerSet:
         self._deserted = 0.0
         self._unfit: set[str] = set()
         self._leases: dict[str, Future] = {}
+        self._checked: set[str] = set()  # the workers that have our version of daskkm
+        self._demand: Future | None = None
 
     def _key(self, name: str) -> str:
         self._n_keys += 1
@@ -73,9 +78,17 @@ class WorkerSet:
         if self.client.status != "running" or self.client.scheduler is None:
             raise ClusterError("the connection to the scheduler is closed")
 
-    def submit(self, function: Callable[..., Any], *arguments: Any, on: str) -> Future:
+    def submit(
+        self, function: Callable[..., Any], *arguments: object, on: str, strictly: bool = True
+    ) -> Future:
         self._require_connection()
-        return self.client.submit(function, *arguments, key=self._key(function.__name__), workers=[on])
+        return self.client.submit(
+            function,
+            *arguments,
+            key=self._key(function.__name__),
+            workers=[on],
+            allow_other_workers=not strictly,
+        )
 
     def refresh(self, max_age: float = 0.0) -> None:
         """Learn who is alive. Raises ``ClusterError`` if nobody has been for too long."""
@@ -114,9 +127,47 @@ class WorkerSet:
 
     def await_workers(self) -> None:
         self.refresh(POLL_SECONDS)
+        if not self.alive and self._demand is None:
+            # An adaptive cluster starts workers only for a pending task, and keeps one that holds its result.
+            self._demand = self.client.submit(int, key=self._key("demand"))
         while not self.alive:
             time.sleep(POLL_SECONDS)
             self.refresh()
+
+    def check_scheduler(self) -> None:
+        """It unpickles every task, so it needs our daskkm as the workers do."""
+        self._require_connection()
+        probe = make_probe()
+        found = self.watch(lambda: self.client.run_on_scheduler(probe))
+        if problem := mismatch("the scheduler", probe(), found):
+            raise InputError(problem)
+
+    def newcomers(self) -> list[str]:
+        """The workers that are not members yet and have our daskkm. One that has not refuses a new job."""
+        client, probe = self.client, make_probe()
+        unchecked = sorted(self.alive.keys() - self._checked)
+        if unchecked:
+            ours = probe()
+            answers = {}
+            with suppress(WorkLost):
+                answers = self.watch(
+                    lambda: client.run(probe, workers=unchecked, on_error="ignore"), unchecked
+                )
+            for address, found in sorted(answers.items()):
+                if problem := mismatch(f"worker {address}", ours, found):
+                    self.turn_away(address, InputError(problem))
+                else:
+                    self._checked.add(address)
+        return sorted(self._checked.intersection(self.alive) - self.members.keys())
+
+    def turn_away(self, address: str, reason: BaseException) -> None:
+        """A worker that cannot serve refuses the job, unless that is under way."""
+        if not self.is_under_way:
+            raise reason
+        warnings.warn(f"the new worker {address} is not used: {reason}", RuntimeWarning, stacklevel=2)
+        self.dismiss(address)
+        self._unfit.add(address)
+        self.alive.pop(address, None)
 
     def _start(self, operation: Callable[[], Awaitable[Answer]]) -> concurrent.futures.Future[Answer]:
         async def run() -> Answer:
@@ -180,7 +231,7 @@ class WorkerSet:
     def enrol(self, setup: bytes) -> dict[str, BaseException]:
         """Make members of the workers that are new. Returns the errors of those that cannot serve."""
         introductions = {}
-        for address in self.alive.keys() - self.members.keys():
+        for address in self.newcomers():
             key = self._key("lease")
             self._leases[address] = self.client.submit(tasks.Lease, key, setup, key=key, workers=[address])
             introductions[address] = self.submit(tasks.introduce, self._leases[address], on=address)
@@ -192,13 +243,10 @@ class WorkerSet:
                 self.members[address] = Member(address, self._leases[address], *reply.result)
         return errors
 
-    def dismiss(self, address: str, for_good: bool = False) -> None:
+    def dismiss(self, address: str) -> None:
         self.members.pop(address, None)
         if address in self._leases:
             self._leases.pop(address).release()
-        if for_good:
-            self._unfit.add(address)
-            self.alive.pop(address, None)
 
     def progress(self, address: str, task: Future) -> int | None:
         """What the worker's last heartbeat said of a task; None if that had not begun."""
@@ -206,6 +254,8 @@ class WorkerSet:
 
     def close(self) -> None:
         """Releasing the leases is enough; the rest is so that the memory is free when this returns."""
+        if self._demand:
+            self._demand.release()
         client, addresses = self.client, list(self._leases)
         keys = [lease.key for lease in self._leases.values()]
         for address in addresses:
