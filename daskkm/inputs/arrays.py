@@ -109,9 +109,9 @@ def first_cell(cells: np.ndarray) -> np.ndarray:
 class SlicedSource:
     """A ``Source`` over some of another's features."""
 
-    def __init__(self, source: Source, features: slice) -> None:
+    def __init__(self, source: Source, features: slice | np.ndarray) -> None:
         self.whole, self._features = source, features
-        self.shape = (source.shape[0], len(range(source.shape[1])[features]))
+        self.shape = (source.shape[0], len(np.arange(source.shape[1])[features]))
         self.dtype, self.in_memory = source.dtype, source.in_memory
         self.is_remote = getattr(source, "is_remote", False)
         self.block_edges, self.close = source.block_edges, source.close
@@ -130,7 +130,7 @@ class SlicedSource:
         return rows * self.whole.shape[1] * self.dtype.itemsize + self.whole.read_overhead_bytes(rows)
 
     def fingerprint(self) -> str:
-        return digest(self.whole.fingerprint(), self._features.indices(self.whole.shape[1]))
+        return digest(self.whole.fingerprint(), np.arange(self.whole.shape[1])[self._features].tobytes())
 
 
 def slice_features(opened: OpenedInput, features: slice) -> OpenedInput:
@@ -237,7 +237,7 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         )
     kind = type(chunk_like(data) if is_dask(data) else data)
     if "sparse" in kind.__module__.split("."):
-        raise InputError(f"sparse input is not supported: make {subject} dense, a block at a time if large")
+        raise InputError(f"{subject} is a sparse {kind.__name__}; only rows may be sparse, as SciPy's")
     if is_dask(data):
         return data
     if is_on_device(data):

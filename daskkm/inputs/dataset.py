@@ -14,9 +14,10 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.files.shards import ShardSource
+from daskkm.inputs.anndata import open_anndata
 from daskkm.inputs.arrays import SlicedSource, holds_vectors, open_array, per_row_array, slice_features
 from daskkm.inputs.cube.xarray_objects import check_like, flatten_like, open_xarray, shape_like
-from daskkm.inputs.grid import GridSource, total_absent
+from daskkm.inputs.grid import total_absent
 from daskkm.inputs.hdf5 import open_h5py
 from daskkm.inputs.opened import (
     Absent,
@@ -75,7 +76,7 @@ class Dataset(OpenedInput):
 
     def survey(self) -> Absent:
         """The chunks of the values, weights and ids that were absent when the store was opened."""
-        return total_absent([part.survey() for part in self._sources() if isinstance(part, GridSource)])
+        return total_absent([part.survey() for part in self._sources() if hasattr(part, "survey")])
 
     def locate(self, row: int) -> str | None:
         """Where a row lies, if its number alone does not say: in which shard, or where in the cube."""
@@ -242,6 +243,8 @@ def _open_stored(
 ) -> OpenedInput | None:
     if isinstance(data, str | PathLike | Location):
         return open_path(Location(data, storage_options), selection)
+    if is_instance(data, "anndata.abc", "CSRDataset", "CSCDataset"):
+        data = data.group
     if is_instance(data, "zarr", "Array", "Group"):
         return open_zarr(data, selection)
     if is_instance(data, "h5py", "Dataset", "Group"):
@@ -250,6 +253,14 @@ def _open_stored(
 
 
 def _open_held(data: Any, selection: Selection) -> OpenedInput:
+    if is_instance(data, "anndata", "AnnData"):
+        return open_anndata(
+            data, selection, lambda part, own: _open_stored(part, own, None) or _open_held(part, own)
+        )
+    if is_instance(chunk_like(data) if is_dask(data) else data, "scipy.sparse", "sparray", "spmatrix"):
+        from daskkm.inputs.sparse.held import open_sparse
+
+        return open_sparse(data, selection)
     if is_instance(data, "xarray", "DataArray", "Dataset"):
         return open_xarray(data, selection)
     if _is_frame(data) or _is_series(data) or holds_vectors(data):
