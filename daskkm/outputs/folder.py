@@ -101,11 +101,15 @@ class OutputFolder:
 
     def check_writable(self) -> None:
         """Refuse a place that cannot be written, without disturbing a run that is under way there."""
-        probe = self.location / f".{self._own.name}"
+        probe, moved = self.location / f".{self._own.name}", self.location / f".{self._own.name}-moved"
         try:
             self.location.make_folder()
             write_file(probe, b"")
-            probe.remove()
+            try:
+                probe.move(moved)  # as publishing will
+            finally:
+                probe.remove()
+                moved.remove()
         except OSError as error:
             raise self._unusable(error) from None
         finally:
@@ -138,6 +142,13 @@ class OutputFolder:
         """Raise if another run has begun here since this one did."""
         if not self._claim.exists():
             raise TakenOverError(f"another run has taken over {self.location}; give each run its own output")
+
+    def clear_after_takeover(self) -> None:
+        """If the other run has finished, a checkpoint or scratch folder can only be this run's late write."""
+        with suppress(OSError):
+            if self.is_complete and not self._staging.exists():
+                self.checkpoint.remove()
+                self.scratch.remove()
 
     def _old_results(self) -> set[str]:
         """What earlier runs wrote here, as opposed to the user's own files."""
