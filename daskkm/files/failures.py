@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
+from daskkm.errors import InputError
+
 RETRY_DELAYS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds; the last serves for any further retry
 _MOST_TIMEOUTS = 3
 _LONGEST_RETRY_AFTER = 60
@@ -82,7 +84,7 @@ def status_of(error: BaseException) -> int | None:
 
 def judge(error: Exception) -> Verdict:
     """fsspec reports many a failure as a missing file, so the causes count before the error's own type."""
-    if isinstance(error, RequestError):
+    if isinstance(error, RequestError | InputError | MemoryError):
         return Verdict.FAIL
     if isinstance(error, TimeoutError):
         return Verdict.RETRY

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import io
+import copy
 import os
-import re
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple, TypeAlias
+from contextlib import AbstractContextManager, suppress
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.files.damage import one_line
+from daskkm.files import remote
+from daskkm.files.connections import REMOTE_REQUESTS, Connections
+from daskkm.files.failures import ForbiddenError, RequestError, for_each, retrying, within
+from daskkm.files.ranges import RangeReader
+from daskkm.files.urls import Url, is_url, is_web, redact
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+    from zarr.abc.store import Store
 
 Allocate: TypeAlias = Callable[[int], np.ndarray]
 """Gives a byte buffer of the length asked for."""
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
-# A secret key may hold slashes, so after "name:" the user info runs to the last @.
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/|//)\S*|[^\s/]*)@")
-_QUERY = re.compile(r"(://[^\s?]*)\?([^\s'\"]*=[^\s'\"]*)")
-_SHORTEST_SECRET = 4
+Result = TypeVar("Result")
+
 _TEMPORARY = ".daskkm-writing-"
-
-
-def redact(text: str) -> str:
-    """The text without the user info and query of any URL in it."""
-    return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+_MANY_PAGES = 10  # time limits for a listing or a batch of deletions, which is many requests
 
 
 class Entry(NamedTuple):
@@ -45,28 +46,34 @@ class Location:
     """Where a file or folder is. Its text, and the errors it raises, hold no credentials."""
 
     def __init__(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
-        if isinstance(path, Location):
-            self.path: str = path.path
-            self.is_local: bool = path.is_local
-            self.options: dict[str, Any] = dict(storage_options or path.options)
+        if isinstance(path, Location) and not storage_options:
+            vars(self).update(vars(path))
             return
-        text = os.fspath(path)
+        text = path.path if isinstance(path, Location) else os.fspath(path)
         if not text:
             raise InputError("the path is empty")
-        if text.startswith("file://"):
-            text = text.removeprefix("file://")
+        url = Url.parse(text) if is_url(text) else None
+        if url and not url.container and (url.address.startswith("file://") or not is_url(url.address)):
+            text, url = url.address.removeprefix("file://"), None
             text = text if os.path.exists(text) else unquote(text)
-        self.is_local = not _URL.match(text)
-        self.path = os.path.abspath(os.path.expanduser(text)) if self.is_local else text.rstrip("/")
-        self.options = dict(storage_options or {})
+        self._url = url or Url("", os.path.abspath(os.path.expanduser(text)), "", "")
+        self.is_local = url is None
+        self._connections = self._to_store = Connections(storage_options or {})
+        if self._url.cache:
+            self._to_store = self._connections.uncached(self._url)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Estimators that were pickled with a Dataset hold locations of only a path and its options.
+        vars(self).update(state if "_url" in state else vars(Location(state["path"], state["options"])))
+
+    def _at(self, address: str) -> Location:
+        other = copy.copy(self)
+        other._url = self._url._replace(address=address)
+        return other
 
     def __truediv__(self, key: str) -> Location:
-        child = Location(self)
-        if key:
-            head, *chain = [self.path] if self.is_local else self.path.split("::")
-            head, mark, query = head.partition("?") if self.is_http else (head, "", "")
-            child.path = "::".join([f"{head.removesuffix('/')}/{key}{mark}{query}", *chain])
-        return child
+        address = self._url.address
+        return self._at(f"{address}{'' if address.endswith('/') else '/'}{key}" if key else address)
 
     def __str__(self) -> str:
         return self.path if self.is_local else redact(self.path)
@@ -75,200 +82,213 @@ class Location:
         return f"Location({str(self)!r})"
 
     @property
+    def path(self) -> str:
+        return str(self._url)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._connections.options
+
+    @property
     def is_http(self) -> bool:
         """Whether this is a web address, where folders cannot be listed."""
-        return self.path.startswith(("http://", "https://"))
+        return is_web(self._url.address)
+
+    @property
+    def is_plain_file(self) -> bool:
+        """Whether a library may read it for itself: it is local, and no time limit is set."""
+        return self.is_local and self._connections.timeout is None
 
     @property
     def name(self) -> str:
-        return os.path.basename(str(self))
+        return os.path.basename(self._url.address if self.is_local else redact(self._url.address))
 
     @property
     def parent(self) -> Location:
-        return Location(os.path.dirname(self.path), self.options)
+        """The top of a disk, a bucket or a server is its own parent."""
+        if self.is_local:
+            return self._at(os.path.dirname(self.path))
+        protocol, _, path = self._url.address.partition("://")
+        has_host = not self._url.container and protocol not in ("memory", "reference")
+        return self._at(f"{protocol}://{path.rpartition('/')[0] or (path if has_host else '')}")
+
+    def ancestors(self) -> Iterator[Location]:
+        """The folders above this one, nearest first."""
+        if (parent := self.parent).path != self.path:
+            yield parent
+            yield from parent.ancestors()
 
     def resolved(self) -> str:
-        """One spelling for all the ways to name this place, ending in a slash."""
+        """One spelling for all the names of this place, or of its archive, ending in a slash."""
+        if self._url.container:
+            return Location(self._url.container.rpartition("::")[2]).resolved()
         if self.is_local:
             return os.path.join(os.path.realpath(self.path), "")
-        with self.filesystem() as (fs, path):
-            return fs.unstrip_protocol(path).rstrip("/") + "/"
+        from fsspec import get_filesystem_class
 
-    @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Turn whatever a remote file system raises into an ``OSError`` without credentials."""
+        protocol, _, path = redact(self._url.address).partition("://")
+        with suppress(ImportError, ValueError):
+            protocol = get_filesystem_class(protocol).__name__  # s3 and s3a are one
+        return f"{protocol}://{path.strip('/')}/"
+
+    def filesystem(self) -> AbstractContextManager[tuple[AbstractFileSystem, str]]:
+        """See ``Connections.streaming``. Whatever can be repeated goes through ``request``."""
+        return self._to_store.streaming(self._url._replace(cache=""))
+
+    def request(self, call: Callable[[AbstractFileSystem, str], Result], patience: float = 1) -> Result:
+        """Ask the remote store itself, past any cache. See ``Connections.request``."""
+        return self._to_store.request(self._url._replace(cache=""), call, patience)
+
+    def if_present(self, ask: Callable[[Location], Result]) -> Result | None:
+        """What ``ask`` makes of a key that may be absent, on servers too that answer 403 for such keys."""
         try:
-            yield
-        except (InputError, MemoryError):
+            return ask(self)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ForbiddenError:
+            try:
+                (self.parent / uuid.uuid4().hex).exists()
+            except ForbiddenError:
+                return None
             raise
-        except Exception as error:
-            if self.is_local:
-                raise
-            # The web file system reports every failure as a missing file, caused by the real one.
-            unreachable = self.is_http and getattr(error.__cause__, "status", 404) >= 500
-            kept = isinstance(error, FileNotFoundError | PermissionError) and not unreachable
-            kind = type(error) if kept else ConnectionError
-            raise kind(f"{self}: {self.scrub(error)}") from None
 
-    def scrub(self, error: BaseException) -> str:
-        """The error as one line, without this location's credentials."""
-        text = one_line(error)
-        if self.is_local:
-            return text
-        text = redact(text)
-        in_url = _USER_INFO.findall(self.path) + [query for _, query in _QUERY.findall(self.path)]
-        secrets = [*_texts_in(self.options), *re.split("[:/@&]", "&".join(in_url))]
-        for secret in sorted(secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET and "://" not in secret:
-                text = text.replace(secret, "***")
-        return text
-
-    @contextmanager
-    def filesystem(self) -> Iterator[tuple[Any, str]]:
-        """The fsspec file system and the path in it, under ``guard``."""
-        from fsspec import url_to_fs
-
-        try:
-            # A cached listing would hide a change of the store.
-            fs, path = url_to_fs(self.path, **{**self.options, "use_listings_cache": False})
-        except ImportError as error:
-            if self.path.startswith(("s3://", "s3a://")):
-                raise InputError(f'{self} needs s3fs: pip install "daskkm[s3]"') from None
-            raise InputError(f"cannot open {self}: {self.scrub(error)}") from None
-        except (ValueError, TypeError) as error:
-            raise InputError(f"cannot open {self}: {self.scrub(error)}") from None
-        with self.guard():
-            yield fs, path
+    def _info(self) -> remote.Info | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not self.is_local:
+                return self.request(lambda fs, path: fs.info(path))
+            return _local_info(retrying(lambda: os.stat(self.path)))
+        return None
 
     def exists(self) -> bool:
-        if self.is_local:
-            return os.path.exists(self.path)
-        with self.filesystem() as (fs, path):
-            return bool(fs.exists(path))
+        return self._info() is not None
 
     def stat(self) -> Entry | None:
         """The file here, or None if there is none or it is a folder."""
-        if self.is_local:
-            return _local_entry(self.name, os.stat(self.path)) if os.path.isfile(self.path) else None
-        with suppress(FileNotFoundError), self.filesystem() as (fs, path):
-            info = fs.info(path)
-            return _remote_entry(self.name, info) if info["type"] == "file" else None
-        return None
+        info = self._info()
+        if info is None or info["type"] != "file":
+            return None
+        if info["size"] is None:
+            raise InputError(f"the server of {self} gives no Content-Length; download the file")
+        return _entry(self.name, info)
 
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if there is no such folder."""
+        if not self.is_local:
+            files, folders = self.children()
+            return sorted({*folders, *(entry.key for entry in files)})
         with suppress(FileNotFoundError, NotADirectoryError):
-            if self.is_local:
-                return sorted(os.listdir(self.path))
-            with self.filesystem() as (fs, path):
-                found = {entry.strip("/") for entry in fs.ls(path, detail=False)} - {path.strip("/")}
-                return sorted(entry.rpartition("/")[2] for entry in found)
+            return sorted(os.listdir(self.path))
         return []
 
-    def listing(self, depth: int | None = None) -> Iterator[Entry]:
-        """The files below this folder, in no order, at most ``depth`` levels down."""
-        if self.is_local:
-            yield from _walk(self.path, "", depth)
-            return
-        with self.filesystem() as (fs, path):
-            found = fs.find(path, maxdepth=depth, detail=True)
-        for name, info in found.items():
-            key = name.lstrip("/").removeprefix(path.strip("/")).lstrip("/")
-            if key and info["type"] == "file" and not key.endswith("/"):
-                yield _remote_entry(key, info)
+    def children(self) -> tuple[list[Entry], list[str]]:
+        """The files and the folders that lie directly in this folder."""
+        found: list[tuple[str, remote.Info]] = []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                found = list(_scan(self.path))
+            else:
+                found = self.request(lambda fs, path: list(remote.children(fs, path)), _MANY_PAGES)
+        files = [_entry(name, info) for name, info in found if info["type"] == "file"]
+        return files, sorted(name for name, info in found if info["type"] == "directory")
+
+    def listing(self) -> Iterator[Entry]:
+        """The files below this folder, in no order."""
+        with suppress(FileNotFoundError):
+            if self.is_local:
+                found = _walk(self.path, "", {os.path.realpath(self.path)})
+            else:
+                found = iter(self.request(lambda fs, path: list(remote.files_below(fs, path)), _MANY_PAGES))
+            yield from (_entry(key, info) for key, info in found)
 
     def fetch(
         self, key: str = "", start: int = 0, length: int | None = None, allocate: Allocate | None = None
     ) -> np.ndarray:
         """Bytes of a file in this folder, fewer than ``length`` if it ends first.
 
-        A negative ``start`` counts from the end. Only a local file is read into ``allocate``'s buffer.
+        Only a plain file is read into ``allocate``'s buffer: a read that was left behind may still write.
         """
         if not self.is_local:
-            with (self / key).filesystem() as (fs, path):
-                end = None if length is None or start < 0 else start + length
-                return np.frombuffer(fs.cat_file(path, start=start or None, end=end), np.uint8)
-        with open(f"{self.path}/{key}" if key else self.path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            start = min(size, start) if start >= 0 else max(0, size + start)
-            length = size - start if length is None else min(length, size - start)
-            buffer = np.empty(length, np.uint8) if allocate is None else allocate(length)
-            file.seek(start)
-            filled = 0
-            while filled < length and (count := file.readinto(buffer.data[filled:])):
-                filled += count
-        return buffer[:filled]
+            data = self._connections.request(
+                (self / key)._url, lambda fs, path: remote.read_range(fs, path, start, length)
+            )
+            return np.frombuffer(data, np.uint8)
+        path, timeout = f"{self.path}/{key}" if key else self.path, self._connections.timeout
+        if timeout is None:
+            return _read(path, start, length, allocate)
+        try:
+            return retrying(lambda: within(timeout, lambda: _read(path, start, length, None)))
+        except TimeoutError as error:
+            raise RequestError(f"{path}: {error}") from None
 
     def read_bytes(self) -> bytes:
-        return self.fetch().tobytes()
+        """The whole file as it is now, past any cache."""
+        return self.fetch().tobytes() if self.is_local else self.request(lambda fs, path: fs.cat_file(path))
 
-    def open(self, size: int) -> IO[bytes]:
+    def open(self, size: int, read_ahead: int = 0) -> IO[bytes] | RangeReader:
         """A seekable reader of a file of known size, for libraries that want one."""
-        if self.is_local:
+        if self.is_plain_file:
             return open(self.path, "rb")
-        return io.BufferedReader(_RangeReader(self, size))
+        return RangeReader(lambda start, length: self.fetch("", start, length), size, read_ahead)
 
     def make_folder(self) -> None:
         if self.is_local:
             os.makedirs(self.path, exist_ok=True)
-            return
-        with self.filesystem() as (fs, path):
-            # An object store has no folders, and fsspec would create a mistyped bucket.
-            if not fs.async_impl:
-                fs.makedirs(path, exist_ok=True)
+        else:
+            self.request(remote.make_folder)
 
     def remove(self) -> None:
         """Delete the file or the whole folder, if there is one. A link goes, and its target stays."""
         with suppress(FileNotFoundError):
             if not self.is_local:
-                with self.filesystem() as (fs, path):
-                    for name in fs.find(path):  # one by one, since rm takes brackets for a pattern
-                        fs.rm_file(name)
-                    if not fs.async_impl and fs.exists(path):
-                        fs.rm(path, recursive=True)
+                self._remove_remote()
             elif os.path.isdir(self.path) and not os.path.islink(self.path):
                 shutil.rmtree(self.path)
             else:
                 os.unlink(self.path)
 
+    def _remove_remote(self) -> None:
+        if self.request(lambda fs, _: remote.has_folders(fs)):
+            self.request(remote.remove_tree, _MANY_PAGES)
+            return
+        keys = self._file_keys()
+        if len(keys) > 1:
+            self.request(lambda fs, path: remote.remove_batch(fs, path, keys), _MANY_PAGES)
+            keys = [entry.key for entry in self.listing()]  # a batch does not report the files that stayed
+        for_each(lambda key: (self / key).request(lambda fs, path: fs.rm_file(path)), keys, REMOTE_REQUESTS)
+
+    def _file_keys(self) -> list[str]:
+        return [""] if self.stat() else [entry.key for entry in self.listing()]
+
     def move(self, target: Location) -> None:
-        """Rename the file or folder. On an object store this copies each file."""
+        """Rename the file or folder. Where the store cannot, this copies each file."""
         if self.is_local:
             os.replace(self.path, target.path)
             return
-        keys = [""] if self.stat() else [entry.key for entry in self.listing()]
+        if self.request(lambda fs, _: remote.can_rename(fs)):
+            new = target.request(lambda _, path: path)
+            self.request(lambda fs, old: fs.mv(old, new))
+            return
 
-        def move_file(key: str) -> None:
+        def copy_file(key: str) -> None:
             (target / key).parent.make_folder()
-            with (self / key).filesystem() as (fs, old), (target / key).filesystem() as (_, new):
-                fs.cp_file(old, new)
-                fs.rm_file(old)
+            new = (target / key).request(lambda _, path: path)
+            (self / key).request(lambda fs, old: fs.cp_file(old, new))
 
-        for_each(move_file, keys, REMOTE_REQUESTS)
+        for_each(copy_file, self._file_keys(), REMOTE_REQUESTS)
+        self.remove()
 
-    def zarr_store(self, read_only: bool = True) -> Any:
+    def zarr_store(self, read_only: bool = True) -> Store:
         """This folder, or local zip file, as a store for zarr-python."""
-        from zarr.storage import FsspecStore, LocalStore, ZipStore
+        from zarr.storage import LocalStore, ZipStore
+
+        from daskkm.files.zarr_store import LocationStore
 
         if not self.is_local:
-            return FsspecStore.from_url(self.path, {**self.options, "use_listings_cache": False}, read_only)
+            return LocationStore(self, read_only)
         return ZipStore(self.path, mode="r") if self.stat() else LocalStore(self.path, read_only=read_only)
 
 
 PathLike: TypeAlias = str | os.PathLike[str] | Location
-
-REMOTE_REQUESTS = 16
-"""Requests in flight at once, to hide an object store's latency."""
-
-
-def for_each(function: Callable[[Any], Any], items: list[Any], threads: int) -> list[Any]:
-    """The function's results in order, from threads that end with the call."""
-    if min(threads, len(items)) <= 1:
-        return [function(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(threads, thread_name_prefix="daskkm-fetch") as pool:
-        return list(pool.map(function, items))
 
 
 def write_atomic(path: PathLike, data: bytes) -> None:
@@ -281,8 +301,7 @@ def write_atomic(path: PathLike, data: bytes) -> None:
 def write_file(target: Location, data: bytes) -> None:
     """``write_atomic`` into a folder that exists."""
     if not target.is_local:
-        with target.filesystem() as (fs, path):
-            fs.pipe_file(path, data)  # an object appears whole or not at all
+        target.request(lambda fs, path: fs.pipe_file(path, data))  # an object appears whole or not at all
         return
     temporary = target.parent / f"{_TEMPORARY}{uuid.uuid4().hex}"
     try:
@@ -305,57 +324,41 @@ def remove_temporaries(folder: Location) -> None:
             (folder / name).remove()
 
 
-class _RangeReader(io.RawIOBase):
-    """Reads exactly the ranges asked for, where fsspec's files would read 50 MB ahead."""
-
-    def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        length = min(len(buffer), self._size - self._position)
-        if length <= 0:
-            return 0
-        data = self._location.fetch("", self._position, length)
-        buffer[: len(data)] = data.data
-        self._position += len(data)
-        return len(data)
+def _read(path: str, start: int, length: int | None, allocate: Allocate | None) -> np.ndarray:
+    with open(path, "rb", buffering=0) as file:
+        left = max(0, os.fstat(file.fileno()).st_size - start)
+        length = left if length is None else min(length, left)
+        buffer = np.empty(length, np.uint8) if allocate is None else allocate(length)
+        file.seek(start)
+        filled = 0
+        while filled < length and (count := file.readinto(buffer.data[filled:])):
+            filled += count
+    return buffer[:filled]
 
 
-def _walk(folder: str, prefix: str, depth: int | None) -> Iterator[Entry]:
+def _entry(key: str, info: remote.Info) -> Entry:
+    return Entry(key, info["size"], remote.stamp_of(info))
+
+
+def _local_info(status: os.stat_result) -> remote.Info:
+    kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
+    return {"type": kind, "size": status.st_size, "mtime": str(status.st_mtime_ns)}
+
+
+def _scan(folder: str) -> Iterator[tuple[str, remote.Info]]:
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as items:
         for item in items:
-            if not item.is_dir():
-                try:
-                    yield _local_entry(prefix + item.name, item.stat())
-                except FileNotFoundError:
-                    if item.is_symlink():  # a broken link is a damaged file, not an absent one
-                        yield Entry(prefix + item.name, 0, "")
-            elif depth != 1:
-                yield from _walk(item.path, f"{prefix}{item.name}/", depth and depth - 1)
+            try:
+                yield item.name, _local_info(item.stat())
+            except FileNotFoundError:
+                if item.is_symlink():  # a broken link is a damaged file, not an absent one
+                    yield item.name, {"type": "file", "size": 0}
 
 
-def _local_entry(key: str, status: os.stat_result) -> Entry:
-    return Entry(key, status.st_size, str(status.st_mtime_ns))
-
-
-def _remote_entry(key: str, info: Mapping[str, Any]) -> Entry:
-    fields = ("ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "CRC", "created")
-    return Entry(key, info["size"], str(next((info[field] for field in fields if info.get(field)), "")))
-
-
-def _texts_in(options: Mapping[str, Any]) -> Iterator[str]:
-    for value in options.values():
-        if isinstance(value, Mapping):
-            yield from _texts_in(value)
-        elif isinstance(value, str):
-            yield value
+def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[tuple[str, remote.Info]]:
+    """``above`` holds the real paths of the folders that lead here, so that a link to one of them ends."""
+    for name, info in _scan(folder):
+        if info["type"] == "file":
+            yield prefix + name, info
+        elif (real := os.path.realpath(f"{folder}/{name}")) not in above:
+            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", above | {real})

@@ -5,24 +5,34 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
-from typing import Any
+from operator import floordiv
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.damage import blaming, decoding
 from daskkm.files.digests import digest
+from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
+from daskkm.files.ranges import RangeReader
 from daskkm.files.shards import FileSet
-from daskkm.inputs.boxes import Box, Shape, cover
+from daskkm.inputs.anndata import open_stored_anndata
+from daskkm.inputs.boxes import Box, Shape, cover, shape_of
 from daskkm.inputs.cube.coordinates import with_stored_coordinates
 from daskkm.inputs.cube.variables import Variable, Variables
 from daskkm.inputs.opened import Absent, OpenedInput, Selection, require
+from daskkm.inputs.reuse import ChunkCache, ChunkPart, chunk_parts, chunks_in_flight
+
+if TYPE_CHECKING:
+    import h5py
 
 _CACHE_BYTES = 96 * 2**20
+_READ_AHEAD_BYTES = 2**16  # HDF5 reads its metadata in many small pieces
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
 # What NetCDF stores for a masked value when no _FillValue is set. Its unsigned ones are also real values.
@@ -36,26 +46,36 @@ class _Handle:
         self._files, self._cache_bytes = files, cache_bytes
         self._lock = threading.Lock()
         self._open = ExitStack()
-        self._nodes: dict[str, Any] = {}
+        self._nodes: dict[str, h5py.HLObject] = {}
+        self._stream: IO[bytes] | RangeReader | None = None
         # This also runs at exit: HDF5 would crash closing a Python file after the interpreter has gone.
         weakref.finalize(self, self._open.close)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Handle, (self._files, self._cache_bytes)
 
-    def node(self, path: str) -> Any:
+    def node(self, path: str) -> h5py.HLObject:
         with self._lock:
             if not self._nodes:
                 h5py = require("h5py", "hdf5", "reading HDF5")
                 with suppress(ImportError):
                     import hdf5plugin  # noqa: F401 (this registers its filters)
                 # Through a Python file HDF5 takes no lock, which another reader's settings could clash with.
-                stream = self._open.enter_context(self._files[0].open(int(self._files.sizes[0])))
-                file = h5py.File(stream, "r", rdcc_nbytes=self._cache_bytes, rdcc_nslots=10007, rdcc_w0=1)
+                self._stream = self._files[0].open(int(self._files.sizes[0]), _READ_AHEAD_BYTES)
+                self._open.callback(self._stream.close)
+                file = h5py.File(
+                    self._stream, "r", rdcc_nbytes=self._cache_bytes, rdcc_nslots=10007, rdcc_w0=1
+                )
                 self._nodes["/"] = self._open.enter_context(file)
             if path not in self._nodes:  # a dataset's chunk cache lives as long as its object
                 self._nodes[path] = self._nodes["/"][path]
             return self._nodes[path]
+
+    def prefetched(self, start: int, length: int) -> AbstractContextManager[None]:
+        """h5py reads under one lock for the whole process, so remote bytes are fetched before it is taken."""
+        if isinstance(self._stream, RangeReader) and length:
+            return self._stream.prefetched(start, length)
+        return nullcontext()
 
     def close(self) -> None:
         with self._lock:
@@ -68,7 +88,7 @@ class Hdf5Grid:
 
     in_memory = False
 
-    def __init__(self, files: FileSet, dataset: Any) -> None:
+    def __init__(self, files: FileSet, dataset: h5py.Dataset) -> None:
         self._files, self._path = files, dataset.name
         self.name = f"{dataset.name} in {files}"
         if dataset.is_virtual or dataset.external:
@@ -82,18 +102,31 @@ class Hdf5Grid:
         self._chunk_bytes = prod(dataset.chunks or (0,)) * self.dtype.itemsize
         strip = self._chunk_bytes * prod(cover(self.shape, self.chunks)[1:])
         self._cache_bytes = min(strip, max(self._chunk_bytes, _CACHE_BYTES))
-        self._handle = _Handle(files, self._cache_bytes)
-        self._absent = self._find_absent(dataset)
+        self.is_remote = not files.root.is_local
+        self._by_chunk = self.is_remote and dataset.chunks is not None
+        self._handle = _Handle(files, 0 if self._by_chunk else self._cache_bytes)
+        self._cache = ChunkCache()
+        self._offset = dataset.id.get_offset()  # None unless it is stored in one piece
+        self._places = np.zeros((*cover(self.shape, self.chunks), 2) if self._by_chunk else 0, np.int64)
+        self._absent = self._survey(dataset)
 
-    def _find_absent(self, dataset: Any) -> Absent:
+    def _survey(self, dataset: h5py.Dataset) -> Absent:
+        """Find the absent chunks, and in a remote file the offset and length of the others."""
         if dataset.chunks is None:
             return Absent() if dataset.id.get_storage_size() else Absent(1, self.name)
         present = np.zeros(cover(self.shape, self.chunks), bool)
-        if dataset.id.get_num_chunks() == present.size:
+        if not self._by_chunk and dataset.id.get_num_chunks() == present.size:
             return Absent()
-        dataset.id.chunk_iter(
-            lambda chunk: present.__setitem__(tuple(np.floor_divide(chunk.chunk_offset, self.chunks)), True)
-        )
+
+        def note(chunk: h5py.h5d.StoreInfo) -> None:
+            at = tuple(map(floordiv, chunk.chunk_offset, self.chunks))
+            present[at] = True
+            if self._by_chunk:
+                self._places[at] = chunk.byte_offset, chunk.size
+
+        dataset.id.chunk_iter(note)
+        if present.all():
+            return Absent()
         corner = np.multiply(np.unravel_index(present.argmin(), present.shape), self.chunks)
         return Absent(int(present.size - present.sum()), f"{self.name} at {tuple(corner.tolist())}")
 
@@ -101,15 +134,45 @@ class Hdf5Grid:
         ranges = ", ".join(f"{part.start}:{part.stop}" for part in box)
         with blaming(f"[{ranges}] of {self.name}"), decoding():
             dataset = self._handle.node(self._path)
-            if self.dtype.kind in "OS":
-                out[...] = dataset.asstr("utf-8")[box]
-            elif out.flags.c_contiguous and out.dtype == self.dtype:
-                dataset.read_direct(out, box)
-            else:
-                out[...] = dataset[box]
+            if self._by_chunk:
+                parts = chunk_parts(self.shape, self.chunks, box, out)
+                with self._cache.reading(
+                    {part.chunk for part in parts}, self._cache_bytes // self._chunk_bytes
+                ):
+                    for_each(partial(self._read_part, dataset), parts, chunks_in_flight(self._chunk_bytes))
+                return
+            with self._handle.prefetched(*self._span(box)):
+                if out.flags.c_contiguous and out.dtype == self.dtype and self.dtype.kind not in "OS":
+                    dataset.read_direct(out, box)
+                else:
+                    out[...] = self._values(dataset, box)
+
+    def _span(self, box: Box) -> tuple[int, int]:
+        """The offset and length of a box that is one run of bytes in a remote file."""
+        if not self.is_remote or self._offset is None or self.dtype.hasobject:
+            return 0, 0
+        first = int(np.ravel_multi_index([part.start for part in box], self.shape))
+        count = int(np.ravel_multi_index([part.stop - 1 for part in box], self.shape)) - first + 1
+        is_run = count == prod(shape_of(box))
+        return self._offset + first * self.dtype.itemsize, count * self.dtype.itemsize if is_run else 0
+
+    def _read_part(self, dataset: h5py.Dataset, part: ChunkPart) -> None:
+        def decode() -> np.ndarray:
+            box = tuple(slice(at * n, (at + 1) * n) for at, n in zip(part.chunk, self.chunks, strict=True))
+            with self._handle.prefetched(*self._places[part.chunk].tolist()):
+                return self._values(dataset, box)
+
+        part.out[...] = self._cache.take(part.chunk, part.chunk_size, part.out.size, decode)[part.box]
+
+    def _values(self, dataset: h5py.Dataset, box: Box) -> np.ndarray:
+        return dataset.asstr("utf-8")[box] if self.dtype.kind in "OS" else dataset[box]
 
     def overhead_bytes(self, box: Shape) -> int:
-        return prod(box) * self.dtype.itemsize + self._cache_bytes + 3 * self._chunk_bytes
+        chunks = 3 * self._chunk_bytes
+        if self._by_chunk:
+            return self._cache_bytes + chunks * (1 + chunks_in_flight(self._chunk_bytes))
+        copies = 3 if self.is_remote else 1  # a response is gathered, then joined
+        return copies * prod(box) * self.dtype.itemsize + self._cache_bytes + chunks
 
     def fingerprint(self) -> str:
         return digest(self._files.fingerprint(), self._path)
@@ -119,9 +182,10 @@ class Hdf5Grid:
 
     def close(self) -> None:
         self._handle.close()
+        self._cache = ChunkCache()
 
 
-def open_h5py(node: Any, selection: Selection) -> OpenedInput:
+def open_h5py(node: h5py.HLObject, selection: Selection) -> OpenedInput:
     """A dataset or group that the caller has open. Workers open its file for themselves."""
     if node.file.driver in ("core", "fileobj") or not os.path.isfile(node.file.filename):
         raise InputError(
@@ -138,6 +202,12 @@ def open_h5py(node: Any, selection: Selection) -> OpenedInput:
 def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> OpenedInput:
     with blaming(files), decoding(), closing(_Handle(files)) as handle:
         group = handle.node(group_path)
+        if cells := open_stored_anndata(group, selection, str(files), partial(Hdf5Grid, files)):
+            return replace(cells, locations=files.locations)
+        # A link to another file is not followed.
+        is_here = selection.array and not hasattr(group.get(selection.array, getlink=True), "filename")
+        if is_here and hasattr(inner := group.get(selection.array), "visit"):
+            group, selection = inner, replace(selection, array=None)
         paths: list[str] = []
         group.visit(paths.append)
         for name in filter(None, (selection.array, *(selection.variables or ()))):
@@ -153,11 +223,11 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
         return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
 
 
-def _holds_values(node: Any) -> bool:
+def _holds_values(node: h5py.HLObject) -> bool:
     return getattr(node, "shape", None) is not None and _BARE_DIMENSION not in str(node.attrs.get("NAME"))
 
 
-def _check_filters(dataset: Any, name: str) -> None:
+def _check_filters(dataset: h5py.Dataset, name: str) -> None:
     """HDF5 would report a missing decompressor as it does damage."""
     h5py, settings = require("h5py", "hdf5", "reading HDF5"), dataset.id.get_create_plist()
     for number, *_, label in map(settings.get_filter, range(settings.get_nfilters())):
@@ -166,18 +236,21 @@ def _check_filters(dataset: Any, name: str) -> None:
             raise InputError(f"{name} is compressed with HDF5 filter {codec}: pip install hdf5plugin")
 
 
-def _dims(dataset: Any) -> tuple[str, ...] | None:
+def _dims(dataset: h5py.Dataset) -> tuple[str, ...] | None:
     if dataset.is_scale and dataset.ndim == 1:
         return (dataset.name.rpartition("/")[2],)
     dims = tuple(dim.label or (dim[0].name.rpartition("/")[2] if len(dim) else "") for dim in dataset.dims)
     return dims if all(dims) else None
 
 
-def _attrs(dataset: Any) -> dict[str, Any]:
+def _attrs(dataset: h5py.Dataset) -> dict[str, Any]:
     """The attributes that are numbers or text."""
     attrs: dict[str, Any] = {}
     for name in dataset.attrs.keys() - _BOOKKEEPING:
-        value = dataset.attrs[name]
+        try:
+            value = dataset.attrs[name]
+        except TypeError:  # a type that NumPy lacks
+            continue
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if np.asarray(value).dtype.kind in "iufU":
             attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]
@@ -187,10 +260,15 @@ def _attrs(dataset: Any) -> dict[str, Any]:
     return dict(sorted(attrs.items()))
 
 
-def _variable(files: FileSet, dataset: Any) -> Variable:
+def _variable(files: FileSet, dataset: h5py.Dataset) -> Variable:
+    try:
+        dtype = dataset.dtype
+    except TypeError:  # NumPy has no type for PyTables' times, for one
+        return Variable(dataset.shape, np.dtype("V"), None, {}, lambda: None)
+
     def load() -> Any:
         if dataset.shape:
             return Hdf5Grid(files, dataset)
         return dataset.asstr(errors="replace")[()] if dataset.dtype.kind in "OS" else dataset[()]
 
-    return Variable(dataset.shape, dataset.dtype, _dims(dataset), _attrs(dataset), load)
+    return Variable(dataset.shape, dtype, _dims(dataset), _attrs(dataset), load)

@@ -10,7 +10,8 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
-from daskkm.files.locations import REMOTE_REQUESTS, Location, for_each
+from daskkm.files.failures import for_each
+from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet, ShardSource
 from daskkm.inputs.nodata import as_stored
 from daskkm.inputs.opened import OpenedInput, Selection, check_table_shape, row_dtype
@@ -27,16 +28,21 @@ class _Header(NamedTuple):
     dtype: np.dtype
     fortran: bool
     offset: int
+    is_vector: bool = False
 
 
 class NpySource(ShardSource):
     """A ``Source`` over one or more .npy files."""
 
-    def __init__(self, files: FileSet, per_row: bool = False) -> None:
-        self._headers: list[_Header] = files.inspect(lambda file, size: _read_header(file, size, per_row))
-        dtypes = [_row_dtype(header.dtype, per_row) for header in self._headers]
-        super().__init__(files, [header[:2] for header in self._headers], dtypes)
-        self._requests = 1 if files.root.is_local else REMOTE_REQUESTS
+    def __init__(self, files: FileSet, per_row: str | None = None) -> None:
+        self._headers = files.inspect(lambda file, size: _read_header(file, size, bool(per_row)))
+        # Files of one vector each are rows. Beside a table, a 1-D file is more likely its labels.
+        vectors = [index for index, header in enumerate(self._headers) if header.is_vector]
+        if vectors and (files.is_one_file or any(header.n_rows > 1 for header in self._headers)):
+            check_table_shape((self._headers[vectors[0]].width,), str(files[vectors[0]]))
+        dtypes = [_row_dtype(header.dtype, bool(per_row)) for header in self._headers]
+        super().__init__(files, [header[:2] for header in self._headers], dtypes, exact=per_row == "ids")
+        self._requests = self.files_at_once
 
     def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
         header, file = self._headers[index], self._files[index]
@@ -70,9 +76,10 @@ class NpySource(ShardSource):
         for header in {header._replace(n_rows=0) for header in self._headers if header.n_rows}:
             if header.fortran:
                 most = max(most, 2 * rows * min(_COLUMNS_AT_ONCE, header.width) * header.dtype.itemsize)
-            elif header.dtype != self.dtype or self._requests > 1:
+            elif header.dtype != self.dtype or not self._files.root.is_plain_file:
                 row_bytes = header.width * header.dtype.itemsize
-                most = max(most, min(rows * row_bytes, max(row_bytes, _STEP_BYTES) * self._requests))
+                requests = self._requests * self.most_files_open(rows)
+                most = max(most, min(rows * row_bytes, max(row_bytes, _STEP_BYTES) * requests))
         if any(header.dtype == _BFLOAT16 for header in self._headers):
             most *= 3  # with its float32 copy
         return most if self._requests == 1 else 2 * most  # a response is gathered, then joined
@@ -107,6 +114,8 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
     expected = stream.tell() + prod(shape) * dtype.itemsize
     if size != expected:
         raise ValueError(f"it has {size} bytes, but its header, of shape {shape}, calls for {expected}")
+    if len(shape) == 1 and shape[0] and not per_row:
+        return _Header(1, shape[0], dtype, False, stream.tell(), is_vector=True)
     if shape[:1] == (0,):
         shape = (0, shape[-1])
     elif per_row and not (fortran and len(shape) > 1):
@@ -118,7 +127,7 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
 
 def open_npy(files: FileSet, selection: Selection) -> OpenedInput:
     selection.allow(".npy files")
-    values = NpySource(files, selection.per_row is not None)
+    values = NpySource(files, selection.per_row)
     check_table_shape(values.shape, str(files))
     return OpenedInput(
         values, str(files), nodata=as_stored(selection.nodata, values.dtype), locations=files.locations

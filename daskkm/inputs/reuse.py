@@ -1,14 +1,49 @@
-"""Memory that one read leaves to the next: scratch buffers, and chunks that span several blocks."""
+"""Reading a box chunk by chunk, and the memory that one read leaves to the next: buffers and split chunks."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import product
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
+
+from daskkm.files.connections import REMOTE_REQUESTS
+from daskkm.inputs.boxes import Box, Shape
+
+_IN_FLIGHT_BYTES = 32 * 2**20
+
+
+def chunks_in_flight(chunk_bytes: int) -> int:
+    """How many chunks one read requests at once from a remote store."""
+    return max(1, min(REMOTE_REQUESTS, _IN_FLIGHT_BYTES // max(1, chunk_bytes)))
+
+
+class ChunkPart(NamedTuple):
+    """The part of one chunk that a read needs."""
+
+    chunk: Shape  # its coordinates
+    box: Box  # within the chunk
+    out: np.ndarray
+    chunk_size: int  # values of the chunk that lie inside the array
+
+
+def chunk_parts(shape: Shape, chunks: Shape, box: Box, out: np.ndarray) -> list[ChunkPart]:
+    axes = []
+    for part, chunk, total in zip(box, chunks, shape, strict=True):
+        cuts = []
+        for index in range(part.start // chunk, -(-part.stop // chunk)):
+            low, high = max(part.start, index * chunk), min(part.stop, (index + 1) * chunk)
+            inside = slice(low - index * chunk, high - index * chunk)
+            target = slice(low - part.start, high - part.start)
+            cuts.append((index, inside, target, min(chunk, total - index * chunk)))
+        axes.append(cuts)
+    parts = (zip(*cuts, strict=True) for cuts in product(*axes))
+    return [ChunkPart(at, within, out[target], prod(lengths)) for at, within, target, lengths in parts]
 
 
 class Scratch:
@@ -35,7 +70,7 @@ class ScratchPool:
     def __init__(self) -> None:
         self._idle: list[Scratch] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ScratchPool, ()
 
     @contextmanager
@@ -63,14 +98,14 @@ class ChunkCache:
     def __init__(self) -> None:
         self._capacity = 0
         self._lock = threading.Lock()
-        self._kept: dict[Hashable, _Kept] = {}
-        self._reads: list[set[Any]] = []
+        self._kept: dict[Shape, _Kept] = {}
+        self._reads: list[set[Shape]] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ChunkCache, ()
 
     @contextmanager
-    def reading(self, keys: set[Any], share: int) -> Iterator[None]:
+    def reading(self, keys: set[Shape], share: int) -> Iterator[None]:
         """Shield the chunks that one read needs: plain LRU would drop each just before its turn.
 
         The cache holds at most ``share`` chunks for each of the reads that have run at once.
@@ -84,7 +119,7 @@ class ChunkCache:
             with self._lock:
                 self._reads.remove(keys)
 
-    def take(self, key: Hashable, size: int, count: int, decode: Callable[[], np.ndarray]) -> np.ndarray:
+    def take(self, key: Shape, size: int, count: int, decode: Callable[[], np.ndarray]) -> np.ndarray:
         """The chunk, of whose ``size`` values the caller uses ``count``. It goes once all are used."""
         with self._lock:
             kept = self._kept.pop(key, None) or _Kept(size)

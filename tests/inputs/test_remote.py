@@ -6,6 +6,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 from pathlib import Path
 
+import dask
 import h5py
 import numpy as np
 import pandas as pd
@@ -14,7 +15,9 @@ import xarray as xr
 import zarr
 
 from daskkm.errors import InputError, StoreError
-from daskkm.files.locations import Location, redact, write_atomic
+from daskkm.files import failures
+from daskkm.files.locations import Location, write_atomic
+from daskkm.files.urls import redact
 from daskkm.inputs.dataset import open_data
 from daskkm.outputs.folder import OutputFolder
 from tests.inputs.helpers import (
@@ -30,6 +33,11 @@ from tests.inputs.s3 import KEY, SECRET, s3_server  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
 X = table()
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(failures, "RETRY_DELAYS", (0.001,) * len(failures.RETRY_DELAYS))
 
 
 @pytest.fixture
@@ -136,7 +144,7 @@ def test_errors_hold_no_credentials(s3):
         }
         for url, options in [(s3.url("x.zarr"), closed), (f"s3://{KEY}:{SECRET}@{s3.bucket}/x", s3.options)]:
             for call in (open_data, lambda *args, **kwargs: OutputFolder(*args, **kwargs).begin()):
-                with pytest.raises(InputError) as refusal:
+                with pytest.raises(InputError) as refusal, dask.config.set({"daskkm.request-retries": 0}):
                     call(url, storage_options=options)
                 for secret in (KEY, *SECRET.split("/")[1:], "hunter" + "22"):
                     assert secret not in whole_story(refusal)

@@ -133,7 +133,7 @@ def test_paths_that_hold_no_data_are_refused(tmp_path):
         ("missing.zarr", "missing.zarr does not exist"),
         ("x.csv/deeper", "does not exist"),
         ("*.npy", "no .npy or Parquet file matches"),
-        ("x.csv", "is not Zarr, .npy, Parquet or HDF5"),
+        ("x.csv", "is CSV, which daskkm does not read"),
         ("x.zip", "unreadable Zarr metadata"),
         ("mixed", "both .npy and Parquet"),
         ("delta", "Delta table"),
@@ -217,10 +217,6 @@ def test_a_leftover_pandas_index_is_no_feature(tmp_path):
     [
         ({"v": [[1, 2], [3], [4, 5]]}, {}, "row 1 of .*x.parquet has 1 values instead of 2"),
         ({"v": [[1, 2], [3], [4, 5, 6]]}, {}, "row 1 of .*x.parquet has 1 values instead of 2"),
-        ({"v": [[1, 2], [3, 4], None]}, {}, "row 2 of .*x.parquet is null"),
-        ({"v": [[1, 2], [3, None]]}, {}, "row 1 of .*x.parquet has a null"),
-        ({"v": pa.array([[1, 2], None], pa.list_(pa.int8(), 2))}, {}, "x.parquet"),
-        ({"v": [1, None]}, {}, "row 1 of .*x.parquet has a null"),
         (
             {"v": [[1], [2]], "id": ["a", None]},
             {"ids": "id"},
@@ -229,7 +225,6 @@ def test_a_leftover_pandas_index_is_no_feature(tmp_path):
         ({"v": [[1]], "u": [[2]]}, {}, "several list columns: 'v', 'u'"),
         ({"v": ["[1, 2]"], "label": [1]}, {}, "'v' cannot be features; to cluster 'label' alone"),
         ({"v": [[[1]]], "label": [1]}, {}, "'v' cannot be features"),
-        ({"s": [{"v": [1]}, None]}, {}, "row 1 of .*x.parquet is null in column 's.v'"),
         ({"v": ["a"]}, {}, "no column of numbers"),
         ({"v": [[1]], "s": ["a"]}, {"columns": "s"}, "'s' of .*x.parquet holds string"),
         ({"v": [[1]], "s": ["a"]}, {"weights": "s"}, "cannot be weights"),

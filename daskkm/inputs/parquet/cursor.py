@@ -6,12 +6,19 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from daskkm.files.locations import Location
 from daskkm.inputs.opened import require
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch
+    from pyarrow.parquet import ParquetFile
+
+_WHOLE_FILE_BYTES = 8 * 2**20  # about what an object store sends in the time of two more requests
+_FOOTER_BYTES = 2**16  # what Arrow reads to find the footer
 
 
 def arrow() -> Any:
@@ -20,24 +27,38 @@ def arrow() -> Any:
     return require("pyarrow", "parquet", "Parquet")
 
 
-def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0) -> Any:
+def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0, whole: bool = False) -> ParquetFile:
     """With a buffer, Arrow holds one page of a column at a time and not its whole row group."""
-    source = arrow().OSFile(os.fsencode(file.path)) if file.is_local else file.open(size)
+    if whole:
+        source = arrow().BufferReader(file.fetch("", 0, size))
+    else:
+        source = arrow().OSFile(os.fsencode(file.path)) if file.is_plain_file else file.open(size)
     return arrow().parquet.ParquetFile(
-        source, buffer_size=buffer_bytes, pre_buffer=False, page_checksum_verification=True
+        source, buffer_size=0 if whole else buffer_bytes, pre_buffer=False, page_checksum_verification=True
     )
+
+
+def open_cursor(
+    file: Location, size: int, columns: Sequence[str], batch_rows: int, buffer_bytes: int, whole: bool = False
+) -> Cursor:
+    """With ``whole``, a small remote file takes one request, not one for its footer and each column."""
+    whole = not file.is_local and size <= (_WHOLE_FILE_BYTES if whole else _FOOTER_BYTES)
+    return Cursor(open_parquet_file(file, size, buffer_bytes, whole), columns, batch_rows, whole)
 
 
 class Cursor:
     """A place in one file. A row group can only be decoded from its start."""
 
-    def __init__(self, reader: Any, columns: Sequence[str], batch_rows: int) -> None:
+    def __init__(
+        self, reader: ParquetFile, columns: Sequence[str], batch_rows: int, holds_file: bool = False
+    ) -> None:
+        self.holds_file = holds_file
         self._reader, self._columns, self._batch_rows = reader, list(columns), batch_rows
         lengths = [reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)]
         self._group_edges = np.cumsum([0, *lengths])
         self._group = -1
-        self._batches: Iterator[Any] = iter(())
-        self._batch: Any = ()
+        self._batches: Iterator[RecordBatch] = iter(())
+        self._batch: RecordBatch = ()
         self._batch_start = 0
 
     def _group_of(self, row: int) -> int:
@@ -46,7 +67,7 @@ class Cursor:
     def group_start(self, row: int) -> int:
         return int(self._group_edges[self._group_of(row)])
 
-    def batches(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
+    def batches(self, start: int, stop: int) -> Iterator[tuple[int, RecordBatch]]:
         """The given rows, in pieces, each with the number of its first row."""
         while start < stop:
             group = self._group_of(start)
@@ -78,8 +99,8 @@ class _Slot:
 
     def reaches(self, start: int, stop: int) -> bool:
         """Whether waiting for this cursor beats decoding the row group again as far as ``start``."""
-        if self.cursor is None:
-            return True  # its footer is still being read
+        if self.cursor is None or self.cursor.holds_file:
+            return True  # a second cursor would fetch the same bytes
         return self.row - self.cursor.group_start(start) > max(stop - start, start - self.row)
 
 
@@ -91,7 +112,7 @@ class CursorPool:
         self._slots: list[_Slot] = []
         self._reads = self._most_reads = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return CursorPool, ()
 
     @contextmanager

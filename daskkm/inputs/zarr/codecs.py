@@ -32,6 +32,8 @@ class ChunkCodec:
         self.dtype = dtype  # as stored, once decoded
         steps = self._plan_v2(metadata) if metadata["zarr_format"] == 2 else self._plan_v3(metadata)
         refuse_pickle(metadata, name)
+        if 0 in self.shape:
+            raise InputError(f"{name} has chunks of shape {self.shape}, but no length can be 0")
         self._ends_in_blosc = steps[-1:] == ["blosc"]
         self._checksum = steps[-1:] == ["crc32c"]
         steps = steps[:-1] if self._checksum else steps
@@ -146,7 +148,7 @@ class Sharding:
         self._checksum = len(settings["index_codecs"]) == 2
         self._dtype = ">u8" if settings["index_codecs"][0]["configuration"]["endian"] == "big" else "<u8"
         self.index_bytes = 16 * prod(self.counts) + _CHECKSUM_BYTES * self._checksum
-        self.index_start = 0 if settings.get("index_location") == "start" else -self.index_bytes
+        self.index_is_first = settings.get("index_location") == "start"
 
     @staticmethod
     def understands(codec: dict[str, Any]) -> bool:
@@ -166,10 +168,12 @@ class Sharding:
 
 
 def _without_checksum(encoded: np.ndarray) -> np.ndarray:
-    from numcodecs import get_codec
+    import google_crc32c  # numcodecs has the codec only if its release and zarr's agree on a library
 
-    get_codec({"id": "crc32c", "location": "end"}).decode(encoded)
-    return encoded[:-_CHECKSUM_BYTES]
+    content = encoded[:-_CHECKSUM_BYTES]
+    if google_crc32c.value(content) != _number(encoded, len(content), _CHECKSUM_BYTES):
+        raise ValueError("its CRC32C checksum does not match")
+    return content
 
 
 def _number(encoded: np.ndarray, start: int, length: int) -> int:

@@ -5,33 +5,31 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from itertools import product
+from contextlib import AbstractContextManager, suppress
 from math import prod
-from typing import Any, NamedTuple
+from operator import floordiv
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.files.connections import REMOTE_REQUESTS
 from daskkm.files.damage import blaming, changed, decoding
 from daskkm.files.digests import digest, digest_unordered
-from daskkm.files.locations import REMOTE_REQUESTS, Allocate, Entry, Location, for_each
+from daskkm.files.failures import ForbiddenError, for_each
+from daskkm.files.locations import Allocate, Entry, Location
 from daskkm.inputs.boxes import Box, Shape, cover, shape_of
 from daskkm.inputs.opened import Absent
-from daskkm.inputs.reuse import ChunkCache, Scratch, ScratchPool
+from daskkm.inputs.reuse import ChunkCache, ChunkPart, Scratch, ScratchPool, chunk_parts, chunks_in_flight
 from daskkm.inputs.zarr.codecs import ChunkCodec
 from daskkm.inputs.zarr.folder import StoreFolder, location_of
 
+if TYPE_CHECKING:
+    import zarr
+
 _KEPT_BYTES = 96 * 2**20  # of partly read chunks, for one read; always at least one chunk
-_IN_FLIGHT_BYTES = 32 * 2**20  # of chunks that one read requests at once from an object store
-
-
-class _Piece(NamedTuple):
-    """The part of one chunk that a read needs."""
-
-    chunk: Shape  # its coordinates
-    box: Box  # within the chunk
-    out: np.ndarray
+_KEPT_INDEX_BYTES = 4 * 2**20  # if a remote array's shard indexes are no larger, each is fetched once
+_MOST_CHUNKS = 2**28
 
 
 class ZarrGrid:
@@ -39,13 +37,14 @@ class ZarrGrid:
 
     in_memory = False
 
-    def __init__(self, array: Any, root: Location | None = None) -> None:
+    def __init__(self, array: zarr.Array, root: Location | None = None) -> None:
         """``root`` is the folder of the array's store, if it was opened from one."""
         from zarr.buffer import cpu
 
         root = root or location_of(array.store)
         self._folder = StoreFolder(array.store, array.path) if root is None else root / array.path
         self.name = str(self._folder)
+        self.is_remote = not self._folder.is_local
         self._metadata_key = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         metadata = json.loads(
             array.metadata.to_buffer_dict(cpu.buffer_prototype)[self._metadata_key].to_bytes()
@@ -59,9 +58,16 @@ class ZarrGrid:
         self._fill = np.zeros((), self.dtype)[()] if array.fill_value is None else array.fill_value
         self._per_file = self._codec.sharding.counts if self._codec.sharding else (1,) * len(self.shape)
         self._chunk_counts = cover(self.shape, self.chunks)
+        if prod(self._chunk_counts) > _MOST_CHUNKS:
+            raise InputError(f"{self.name} has more than {_MOST_CHUNKS:,} chunks; store it in larger ones")
         self._file_counts = cover(self._chunk_counts, self._per_file)
         self._prefix, self._separator = _key_style(metadata)
         self._largest_file = 0
+        sharding = self._codec.sharding
+        self._shard_sizes = np.zeros(self._file_counts if sharding else 0, np.int64)
+        self._indexes: dict[Shape, np.ndarray] = {}
+        all_indexes = self._shard_sizes.size * sharding.index_bytes if sharding else 0
+        self._keeps_indexes = self.is_remote and all_indexes <= _KEPT_INDEX_BYTES
         present = np.zeros(self._file_counts, bool)
         self._opened = self._digest(self._take_stock(present))
         self._present = None if present.all() else np.packbits(present.ravel(), bitorder="little")
@@ -73,14 +79,18 @@ class ZarrGrid:
         return self._prefix + self._separator.join(map(str, file))
 
     def _entries(self) -> Iterator[Entry]:
-        """The files that hold chunks."""
-        if isinstance(self._folder, Location) and self._folder.is_http:
-            keys = [self._key(file) for file in np.ndindex(self._file_counts)]
-            found = for_each(Location.stat, [self._folder / key for key in keys], REMOTE_REQUESTS)
-            return (entry._replace(key=key) for key, entry in zip(keys, found, strict=True) if entry)
+        """The files that hold chunks. Where they cannot be listed, each is asked for by name."""
+        folder = self._folder
         numbers = re.escape(self._separator).join(["[0-9]+"] * len(self.shape))
         is_chunk = re.compile(re.escape(self._prefix) + numbers).fullmatch
-        return (entry for entry in self._folder.listing() if is_chunk(entry.key))
+        if not folder.is_http:
+            with suppress(ForbiddenError):
+                yield from (entry for entry in folder.listing() if is_chunk(entry.key))
+                return
+        assert isinstance(folder, Location)
+        keys = [self._key(file) for file in np.ndindex(self._file_counts)]
+        found = for_each(lambda key: (folder / key).if_present(Location.stat), keys, REMOTE_REQUESTS)
+        yield from (entry._replace(key=key) for key, entry in zip(keys, found, strict=True) if entry)
 
     def _take_stock(self, present: np.ndarray) -> Iterator[Entry]:
         """Mark the files that exist, and refuse those whose size alone shows damage."""
@@ -91,15 +101,24 @@ class ZarrGrid:
                 with self._checking(entry.key):
                     if entry.size == 0:
                         raise ValueError("it is empty")
-                    if exact and entry.size != self._codec.nbytes:
+                    # A reference file lists a chunk that it holds itself by the length of its base64 text.
+                    if (
+                        exact
+                        and self._codec.nbytes != entry.size
+                        and self._codec.nbytes != len(self._folder.fetch(entry.key))
+                    ):
                         raise ValueError(f"it holds {entry.size} bytes instead of {self._codec.nbytes}")
                 present[file] = True
+                if self._codec.sharding:
+                    self._shard_sizes[file] = entry.size
                 self._largest_file = max(self._largest_file, entry.size)
             yield entry
 
     def _digest(self, entries: Iterator[Entry]) -> str:
         try:
-            return digest(self._folder.fetch(self._metadata_key).tobytes(), digest_unordered(entries))
+            # The metadata comes last: if access ends meanwhile, that is an error and not absent chunks.
+            files = digest_unordered(entries)
+            return digest(self._folder.fetch(self._metadata_key).tobytes(), files)
         except (FileNotFoundError, NotADirectoryError):
             raise changed(self.name, "has vanished") from None
 
@@ -114,7 +133,9 @@ class ZarrGrid:
             present.flat[:] = np.unpackbits(self._present, count=present.size, bitorder="little")
         if self._codec.sharding is not None:
             files = [tuple(file) for file in np.argwhere(present).tolist()]
-            held = for_each(lambda file: self._index(file)[..., 0] >= 0, files, self._requests())
+            held = for_each(
+                lambda file: self._index(file)[..., 0] >= 0, files, REMOTE_REQUESTS if self.is_remote else 1
+            )
             present = np.zeros(np.multiply(self._file_counts, self._per_file), bool)
             for file, chunks in zip(files, held, strict=True):
                 present[
@@ -128,9 +149,7 @@ class ZarrGrid:
         return Absent(int(present.size - present.sum()), f"{self.name}/{key}")
 
     def _requests(self) -> int:
-        if self._folder.is_local:
-            return 1
-        return max(1, min(REMOTE_REQUESTS, _IN_FLIGHT_BYTES // self._codec.nbytes))
+        return chunks_in_flight(self._codec.nbytes) if self.is_remote else 1
 
     def overhead_bytes(self, box: Shape) -> int:
         codec = self._codec
@@ -145,7 +164,7 @@ class ZarrGrid:
                 (n - 1) * step for n, step in zip(piece, codec.strides, strict=True)
             )
             in_place = (
-                self._folder.is_local
+                self._folder.is_plain_file
                 and len(box) <= 2
                 and codec.is_c_order
                 and codec.dtype.isnative
@@ -166,31 +185,20 @@ class ZarrGrid:
         return self._requests() * Scratch.size_for(each) * copies + kept * codec.nbytes + index
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        pieces = list(self._pieces(box, out))
+        pieces = chunk_parts(self.shape, self.chunks, box, out)
         indexes: dict[Shape, np.ndarray] = {}
+        if self._codec.sharding is not None:
+            files = {tuple(map(floordiv, piece.chunk, self._per_file)) for piece in pieces}
+            shards = sorted(filter(self._is_present, files))
+            indexes = dict(zip(shards, for_each(self._index, shards, self._requests()), strict=True))
         capacity = min(prod(cover(shape_of(box), self.chunks)), self._kept_chunks)
         with self._cache.reading({piece.chunk for piece in pieces}, capacity):
             for_each(lambda piece: self._read_piece(piece, indexes), pieces, self._requests())
 
-    def _pieces(self, box: Box, out: np.ndarray) -> Iterator[_Piece]:
-        axes = []
-        for part, chunk in zip(box, self.chunks, strict=True):
-            cuts = []
-            for index in range(part.start // chunk, -(-part.stop // chunk)):
-                low, high = max(part.start, index * chunk), min(part.stop, (index + 1) * chunk)
-                inside = slice(low - index * chunk, high - index * chunk)
-                cuts.append((index, inside, slice(low - part.start, high - part.start)))
-            axes.append(cuts)
-        for cuts_of_piece in product(*axes):
-            coordinates, within, target = zip(*cuts_of_piece, strict=True)
-            yield _Piece(coordinates, within, out[target])
-
-    def _read_piece(self, piece: _Piece, indexes: dict[Shape, np.ndarray]) -> None:
+    def _read_piece(self, piece: ChunkPart, indexes: dict[Shape, np.ndarray]) -> None:
         file, place = zip(*map(divmod, piece.chunk, self._per_file), strict=True)
         offset, length = (0 if self._is_present(file) else -1), None
         if offset == 0 and self._codec.sharding is not None:
-            if file not in indexes:
-                indexes[file] = self._index(file)
             offset, length = indexes[file][place].tolist()
         if offset < 0:
             piece.out[...] = self._fill
@@ -202,7 +210,7 @@ class ZarrGrid:
             else:
                 self._read_encoded(piece, key, offset, length)
 
-    def _read_raw(self, piece: _Piece, key: str, offset: int) -> None:
+    def _read_raw(self, piece: ChunkPart, key: str, offset: int) -> None:
         codec, out = self._codec, piece.out
         first = sum(part.start * step for part, step in zip(piece.box, codec.strides, strict=True))
         last = sum((part.stop - 1) * step for part, step in zip(piece.box, codec.strides, strict=True))
@@ -214,7 +222,7 @@ class ZarrGrid:
             if not np.may_share_memory(data, out):
                 out[...] = np.ndarray(out.shape, codec.dtype, data, strides=codec.strides)
 
-    def _read_encoded(self, piece: _Piece, key: str, offset: int, length: int | None) -> None:
+    def _read_encoded(self, piece: ChunkPart, key: str, offset: int, length: int | None) -> None:
         codec, out = self._codec, piece.out
 
         def decode(target: np.ndarray | None = None) -> np.ndarray:
@@ -223,12 +231,8 @@ class ZarrGrid:
                 with decoding():
                     return codec.decode(encoded, target)
 
-        size = prod(
-            min(chunk, total - index * chunk)
-            for index, chunk, total in zip(piece.chunk, self.chunks, self.shape, strict=True)
-        )
-        if out.size < size or not codec.is_direct:
-            out[...] = self._cache.take(piece.chunk, size, out.size, decode)[piece.box]
+        if out.size < piece.chunk_size or not codec.is_direct:
+            out[...] = self._cache.take(piece.chunk, piece.chunk_size, out.size, decode)[piece.box]
         elif out.shape == self.chunks and self._is_laid_out_as_stored(out):
             decode(_bytes_of(out))
         else:
@@ -247,8 +251,15 @@ class ZarrGrid:
     def _index(self, file: Shape) -> np.ndarray:
         sharding, key = self._codec.sharding, self._key(file)
         assert sharding is not None
+        if file in self._indexes:
+            return self._indexes[file]
+        # Not every store takes an offset from the end.
+        start = 0 if sharding.index_is_first else max(0, int(self._shard_sizes[file]) - sharding.index_bytes)
         with self._checking(key):
-            return sharding.decode_index(self._folder.fetch(key, sharding.index_start, sharding.index_bytes))
+            index = sharding.decode_index(self._folder.fetch(key, start, sharding.index_bytes))
+        if self._keeps_indexes:
+            self._indexes[file] = index
+        return index
 
     def _fetch(self, key: str, start: int, length: int | None, allocate: Allocate) -> np.ndarray:
         data = self._folder.fetch(key, start, length, allocate)

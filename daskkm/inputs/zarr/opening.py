@@ -16,6 +16,7 @@ import numpy as np
 from daskkm.errors import InputError, StoreError
 from daskkm.files.damage import blaming, decoding, one_line
 from daskkm.files.locations import Location
+from daskkm.inputs.anndata import open_stored_anndata
 from daskkm.inputs.cube.coordinates import with_stored_coordinates
 from daskkm.inputs.cube.variables import Variable, Variables
 from daskkm.inputs.opened import ID_NAMES, OpenedInput, Selection
@@ -24,23 +25,31 @@ from daskkm.inputs.zarr.folder import StoreFolder, location_of
 from daskkm.inputs.zarr.grid import ZarrGrid
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
-_BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError, BadZipFile)
+_BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError, BadZipFile)
 _DIMENSIONS_V2 = "_ARRAY_DIMENSIONS"
 
 
 def is_zarr(location: Location, files: tuple[str, ...] = METADATA_FILES) -> bool:
-    return any((location / name).stat() for name in files)
+    return any((location / name).if_present(Location.exists) for name in files)
 
 
 def open_zarr_path(location: Location, selection: Selection) -> OpenedInput:
+    with warnings.catch_warnings():
+        # That a type is not in the specification yet concerns those who write it.
+        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
+        return _open_path(location, selection)
+
+
+def _open_path(location: Location, selection: Selection) -> OpenedInput:
     node = _open_node(location)
     is_folder = not (location.is_local and location.stat())
-    names_given = selection.weights or selection.ids
+    names_given = selection.weights or selection.ids or selection.keep
     if is_folder and hasattr(node, "shape") and (names_given or _dims(node)) and not selection.array:
         # The array's coordinates, weights and ids lie beside it.
         parent = location.parent
         with suppress(PermissionError):
-            if is_zarr(parent, ("zarr.json", ".zgroup")) and not selection.variables:
+            is_below = parent.path != location.path
+            if is_below and is_zarr(parent, ("zarr.json", ".zgroup")) and not selection.variables:
                 return open_zarr(_open_node(parent), replace(selection, array=location.name), parent)
     table = open_zarr(node, selection, location if is_folder else None)
     return replace(table, locations=(location,))
@@ -49,18 +58,18 @@ def open_zarr_path(location: Location, selection: Selection) -> OpenedInput:
 def _open_node(location: Location) -> Any:
     import zarr
 
-    with location.guard():
-        try:
-            # Consolidated metadata can be out of date, so it serves only where nothing can be listed.
-            store, path = location.zarr_store(), _folder_in_zip(location)
-            try:
-                return zarr.open_array(store, path=path, mode="r")
-            except (zarr.errors.NodeTypeValidationError, FileNotFoundError):
-                return zarr.open_group(
-                    store, path=path, mode="r", use_consolidated=None if location.is_http else False
-                )
-        except _BAD_METADATA as error:
-            raise StoreError(f"{location} has unreadable Zarr metadata: {location.scrub(error)}") from None
+    try:
+        store, path = location.zarr_store(), _folder_in_zip(location)
+        with suppress(zarr.errors.NodeTypeValidationError, FileNotFoundError):
+            return zarr.open_array(store, path=path, mode="r")
+        # Consolidated metadata can be out of date, so it serves only where nothing can be listed.
+        return zarr.open_group(
+            store, path=path, mode="r", use_consolidated=None if location.is_http else False
+        )
+    except InputError:
+        raise
+    except _BAD_METADATA as error:
+        raise StoreError(f"{location} has unreadable Zarr metadata: {one_line(error)}") from None
 
 
 def _folder_in_zip(location: Location) -> str:
@@ -81,6 +90,8 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
     is_group = not hasattr(node, "shape")
     if not is_group and (selection.array or selection.variables):
         raise InputError(f"{subject} is one array, not a group to choose from")
+    if is_group and (cells := open_stored_anndata(node, selection, subject, partial(ZarrGrid, root=root))):
+        return replace(cells, locations=() if place is None else (place,))
     arrays = _arrays_in(node, selection, place) if is_group else {"": node}
     variables = Variables(
         subject,
@@ -117,7 +128,8 @@ def _arrays_in(group: Any, selection: Selection, place: Location | None) -> dict
 def _look_up(group: Any, named: list[str], selection: Selection) -> dict[str, Any]:
     """The named arrays and those that belong to them, in a group that cannot be listed."""
     found = {name: group[name] for name in named if name in group}
-    related = [name for name in (selection.weights, selection.ids) if name and ".." not in name]
+    others = (selection.weights, selection.ids, *selection.keep, *(selection.fitted_names or ()))
+    related = [name for name in others if name and ".." not in name]
     for name, array in found.items():
         folder, slash, _ = name.rpartition("/")
         referred = f"{array.attrs.get('coordinates', '')} {array.attrs.get('grid_mapping', '')}".split()
