@@ -184,6 +184,8 @@ class Workspace:
             footprints=[extra + self._footprint() if extra else self._footprint()],
             client=self.client,
             transient=True,
+            _host_cache_bytes=0,  # each block is read once
+            _device_cache_bytes=0,
         )
         self.n_threads = sum(worker.threads for worker in engine.plan.workers)
         return self.watch(engine, dataset)
