@@ -26,7 +26,7 @@ from daskkm.inputs.columns import (
     refusal,
 )
 from daskkm.inputs.opened import OpenedInput, Selection, listed
-from daskkm.inputs.parquet.cursor import Cursor, CursorPool, open_parquet_file
+from daskkm.inputs.parquet.cursor import Cursor, CursorPool, open_cursor, open_parquet_file
 from daskkm.inputs.parquet.footers import Footer, read_footer
 from daskkm.inputs.tables import open_table
 
@@ -136,7 +136,8 @@ class _ParquetTable:
 class _Batches:
     """Some columns of the files, read forwards by cursors that outlast a read."""
 
-    def __init__(self, files: FileSet, names: Sequence[str], batch_rows: int) -> None:
+    def __init__(self, files: FileSet, names: Sequence[str], batch_rows: int, whole: bool = False) -> None:
+        self._whole = whole
         self._files, self._names, self._batch_rows = files, tuple(names), batch_rows
         self._cursors = CursorPool()
         all_buffers = 2**20 if files.root.is_local else 16 * 2**20
@@ -144,8 +145,8 @@ class _Batches:
 
     def read(self, index: int, start: int, stop: int) -> Generator[tuple[int, pa.RecordBatch], None, None]:
         def create() -> Cursor:
-            reader = open_parquet_file(self._files[index], int(self._files.sizes[index]), self.buffer_bytes)
-            return Cursor(reader, self._names, self._batch_rows)
+            file, size = self._files[index], int(self._files.sizes[index])
+            return open_cursor(file, size, self._names, self._batch_rows, self.buffer_bytes, self._whole)
 
         with decoding(), self._cursors.borrow(index, start, stop, create) as cursor:
             yield from cursor.batches(start, stop)
@@ -169,7 +170,7 @@ class ParquetSource(ShardSource):
         super().__init__(files, shapes, dtypes, exact=role == "ids")
         self._columns, self._role, width = columns, role, max(1, self.shape[1])
         self._names = tuple(column.name for column in columns)
-        self._batches = _Batches(files, self._names, max(1, _BATCH_VALUES // width))
+        self._batches = _Batches(files, self._names, max(1, _BATCH_VALUES // width), role == "features")
         batch_values = min(max(_BATCH_VALUES, width), width * max(n_rows for n_rows, _ in shapes))
         buffers = min(self._batches.buffer_bytes * len(columns), int(files.sizes.max()))
         self._file_bytes = held_bytes + batch_values * _BYTES_PER_BATCH_VALUE + 2 * buffers
