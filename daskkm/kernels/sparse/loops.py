@@ -256,7 +256,7 @@ def fill_squares(rows: Csr, valid: Any, index: CenterIndex, out: Any) -> None:
         for center in range(len(squares)):
             scale = row_norm + index.norms[center]
             squares[center] = scale - 2 * squares[center] if valid[row] else np.nan
-            if valid[row] and not 8 * squares[center] > scale:
+            if valid[row] and not 8 * squares[center] > scale + UNDERFLOW:
                 squares[center] = _distance(rows, row, index, center)
 
 
