@@ -35,13 +35,18 @@ def sanitizer(tool):
     return ["compute-sanitizer", *options, *PYTHON, "tests.kernels.sanitizer_cases"]
 
 
+def gpu_tests_of_other_layers():
+    """By file, since the other test files import packages that a GPU host may lack."""
+    files = [path for path in sorted((ROOT / "tests").rglob("test_*.py")) if path.parent.name != "kernels"]
+    return [str(path.relative_to(ROOT)) for path in files if "mark.gpu" in path.read_text()]
+
+
 def stages():
     """The most valuable first. Each has a deadline in seconds, and commands that run side by side."""
     fits, memory = "tests/kernels/test_cuda_fits.py", "tests/kernels/test_cuda_memory.py"
     correctness = {
         "kernels": pytest("tests/kernels", f"--ignore={fits}", f"--ignore={memory}", processes=8),
-        "fits": pytest(fits, "tests/algorithms/test_devices.py", "tests/engine/test_device.py", processes=3),
-        "workers": pytest("tests/engine/test_gpu_workers.py"),
+        "fits": pytest(fits, *gpu_tests_of_other_layers(), processes=4),
         "rounding probe": [*PYTHON, "benchmarks.gpu.probe"],
         **{tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck", "initcheck")},
     }

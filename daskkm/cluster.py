@@ -245,11 +245,15 @@ def _start_slurm(config: ClusterConfig) -> SLURMCluster:
 def _queue_jobs(config: ClusterConfig, cluster: SLURMCluster, client: Client) -> None:
     """Wait for the first worker only. The others join the fit as their jobs begin."""
     slurm = config.slurm or SlurmConfig()
+
+    async def submit() -> None:
+        await cluster
+
     # Not ``scale``: it submits in the background, where a refusal by sbatch would only be logged.
     for _ in range(math.ceil((config.workers or 1) / max(1, slurm.gpus_per_job))):
         cluster.worker_spec.update(cluster.new_worker_spec())
     try:
-        cluster.sync(cluster._correct_state)
+        cluster.sync(submit)
         client.wait_for_workers(1, timeout=slurm.queue_wait)
     except RuntimeError as error:
         from distributed import Status

@@ -18,7 +18,12 @@ from tests.kernels.conftest import BACKENDS, marked
 ROWS = blobs(600, 5, 6, dtype=np.float32)
 
 
-@pytest.fixture(params=[marked(name) for name in BACKENDS if name != "cpu"])
+@pytest.fixture(
+    params=[
+        *map(marked, ["gpu-fused", "gpu-portable", "emulated-fused"]),
+        pytest.param("emulated-portable", marks=[pytest.mark.emulated, pytest.mark.slow]),
+    ]
+)
 def on_device(request):
     return {"_backend_factory": BACKENDS[request.param]}
 

@@ -10,6 +10,10 @@ from daskkm.kernels.cuda.backend import CudaBackend
 from tests.emulator import EmulatedDevice
 
 COSTLY = r"portable|float16|float64|int\d|\b(?:75|80|89)\b"  # in a case's name: it needs kernels of its own
+RARE_TYPES = r"\bint8|int(?:16|32|64)"  # each has the CPU's kernels compiled once more
+# The portable path has one regime for all shapes, and shares the kernels of seeding with the fused path.
+REPEATED = r"emulated-portable.*\((131, 300, 3|290, 20, 260)\)"
+REPEATED += r"|_(draw|greedy|gather|moments|pairwise).*emulated-portable"
 
 
 def real_device(architecture=None):
@@ -42,27 +46,29 @@ def backend(request):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Thins the emulated cross-products: a test keeps one quick case, and the others become slow.
+def pytest_collection_modifyitems(config, items):
+    """Thins this folder's cross-products: most cases become slow, and repeats are dropped."""
+    repeated = {item for item in items if re.search(REPEATED, item.name)}
+    config.hook.pytest_deselected(items=list(repeated))
+    items[:] = [item for item in items if item not in repeated]
 
-    The quick case prefers float32 on the fused kernels, since those are compiled for other tests anyway.
-    Its place among the cases follows from the test's name, so that the tests between them meet every regime.
-    """
-    cases = defaultdict(list)
+    emulated = defaultdict(list)
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
-        if (
-            item.path.parent == Path(__file__).parent
-            and "emulated" in marks
-            and not marks & {"slow", "large"}
-        ):
-            cases[item.function].append(item)
-    for function, group in cases.items():
-        if any(mark.name == "every_case" for mark in group[0].iter_markers()):
+        if item.path.parent != Path(__file__).parent or marks & {"slow", "every_case", "gpu"}:
             continue
-        costs = [len(re.findall(COSTLY, item.name.partition("[")[2])) for item in group]
-        cheap = [item for item, cost in zip(group, costs, strict=True) if cost == min(costs)]
-        quick = cheap[crc32(function.__name__.encode()) % len(cheap)]
-        for item in group:
-            if item is not quick:
-                item.add_marker(pytest.mark.slow)
+        if "emulated" in marks and "large" not in marks:
+            emulated[item.originalname].append(item)
+        elif "backend" in item.fixturenames and ("large" in marks or re.search(RARE_TYPES, item.name)):
+            item.add_marker(pytest.mark.slow)
+    for name, cases in emulated.items():
+        cases.remove(quick_case(name, cases))
+        for item in cases:
+            item.add_marker(pytest.mark.slow)
+
+
+def quick_case(name, cases):
+    """One whose kernels other tests compile anyway. The name picks among those, to vary the regime."""
+    costs = [len(re.findall(COSTLY, item.name.removeprefix(name))) for item in cases]
+    cheap = [item for item, cost in zip(cases, costs, strict=True) if cost == min(costs)]
+    return cheap[crc32(name.encode()) % len(cheap)]

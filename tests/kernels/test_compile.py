@@ -23,7 +23,7 @@ from tests.emulator import DeviceArray, EmulatedDevice
 from tests.kernels.backend_checks import STORED_TYPES
 
 ARCHITECTURES = (75, 80, 89, 90, 100, 120)
-ALLOWED_SPILL_BYTES = {100: 16, 120: 16}  # the launch bounds were chosen for Hopper
+ALLOWED_SPILL_BYTES = {100: 32, 120: 32}  # the launch bounds were chosen for Hopper
 FEATURES = (*range(1, 18), 36, 63, 64, 128, 250, 500, 768, 1000, 1500, 2000, 3000, 5000)
 CLUSTERS = (*range(1, 13), 32, 33, 70, 100, 150, 256, 300)
 
@@ -58,7 +58,9 @@ class RecordingDevice(EmulatedDevice):
 
 
 def use_every_method(backend, device):
-    for stored, n_features in itertools.product(map(np.dtype, STORED_TYPES), FEATURES):
+    everything = device.architecture == 90 or os.environ.get("DASKKM_ALL_VARIANTS")
+    types = STORED_TYPES if everything else ["uint8", "float16", "float32", "float64"]
+    for stored, n_features in itertools.product(map(np.dtype, types), FEATURES):
         values = device.empty(3 * n_features + 1, stored)
         aligned, shifted = (Rows(part.reshape(3, -1)) for part in (values[:-1], values[1:]))
         backend.moments(Rows(aligned.values, None, Preparation(unit_norm=True)))

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 
 import dask.array as da
@@ -18,6 +19,7 @@ from daskkm.kernels.cuda.backend import CudaBackend
 from tests import oracle
 from tests.emulator import EmulatedDevice
 from tests.kernels.conftest import real_device
+from tests.kernels.sanitizer_cases import run_cases
 
 
 def blobs(n_rows, n_features, n_blobs, dtype="float32", offset=1000):
@@ -163,6 +165,51 @@ def test_two_workers_give_the_bits_of_one(tmp_path):
     expected = model.fit(path).cluster_centers_
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
         assert_array_equal(model.fit(path).cluster_centers_, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "pool", [[], ["--rmm-pool-size", "1GB", "--set-rmm-allocator-for-libs", "cupy"]], ids=["cupy", "rmm"]
+)
+def test_two_dask_cuda_workers_finish_a_fit_from_zarr_when_one_is_killed(tmp_path, pool):
+    """Each is a command of its own, since one dask-cuda cluster puts only one worker on a card."""
+    import psutil
+    from distributed import Client
+
+    if pool:
+        pytest.importorskip("rmm")
+    path = stored(tmp_path / "rows.zarr", blobs(600_000, 16, 40), 20_000)
+    parameters = fitting.Parameters(40, init="random", max_iter=8, tol=0, seed=0)
+    expected = fit_on(None, path, parameters, backend="cuda").centers
+    first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    with (
+        Client(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client,
+        ExitStack() as stack,
+    ):
+        local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "dask_cuda.cli", client.scheduler.address, *local, *pool]
+        for _ in range(2):
+            worker = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": first_card})
+            stack.enter_context(worker)
+            stack.callback(worker.terminate)
+        client.wait_for_workers(2, timeout=120)
+        victims = [psutil.Process(min(client.run(os.getpid).values()))]
+
+        def kill_one(progress):
+            if progress.phase == "iterating" and progress.iteration == 3 and victims:
+                victims.pop().kill()
+
+        dataset = open_data(path)
+        with fitting.open_engine_for(dataset, parameters, backend="cuda") as engine:
+            found = fitting.fit(engine, dataset, parameters, on_progress=kill_one).model.centers
+    assert not victims
+    assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+def test_the_sanitizers_cases_pass():
+    run_cases(EmulatedDevice(), EmulatedDevice(80))
 
 
 @pytest.mark.gpu

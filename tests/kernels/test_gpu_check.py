@@ -23,17 +23,12 @@ def test_a_check_ends_on_time_and_leaves_one_record(tmp_path):
     assert gpu_check.table_rows(tmp_path) == ["| A real GPU | Nothing | |"]
 
 
-def test_the_stages_end_within_nine_minutes_and_cover_every_gpu_test():
+def test_the_stages_end_within_nine_minutes_and_name_files_that_exist():
     stages = gpu_check.stages()
     assert max(end for end, _ in stages) < 9 * 60
-    named = {part for _, commands in stages for command in commands.values() for part in command}
-    files = [
-        path
-        for path in (gpu_check.ROOT / "tests").rglob("test_*.py")
-        if "pytest.mark." + "gpu" in path.read_text()
-    ]
-    relative = [path.relative_to(gpu_check.ROOT) for path in files]
-    assert [path for path in relative if not {str(path), str(path.parent)} & named] == []
+    parts = {part for _, commands in stages for command in commands.values() for part in command}
+    assert "tests/engine/test_gpu_workers.py" in parts
+    assert all((gpu_check.ROOT / part).exists() for part in parts if part.startswith("tests/"))
 
 
 def test_the_docs_say_what_the_records_say():

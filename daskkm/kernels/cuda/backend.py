@@ -170,7 +170,10 @@ class CudaBackend:
         )
         if nbytes > self._step_bytes:
             self._step_bytes = nbytes
-            self._device.reserve(nbytes + self.centers_bytes(n_features, n_clusters, dtype))
+            following = (
+                self.centers_bytes(n_features, n_clusters, dtype) if multiplies else 3 * centers.values.nbytes
+            )
+            self._device.reserve(nbytes + following)
 
     def merge(self, left: Partial | Totals, right: Partial | Totals) -> Partial:
         launcher = self._launcher
