@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, key_field, pack_keys, sortable
-from daskkm.curation.stages import Receipt, Work, Workspace
+from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.inputs.dataset import Dataset
@@ -102,12 +102,11 @@ class _SpillRanked(Work):
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
         values, n_clusters = backend.download(block.values), self.labelled.n_clusters
         writer, sizes = RunWriter(folder, self.buffer_bytes), np.zeros(n_clusters, np.int64)
-        # A block of two numbers a row is long, and its kept text could be large.
-        step = max(1, self.buffer_bytes // 2**11)
-        for offset in range(0, len(values), step):
-            labels, distances = values[offset : offset + step].astype(np.float64).T
-            start = block.start + offset
-            carried = sortable(self.columns.read(start, start + len(labels)))
+        for start, table in read_in_steps(
+            self.columns, block.start, block.start + len(values), self.buffer_bytes
+        ):
+            offset, carried = start - block.start, sortable(table)
+            labels, distances = values[offset : offset + len(table)].astype(np.float64).T
             rows = np.flatnonzero((labels >= 0) & self._is_kept(start, carried["id"]))
             labels = labels[rows].astype(np.int64)
             if labels.max(initial=0) >= n_clusters:

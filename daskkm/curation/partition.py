@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, as_binary, from_binary, key_field, pack_keys, sortable
-from daskkm.curation.stages import Receipt, Work, Workspace
+from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.files.locations import Location
 from daskkm.fitting.labelling import check_for, locating_bad_rows, warn_of_zero_rows
 from daskkm.inputs.dataset import Dataset
@@ -30,7 +30,7 @@ def partition(
     """The files of rows, and the count of each label, from −1."""
     columns, check = dataset.row_columns.avoiding("vector"), check_for(model, dataset, nan_policy)
     dtype, prepared = dataset.values.dtype, not check.preparation.is_identity
-    footprint = centers_footprint(*model.centers.shape, dtype, prepared)
+    footprint = centers_footprint(len(model.centers), dataset.n_features, dtype, prepared)
     with space.reading(dataset, footprint) as engine, locating_bad_rows(dataset):
         folder = space.folder_for(engine)
         spill = _SpillLabelled(check, model.centers, columns, space.buffer_bytes)
@@ -88,15 +88,15 @@ class _SpillLabelled(Work):
             n_zero_rows = found.n_finite - found.n_valid
             refuse_overflow(np.nanmax(distances, initial=0.0))
 
-        values, stop = backend.download(block.values), block.start + len(labels)
-        carried = sortable(self.columns.read(block.start, stop))
-        ours = {
-            "key": pack_keys(labels - OMITTED, np.arange(block.start, stop)),
-            "distance": np.sqrt(distances).astype(center_dtype(values.dtype)),
-            "vector": as_binary(values),
-        }
-        writer = RunWriter(folder, self.buffer_bytes)
-        writer.add(pa.record_batch([*ours.values(), *carried.columns], [*ours, *carried.schema.names]))
+        values, writer = backend.download(block.values), RunWriter(folder, self.buffer_bytes)
+        distances = np.sqrt(distances).astype(center_dtype(values.dtype))
+        for start, table in read_in_steps(
+            self.columns, block.start, block.start + len(labels), self.buffer_bytes
+        ):
+            span, carried = slice(start - block.start, start - block.start + len(table)), sortable(table)
+            keys = pack_keys(labels[span] - OMITTED, np.arange(start, start + len(table)))
+            columns = [keys, distances[span], as_binary(values[span]), *carried.columns]
+            writer.add(pa.record_batch(columns, ["key", "distance", "vector", *carried.schema.names]))
         sizes = np.bincount(labels - OMITTED, minlength=len(self.centers) + 1)
         return Receipt(writer.finish(), np.append(sizes, n_zero_rows))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ ROW_GROUP_BYTES = 2**22  # the least that a reader of one cluster fetches
 
 def write_part(folder: Location, tables: Iterable[pa.Table], schema: pa.Schema) -> list[ScratchFile]:
     """One Parquet file with ``schema``, or none if there are no rows."""
-    remaining = (table for table in tables if len(table))
+    remaining = _row_groups(tables)
     if (first := next(remaining, None)) is None:
         return []
     schema = schema.with_metadata({"daskkm_format": str(FORMAT_VERSION)})
@@ -33,9 +33,21 @@ def write_part(folder: Location, tables: Iterable[pa.Table], schema: pa.Schema) 
             write_page_checksum=True,
         ) as writer:
             for table in chain([first], remaining):
-                n_groups = 1 + table.nbytes // ROW_GROUP_BYTES
-                writer.write_table(table.cast(schema), row_group_size=-(-len(table) // n_groups))
+                writer.write_table(table.cast(schema), row_group_size=len(table))
         return [ScratchFile(name, file.tell())]
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows in tables of about ``ROW_GROUP_BYTES``."""
+    held: list[pa.Table] = []
+    for table in filter(len, tables):
+        held.append(table)
+        if n_groups := sum(each.nbytes for each in held) // ROW_GROUP_BYTES:
+            joined, held = pa.concat_tables(held), []
+            step = -(-len(joined) // n_groups)
+            yield from (joined.slice(start, step) for start in range(0, len(joined), step))
+    if held:
+        yield pa.concat_tables(held)
 
 
 class Parts(NamedTuple):

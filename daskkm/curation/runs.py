@@ -195,7 +195,7 @@ class Runs(NamedTuple):
         if not batches:
             return None
         rows = _joined(batches)
-        batches = content = None  # the pages are freed before the rows are copied again
+        del batches, content  # the pages are freed before the rows are copied again
         keys = _keys(rows)
         order = np.argsort(keys, kind="stable")
         first, last = np.searchsorted(keys[order], np.array([start, stop], keys.dtype))

@@ -7,7 +7,7 @@ files and then a receipt. The engine shares the tasks out and repeats those that
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ from daskkm.files.digests import digest
 from daskkm.files.failures import with_retries
 from daskkm.files.locations import Location, write_file
 from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.row_columns import RowColumns
 from daskkm.passes.base import HostPass
 from daskkm.protocols import Backend, Block
 from daskkm.protocols.passes import Footprint
@@ -35,6 +36,7 @@ _LEAST_BUFFER_BYTES, _MOST_BUFFER_BYTES = 2**22, 2**26
 _BUFFERS_IN_A_TASK = 6  # at its peak: rows as read, in order and prepared, and what is made of them
 _IDLE_WORKER_BYTES = 280_000_000
 _COST_STEPS = 1000
+_FIRST_STEP_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +141,18 @@ def refuse_unusable(dataset: Dataset, command: str) -> None:
         raise InputError(f"{dataset.description} has no rows")
 
 
+def read_in_steps(
+    columns: RowColumns, start: int, stop: int, buffer_bytes: int
+) -> Iterator[tuple[int, pa.Table]]:
+    """Ids and kept columns with their first positions. A block's text can be far larger than its rows."""
+    step = _FIRST_STEP_ROWS
+    while start < stop:
+        table = columns.read(start, min(start + step, stop))
+        yield start, table
+        start += len(table)
+        step = max(1, min(8 * step, len(table) * buffer_bytes // (4 * table.nbytes + 1)))
+
+
 def buffer_bytes_for(client: Client | None) -> int:
     """The unit of a task's memory, such that every thread of the smallest worker can run one."""
     workers = {} if client is None else client.scheduler_info(n_workers=-1)["workers"]
@@ -198,13 +212,13 @@ class Workspace:
         """Run a stage in ``folder``, whose name is that of the phase, unless it is complete."""
         return self._once(folder, work, lambda: nullcontext(engine))
 
-    def over_tasks(self, folder: Location, work: Work, costs: Sequence[float], n_bytes: int) -> Receipt:
+    def over_tasks(self, folder: Location, work: Work, costs: np.ndarray, n_bytes: int) -> Receipt:
         """The same with one task for each cost. Together they read about ``n_bytes``."""
         if not len(costs):
             return Receipt()
 
         def opened() -> AbstractContextManager[BaseEngine]:
-            tasks, footprints = _TaskList(np.asarray(costs, np.float64)), [self._footprint()]
+            tasks, footprints = _TaskList(costs.astype(np.float64)), [self._footprint()]
             engine = open_engine(tasks, backend=self.backend, footprints=footprints, client=self.client)
             return self.watch(engine, n_bytes=n_bytes)
 
@@ -251,7 +265,7 @@ class Workspace:
             n_groups = -(-len(runs.files) // max(2, fan_in // 2))
             cuts = np.arange(n_groups + 1) * len(runs.files) // n_groups
             groups = [Runs(runs.folder, runs.files[cuts[at] : cuts[at + 1]]) for at in range(n_groups)]
-            target, sizes = folder / f"merging-{level}", [group.size for group in groups]
+            target, sizes = folder / f"merging-{level}", np.array([group.size for group in groups])
             files = self.over_tasks(target, _Merge(groups, self.buffer_bytes), sizes, runs.size).files
             discard(runs)
             runs = Runs(target, files)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -13,7 +14,17 @@ from hypothesis import strategies as st
 from daskkm.curation import partition, runs
 from daskkm.files.locations import Location
 from tests import oracle
-from tests.curation.helpers import awkward_rows, interrupt_at, saved, sharded, unit_rows, write_shards
+from tests.curation.helpers import (
+    assert_equals_brute_force,
+    awkward_rows,
+    brute_force,
+    interrupt_at,
+    saved,
+    sharded,
+    unit_rows,
+    write_shards,
+)
+from tests.inputs.s3 import s3_server  # noqa: F401
 from tests.product.commands import names_in, record
 
 
@@ -54,9 +65,9 @@ def test_rows_are_in_order_of_label_and_then_of_input(command, small_buffers, sm
     groups = [group for file in files for group in file.split_by_row_group(wanted)]
     assert len(files) > 5
     assert len({group.path for group in groups}) == 1
-    assert len(groups) > 2
-    assert all(group.count_rows(filter=wanted) == group.count_rows() for group in groups[1:-1])
-    assert max(group.count_rows() for group in groups) < 100
+    fetched = [group.row_groups[0].num_rows for group in groups]
+    assert max(fetched) < 100
+    assert sum(fetched) < table.filter(wanted).num_rows + 2 * max(fetched)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float64])
@@ -102,6 +113,26 @@ def test_output_in_a_store_without_local_files(command):
     output.remove()
 
 
+@pytest.mark.slow
+def test_all_three_commands_on_s3(command, monkeypatch, s3_server):  # noqa: F811
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    rows, url = awkward_rows(300), s3_server.url
+    centers, data = saved(rows[:3], "centers.npy"), sharded(rows, 2)
+    command("partition", centers, data, "-o", url("lists")).succeeded()
+    command("dedup", data, "--threshold", 0.9, "-k", 3, "-o", url("dedup")).succeeded()
+    command("predict", centers, data, "-o", url("labels")).succeeded()
+    command("sample", url("labels"), "--size", 9, "--exclude", url("dedup"), "-o", url("sample")).succeeded()
+    s3_server.fs.get(url("lists"), "lists", recursive=True)
+    check_rows("lists", rows, rows, rows[:3])
+    duplicates, sample = (
+        pq.read_table(f"{s3_server.bucket}/{name}.parquet", filesystem=s3_server.fs)
+        for name in ("dedup/duplicates", "sample/sample")
+    )
+    assert_equals_brute_force(duplicates, brute_force(rows), 0.9)
+    assert duplicates["keep"].take(sample["id"]).to_pylist() == [True] * 9
+
+
 FIELDS = st.sampled_from([0, 1, 2, 255, 256, 2**32, 2**63])  # with zero bytes in every place
 
 
@@ -126,3 +157,32 @@ def test_a_scan_gives_its_range_in_order(tmp_path_factory, batches, low, high, w
         key for keys in batches for key in keys if low <= key < high
     )
     assert sum(len(set(keys)) for keys in found) == len({key for keys in found for key in keys})
+
+
+def test_kept_columns_of_any_type_pass_through_all_three_commands(command, small_buffers):
+    n_rows = 600
+    numbers = np.arange(n_rows)
+    kept = {
+        "grade": pa.array(pd.Categorical.from_codes(numbers % 3, ["low", "mid", "high"], ordered=True)),
+        "tags": pa.array([["a"] * (row % 3) if row % 7 else None for row in numbers]),
+        "meta": pa.array([{"page": row, "lang": "é"} for row in numbers.tolist()]),
+        "seen": pa.array(numbers, pa.timestamp("ms", "UTC")),
+        "view": pa.array(["x" * (row % 40) for row in numbers], pa.string_view()),
+        "nothing": pa.nulls(n_rows),
+        "key": pa.array(numbers % 2 == 0),
+        "page": pa.array(["long " * (4000 if row % 200 == 1 else 1) for row in numbers]),
+    }
+    rows = awkward_rows(n_rows)
+    pq.write_table(pa.table({"x": list(rows), **kept}), "docs.parquet")
+    centers = saved(rows[:5], "centers.npy")
+    data = "docs.parquet", "--columns", "x", "--keep", ",".join(kept)
+    command("partition", centers, *data, "-o", "a").succeeded()
+    command("dedup", *data, "--threshold", 0.9, "-o", "b").succeeded()
+    command("predict", centers, *data, "--label-format", "parquet", "-o", "labels").succeeded()
+    command("sample", "labels", "--size", n_rows, "-o", "c").succeeded()
+    for result in ("a/rows", "b/duplicates", "c/sample"):
+        table = pq.read_table(f"{result}.parquet")
+        order = np.argsort(table["id"].to_numpy())
+        for name, column in kept.items():
+            values = table[name].to_pylist()
+            assert [values[row] for row in order] == column.to_pylist(), (result, name)

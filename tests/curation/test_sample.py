@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
 from daskkm.curation import balance
 from tests.curation.helpers import awkward_rows, interrupt_at, saved, sharded, write_shards
-from tests.product.commands import ROOT, names_in, record
+from tests.product.commands import ROOT, labels, names_in, record
 
 
 @given(st.lists(st.integers(0, 30), min_size=1).filter(any), st.floats(0, 1))
@@ -41,12 +42,12 @@ def test_picks_by_distance_among_the_rows_that_dedup_keeps(
     rows[3] = np.nan
     write_shards("docs", rows)
     predict(command, "docs", "--keep", "text", "--label-format", "parquet")
-    labels = pd.read_parquet("result/labels.parquet")
+    found = pd.read_parquet("result/labels.parquet")
     predict(command, "docs", "--keep", "text", "--label-format", label_format, "--top", 2, "--overwrite")
     command("dedup", "docs", "--threshold", 0.99, "--nan-policy", "omit", "-o", "dedup").succeeded()
     command("sample", "result", "--size", 120, "--pick", pick, "--exclude", "dedup", "-o", "out").succeeded()
 
-    eligible = labels[pd.read_parquet("dedup/duplicates.parquet").keep & (labels.label >= 0)]
+    eligible = found[pd.read_parquet("dedup/duplicates.parquet").keep & (found.label >= 0)]
     ranked = eligible.sort_values(["label", "distance"], ascending=[True, pick == "nearest"], kind="stable")
     sizes = np.bincount(eligible.label, minlength=8)
     shares = balance.equal_shares(sizes, 120)
@@ -98,3 +99,13 @@ def test_bad_requests_are_refused(command):
     ]:
         command("sample", *flags, "-o", "out").refused(words)
     assert not Path("out").exists()
+
+
+def test_pixels_of_a_cube_are_numbered_in_order(command):
+    pixels = np.random.default_rng(0).standard_normal((6, 7, 12))
+    cube = xr.DataArray(pixels, dims=("y", "x", "band"), coords={"y": np.arange(6.0)}, name="pixels")
+    cube.to_zarr("cube.zarr", consolidated=False)
+    predict(command, "cube.zarr")
+    command("sample", "result", "--size", 42, "-o", "out").succeeded()
+    assert picked().columns.tolist() == ["id", "label", "distance"]
+    assert picked().sort_values("id").label.tolist() == labels(Path("result")).ravel().tolist()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from daskkm.curation.duplicates.query import DuplicateQuery
 from daskkm.curation.duplicates.search import SearchGroups
 from daskkm.curation.duplicates.visits import SpillVisits, unit_pieces
 from daskkm.curation.runs import Runs, key_field, sortable
-from daskkm.curation.stages import Receipt, Work, Workspace, discard
+from daskkm.curation.stages import Receipt, Work, Workspace, discard, read_in_steps
 from daskkm.engine import format_size
 from daskkm.files.locations import Location
 from daskkm.fitting.labelling import locating_bad_rows
@@ -33,7 +34,7 @@ class Verdicts:
 
     matches: Runs
     columns: RowColumns
-    window_bytes: int
+    buffer_bytes: int
 
     @property
     def schema(self) -> pa.Schema:
@@ -45,7 +46,7 @@ class Verdicts:
         """The duplicates' positions, and of their best matches the positions, similarities and ids."""
         id_type = sortable(self.columns.schema.empty_table()).schema.types[0]
         pieces, ids = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))], []
-        for rows in self.matches.scan((start,), (stop,), self.window_bytes):
+        for rows in self.matches.scan((start,), (stop,), self.buffer_bytes // 4):
             found = key_field(rows, 0), rows["earlier"].to_numpy(), rows["similarity"].to_numpy()
             best = best_of_each(found[0], found[2], found[1])
             pieces.append((found[0][best], found[1][best], found[2][best]))
@@ -53,19 +54,22 @@ class Verdicts:
         positions, earlier, similarity = map(np.concatenate, zip(*pieces, strict=True))
         return positions, earlier, similarity, pa.chunked_array(ids, id_type)
 
-    def table(
+    def tables(
         self, start: int, stop: int, positions: np.ndarray, similarity: np.ndarray, ids: pa.ChunkedArray
-    ) -> pa.Table:
+    ) -> Iterator[pa.Table]:
+        """All rows of the range, given what ``decide`` found in it."""
         keep = np.ones(stop - start, bool)
         keep[positions - start] = False
         match = pa.array(np.cumsum(~keep) - 1, mask=keep)
-        own_ids, *kept = self.columns.read(start, stop).columns
-        columns = [own_ids, keep, ids.take(match), pa.array(similarity).take(match), *kept]
-        return pa.table(columns, self.schema.names).cast(self.schema)
+        ours = pa.table([keep, ids.take(match), pa.array(similarity).take(match)], _OUR_NAMES)
+        for first, carried in read_in_steps(self.columns, start, stop, self.buffer_bytes):
+            own_ids, *kept = carried.columns
+            columns = [own_ids, *ours.slice(first - start, len(carried)).columns, *kept]
+            yield pa.table(columns, self.schema.names).cast(self.schema)
 
     def read(self, start: int, stop: int) -> pa.Table:
         positions, _, similarity, ids = self.decide(start, stop)
-        return self.table(start, stop, positions, similarity, ids)
+        return pa.concat_tables(self.tables(start, stop, positions, similarity, ids))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +108,8 @@ def search_duplicates(space: Workspace, query: DuplicateQuery) -> Search:
         if query.probes is not None:
             rows, audited = pick_rows(engine, query, min(AUDITED_ROWS, engine.shape[0]), center_dtype(dtype))
             work = _Audit(query.check, rows, audited, query.threshold, buffer_bytes)
-            n_audited_duplicates = np.count_nonzero(
-                space.over_blocks(folder / "auditing", work, engine).totals
-            )
+            audit = space.over_blocks(folder / "auditing", work, engine)
+            n_audited_duplicates = int(np.count_nonzero(audit.totals))
 
     residents, visits = np.asarray(spilled.totals, np.float64)
     comparisons = residents * (visits - residents / 2 - 0.5)
@@ -124,9 +127,9 @@ def search_duplicates(space: Workspace, query: DuplicateQuery) -> Search:
     )
     found = space.over_tasks(folder / "searching", search, costs[costs > 0], copies.size)
     discard(copies)
-    verdicts = Verdicts(space.merged(folder / "searching", found), columns, buffer_bytes // 4)
+    verdicts = Verdicts(space.merged(folder / "searching", found), columns, buffer_bytes)
     counts = n_clusters, n_usable, n_visits, n_comparisons
-    return Search(verdicts, folder, edges, *counts, audited, int(n_audited_duplicates))
+    return Search(verdicts, folder, edges, *counts, audited, n_audited_duplicates)
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,7 +57,7 @@ class _WriteVerdicts(Work):
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
         start, stop = self.edges[block.index : block.index + 2].tolist()
         positions, earlier, similarity, ids = self.verdicts.decide(start, stop)
-        table = self.verdicts.table(start, stop, positions, similarity, ids)
+        tables = self.verdicts.tables(start, stop, positions, similarity, ids)
         bands = np.searchsorted(self.thresholds, similarity, side="right") - 1
         counts = np.bincount(bands, minlength=len(self.thresholds))[::-1].cumsum()[::-1]
         n_examples = -(-_EXAMPLES // (len(self.edges) - 1))
@@ -67,4 +67,4 @@ class _WriteVerdicts(Work):
             for row in np.flatnonzero(bands == band)[-n_examples:]
         ]
         totals = np.append(counts, np.isin(self.audited, positions).sum())
-        return Receipt(write_part(folder, [table], table.schema), totals, examples)
+        return Receipt(write_part(folder, tables, self.verdicts.schema), totals, examples)

@@ -22,8 +22,8 @@ _PIECE_BYTES = 2**22
 
 def first_equal(rows: np.ndarray, tags: np.ndarray | int = 0) -> np.ndarray:
     """For each row, the index of the first with the same bytes and tag. Rarely it is only the row's own."""
-    words = rows.view(np.uint32 if rows[0].nbytes % 4 == 0 else np.uint8)
-    factors = np.random.PCG64(0).random_raw(words.shape[1]) | np.uint64(1)
+    words: np.ndarray = rows.view(np.uint32 if rows[0].nbytes % 4 == 0 else np.uint8)
+    factors = np.asarray(np.random.PCG64(0).random_raw(words.shape[1])) | np.uint64(1)
     hashes = np.einsum("nd,d->n", words, factors) + np.asarray(tags).astype(np.uint64)
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     first = first[inverse]
@@ -75,7 +75,9 @@ class SearchGroups(Work):
         start: int | None = 0
         while start is not None:
             residents, start = self._next_tile(backend, group, start)
-            for rows in self.runs.scan((group,), (group + 1,), self._window_bytes) if residents else ():
+            if residents is None:
+                break
+            for rows in self.runs.scan((group,), (group + 1,), self._window_bytes):
                 for matches in self._search(backend, residents, rows):
                     writer.add(matches)
             del residents  # before the next tile is read
