@@ -112,7 +112,7 @@ def network(scale):
             return engine.stats.bytes_moved, engine.stats.bytes_broadcast
 
         seen = observe_fit(*saved(folder, workload), 4, counters)
-    partial = workload.n_clusters * (workload.n_features + 2) * 8
+    partial = workload.n_clusters * (workload.n_features + 3) * 8
     names = ["Partials between workers", "Centres to workers"]
     print_table(
         [f"One iteration of {workload.name} on 8 workers", "MB", "In partials for each worker"],

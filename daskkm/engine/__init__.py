@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from daskkm.engine.base import BaseEngine, Options
+from daskkm.engine.blocks import Column
 from daskkm.engine.local import LocalEngine
 from daskkm.engine.memory import format_size
 from daskkm.engine.plan import Plan
@@ -57,12 +58,12 @@ def current_client() -> Client | None:
 
 
 def open_engine(
-    values: Any,
-    weights: Any = None,
+    values: Column,
+    weights: Column = None,
     *,
     backend: str = "auto",
     footprints: Sequence[Footprint] = (),
-    client: Any = _CURRENT,
+    client: Client | None = _CURRENT,
     memory_limit: int | str | None = None,
     transient: bool = False,
     _backend_factory: Callable[[], Backend] | None = None,

@@ -13,6 +13,7 @@ from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, is_dask_array
 from daskkm.engine.tree import LARGE_PARTIAL_BYTES, Tree
 from daskkm.errors import InputError
 from daskkm.kernels.cuda import is_device_array
+from daskkm.protocols import Array
 from daskkm.protocols.passes import Footprint
 from daskkm.protocols.rows import is_sparse, row_bytes_of
 
@@ -74,7 +75,7 @@ class BlockLayout:
         """Of the longest block."""
         return int(np.diff(self.edges).max(initial=0))
 
-    def chunks(self, column: int, arrays: Mapping[int, Any]) -> EvaluatedChunks:
+    def chunks(self, column: int, arrays: Mapping[int, Array]) -> EvaluatedChunks:
         """The values or the weights, from arrays by their first rows."""
         if column == VALUES:
             return EvaluatedChunks(arrays, self.n_features, self.dtype)

@@ -88,13 +88,13 @@ class BlockMemo:
     def __init__(self, cache: Cache, block: int) -> None:
         self._cache, self._block = cache, block
 
-    def get(self, key: str) -> Any | None:
+    def get(self, key: str) -> object | None:
         return self._cache.values.get((self._block, key))
 
     def fits(self, key: str, nbytes: int) -> bool:
         return self._cache.fits((self._block, key), nbytes)
 
-    def keep(self, key: str, value: Any, nbytes: int) -> bool:
+    def keep(self, key: str, value: object, nbytes: int) -> bool:
         with _lock:
             if admitted := self._cache.reserve((self._block, key), nbytes):
                 self._cache.values[self._block, key] = value
@@ -113,7 +113,7 @@ class NoMemo:
     def fits(self, key: str, nbytes: int) -> bool:
         return False
 
-    def keep(self, key: str, value: Any, nbytes: int) -> bool:
+    def keep(self, key: str, value: object, nbytes: int) -> bool:
         return False
 
     def drop(self, key: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cache, partial
 from time import perf_counter
 from typing import Any
@@ -39,7 +40,7 @@ def default_threads() -> int:
 
 
 class LocalEngine(BaseEngine):
-    def __init__(self, values: Any, weights: Any, options: Options) -> None:
+    def __init__(self, values: Column, weights: Column, options: Options) -> None:
         backend = options.make_backend()
         try:
             data = BlockedColumns(values, weights, backend.name, not options.transient, options.footprints)
@@ -97,7 +98,7 @@ class LocalEngine(BaseEngine):
             del columns
         return runner.finish(job, context, forest)
 
-    def _get(self, graph: Any, keys: list) -> Any:
+    def _get(self, graph: object, keys: list) -> Sequence[Array]:
         from dask.base import get_scheduler
 
         get: Any = get_scheduler(collections=[self._lazy[0].array])

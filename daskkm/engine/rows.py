@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -26,10 +25,10 @@ class Collect:
 
     row_map: RowMap
 
-    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+    def begin(self, backend: Backend, dtype: np.dtype) -> object:
         return self.row_map.begin(backend, dtype)
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> list:
+    def apply(self, backend: Backend, context: object, block: Block) -> list:
         return [(block.start, tuple(map(backend.download, self.row_map.apply(backend, context, block))))]
 
     def merge(self, backend: Backend, left: list, right: list) -> list:
@@ -48,7 +47,7 @@ class Fill(Collect):
 
     outputs: tuple[Array, ...]
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> list:
+    def apply(self, backend: Backend, context: object, block: Block) -> list:
         results = self.row_map.apply(backend, context, block)
         if not is_device_array(self.outputs[0]):
             results = tuple(map(backend.download, results))

@@ -22,7 +22,7 @@ from daskkm.engine.spill import release_spill
 from daskkm.engine.stats import Stats
 from daskkm.engine.tree import Node, Span, push
 from daskkm.errors import DeviceMemoryError
-from daskkm.protocols import Backend, Block, Pass
+from daskkm.protocols import Backend, Block, Outcome, Pass
 from daskkm.protocols.passes import Footprint
 from daskkm.protocols.stopping import check_stop, stopping_when
 
@@ -124,7 +124,7 @@ class Runner:
     def fold(
         self,
         job: Pass,
-        context: Any,
+        context: object,
         spans: Sequence[Span],
         columns: Sequence[Column],
         forest: list[Node],
@@ -149,7 +149,7 @@ class Runner:
             self.loader.device.retain(self.loader.owned)
             raise
 
-    def finish(self, job: Pass, context: Any, forest: list[Node]) -> Any:
+    def finish(self, job: Pass[Any, Outcome], context: object, forest: list[Node]) -> Outcome:
         (root,) = forest
         began = perf_counter()
         result = job.finish(self.backend, context, root.value)
@@ -168,7 +168,7 @@ class Runner:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
 
-    def _apply(self, job: Pass, context: Any, index: int, loaded: Loaded) -> Any:
+    def _apply(self, job: Pass, context: object, index: int, loaded: Loaded) -> object:
         began = perf_counter()
         try:
             check_stop()
@@ -181,8 +181,8 @@ class Runner:
                 self.stats.compute_seconds += perf_counter() - began
 
     def _values(
-        self, job: Pass, context: Any, indices: Sequence[int], columns: Sequence[Column]
-    ) -> Generator[Any, None, None]:
+        self, job: Pass, context: object, indices: Sequence[int], columns: Sequence[Column]
+    ) -> Generator[object, None, None]:
         """Each block's value, in order, so that the lowest block's error is the one that is raised."""
         plan, loader, values = self.plan, self.loader, columns[VALUES]
         if self.backend.on_device:
@@ -201,7 +201,7 @@ class Runner:
             # Every thread reads its own block, but only so many compute, and the others read meanwhile.
             computing = threading.Semaphore(plan.threads)
 
-            def load_and_apply(index: int) -> Any:
+            def load_and_apply(index: int) -> object:
                 loaded = loader.load(index, columns)
                 with computing:
                     return self._apply(job, context, index, loaded)

@@ -46,7 +46,7 @@ class Span(NamedTuple):
         after = self.blocks[stop] if stop < len(self.blocks) else self.after
         return Span(self.blocks[start:stop], before, after)
 
-    def runs(self, labels: ArrayLike) -> Iterator[tuple[Any, Span]]:
+    def runs(self, labels: ArrayLike) -> Iterator[tuple[int, Span]]:
         """Cut wherever the label, of which each block has one, changes."""
         labels = np.asarray(labels)
         changes = np.flatnonzero(labels[1:] != labels[:-1]) + 1
@@ -95,7 +95,9 @@ class Tree:
                 yield block, following, left_gap, right_gap
                 left_gap = right_gap
 
-    def cuts(self, blocks: Sequence[int], sizes: np.ndarray, shares: Sequence[float]) -> list[int]:
+    def cuts(
+        self, blocks: Sequence[int] | np.ndarray, sizes: np.ndarray, shares: Sequence[float]
+    ) -> list[int]:
         """Offsets into ``blocks`` that divide their sizes in the given proportions, at high gaps."""
         leaves = (np.asarray(blocks, np.int64) << self.depth) // self.n_blocks
         heights = np.concatenate([[_END], np.frexp(leaves[:-1] ^ leaves[1:])[1], [_END]])
@@ -109,6 +111,34 @@ class Tree:
             near = np.flatnonzero(miss <= max(slack, miss.min()))
             cuts.append(max(cuts[-1], int(allowed[near[heights[near].argmax()]])))
         return [*cuts, len(blocks)]
+
+    def most_merged(self, cuts: Sequence[int], fan_in: int) -> int:
+        """The most subtrees that meet in one merge task, when all blocks are cut like this."""
+        edges = [(cut << self.depth) // self.n_blocks for cut in sorted(set(cuts))]
+        most = 0
+        while len(edges) > 2:
+            counts = [_count_subtrees(*leaves) for leaves in pairwise(edges)]
+            most = max(
+                most, *(sum(counts[first : first + fan_in]) for first in range(0, len(counts), fan_in))
+            )
+            edges = [*edges[:-1:fan_in], edges[-1]]
+        return most
+
+    def coarsened(self, sizes: np.ndarray, shares: Sequence[float], fan_in: int, room: int) -> Tree:
+        """The top of this tree, to cut it by: as deep as lets no more than ``room`` subtrees meet."""
+        top = self
+        while top.depth > 1 and top.most_merged(top.cuts(range(len(sizes)), sizes, shares), fan_in) > room:
+            top = Tree(self.n_blocks, top.depth - 1)
+        return top
+
+
+def _count_subtrees(first_leaf: int, stop: int) -> int:
+    count = 0
+    while first_leaf < stop:
+        widest = 1 << (stop - first_leaf).bit_length() - 1
+        first_leaf += min(widest, first_leaf & -first_leaf or widest)
+        count += 1
+    return count
 
 
 def push(forest: list[Node], node: Node, merge: Callable[[Any, Any], Any]) -> None:

@@ -23,12 +23,13 @@ from daskkm.fitting.training import train
 from daskkm.inputs.dataset import Dataset
 from daskkm.lloyd import Run
 from daskkm.outputs.model import Model
+from daskkm.passes.checks import Statistics
 from daskkm.passes.final import label_all
 from daskkm.passes.labelling import Labelling, Observer, Writer
 from daskkm.passes.prepared import PreparedData
 from daskkm.protocols import Preparation
 
-_MAX_DRAWS = 6  # of a sample that is lost with its workers while the fit makes no progress
+MAX_DRAWS = 6  # of a sample that is lost with its workers while the fit makes no progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +50,21 @@ def fit(
     write: Writer | None = None,
     observer: Observer | None = None,
     sample: BaseEngine | None = None,
+    statistics: Statistics | None = None,
 ) -> Fit:
     """Fit, and score all rows against the result.
 
     The scoring pass hands each block's labels to ``write`` and ``observer``. The ``checkpoint`` is
-    resumed from if it exists, and is left for the caller to remove. Fits that share a sample get it
-    from ``open_sample``, as ``sample``.
+    resumed from if it exists, and is left for the caller to remove. Fits that share a ``sample`` get it from
+    ``open_sample``, and may be given the ``statistics`` of the stored rows, so that they are not read again.
     """
     check_fit(engine, parameters)
     tell = on_progress or ignore
     checkpointer = _checkpointer(engine, dataset, parameters, checkpoint)
     with locating_bad_rows(dataset), checkpointer.saving_on_failure():
-        table, run, variance = _find_centers(engine, dataset, parameters, checkpointer, tell, sample)
+        stored = _table(engine, Preparation(dataset.nodata), parameters)
+        stored.statistics = statistics
+        table, run, variance = _find_centers(stored, dataset, parameters, checkpointer, tell, sample)
         tell(Progress("labelling"))
         labelling = label_all(table, run.centers, write, observer)
     warn_of_outliers(table, dataset, run, labelling, variance)
@@ -97,11 +101,13 @@ def _checkpointer(
     return Checkpointer(State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape)
 
 
-def open_sample(engine: BaseEngine, dataset: Dataset, parameters: Parameters, seed: int) -> BaseEngine:
-    """Draw the rows of ``sample_size``. Their engine raises ``SpillLost`` if a worker dies with some."""
+def open_sample(
+    engine: BaseEngine, dataset: Dataset, parameters: Parameters, seed: int
+) -> tuple[BaseEngine, Statistics]:
+    """The sample's engine, which raises ``SpillLost`` if a worker dies, and all rows' statistics."""
     stored = _table(engine, Preparation(dataset.nodata), parameters)
     with locating_bad_rows(dataset):
-        return _open_sample(stored, parameters, seed)
+        return _open_sample(stored, parameters, seed), stored.measure()
 
 
 def _open_sample(stored: PreparedData, parameters: Parameters, seed: int) -> BaseEngine:
@@ -110,7 +116,7 @@ def _open_sample(stored: PreparedData, parameters: Parameters, seed: int) -> Bas
 
 
 def _find_centers(
-    engine: BaseEngine,
+    stored: PreparedData,
     dataset: Dataset,
     parameters: Parameters,
     checkpointer: Checkpointer,
@@ -118,7 +124,7 @@ def _find_centers(
     sample: BaseEngine | None,
 ) -> tuple[PreparedData, Run, float]:
     """All rows as they are clustered, the best run, and the variance that scaled its tolerance."""
-    stored = _table(engine, Preparation(dataset.nodata), parameters)
+    engine = stored.engine
 
     def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run, float]:
         preparation = Preparation(dataset.nodata, unit_norm=parameters.metric == "cosine")
@@ -146,7 +152,7 @@ def _find_centers(
             state = checkpointer.state
             reached = state.restart, len(state.run.history) if state.run else -1
             draws[reached] += 1
-            if draws[reached] == _MAX_DRAWS:
+            if draws[reached] == MAX_DRAWS:
                 raise
 
 

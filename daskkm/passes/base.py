@@ -24,9 +24,7 @@ def centers_footprint(n_clusters: int, n_features: int, dtype: np.dtype, prepare
     center_bytes = n_features * center_dtype(dtype).itemsize
 
     def per_worker(backend: Backend, block_rows: int) -> int:
-        return n_clusters * center_bytes + getattr(backend, "centers_bytes", lambda *_: 0)(
-            n_features, n_clusters, dtype
-        )
+        return n_clusters * center_bytes + backend.centers_bytes(n_features, n_clusters, dtype)
 
     def per_thread(backend: Backend, block_rows: int) -> int:
         copy = block_rows * center_bytes if prepared and backend.on_device else 0

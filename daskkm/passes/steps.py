@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -29,21 +28,21 @@ class LloydStep:
     preparation: Preparation
     centers: np.ndarray
 
-    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+    def begin(self, backend: Backend, dtype: np.dtype) -> object:
         return backend.load_centers(self.centers, dtype)
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> Any:
+    def apply(self, backend: Backend, context: object, block: Block) -> object:
         block.memo.drop(NEAREST)  # seeding is over, and pruning can use the room
         return backend.step(rows_of(block, self.preparation), context, block.memo)
 
-    def merge(self, backend: Backend, left: Any, right: Any) -> Any:
+    def merge(self, backend: Backend, left: object, right: object) -> object:
         with np.errstate(over="ignore", invalid="ignore"):  # the step is refused when it ends
             return backend.merge(left, right)
 
-    def export(self, backend: Backend, value: Any) -> Totals:
+    def export(self, backend: Backend, value: object) -> Totals:
         return value if isinstance(value, Totals) else backend.totals(value)
 
-    def finish(self, backend: Backend, context: Any, value: Any) -> Update:
+    def finish(self, backend: Backend, context: object, value: object) -> Update:
         with np.errstate(over="ignore", invalid="ignore"):
             return backend.update(value, context, self.preparation.unit_norm)
 

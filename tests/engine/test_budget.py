@@ -14,6 +14,7 @@ from tests.engine.helpers import Stored
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peaks come from /proc")
+@pytest.mark.slow
 def test_no_process_passes_four_fifths_of_the_limit_on_a_store_that_does_not_fit(tmp_path):
     measured = memory.run_case(memory.write_zarr, 5e8, parent=tmp_path, memory_limit="600MB")
     assert measured.peak < 480e6
@@ -23,6 +24,7 @@ def test_no_process_passes_four_fifths_of_the_limit_on_a_store_that_does_not_fit
         assert 2 < n_bytes / measured.data_bytes <= memory.ITERATIONS + 2
 
 
+@pytest.mark.slow
 def test_ten_times_the_rows_take_the_same_memory(monkeypatch):
     monkeypatch.setattr("daskkm.engine.runner.host_allowance", lambda *_: (10**8, 10**7, 10**8))
     parameters, peaks = fitting.Parameters(4, init="random", max_iter=2, tol=0, seed=0), []
@@ -38,6 +40,7 @@ def test_ten_times_the_rows_take_the_same_memory(monkeypatch):
     assert peaks[2] < peaks[1] + 2.7e6  # less than a byte for each further row
 
 
+@pytest.mark.slow
 def test_a_store_of_100_000_blocks_is_planned_with_a_task_or_two_a_worker(threaded_client, tmp_path):
     n_rows, n_features = scaling.BLOCK_SHAPE
     zarr.create_array(tmp_path, shape=(100_000 * n_rows, n_features), chunks=scaling.BLOCK_SHAPE, dtype="f4")

@@ -11,7 +11,7 @@ import pytest
 from daskkm.engine import open_engine
 from daskkm.engine.blocks import BlockedColumns
 from daskkm.errors import DeviceMemoryError, InputError
-from daskkm.fitting import Parameters, open_engine_for
+from daskkm.fitting import Parameters, fit, open_engine_for
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import open_data
 from tests.engine.helpers import Doubled, FakeDevice, Stored, Sum, noise
@@ -169,6 +169,32 @@ def test_each_core_decodes_a_block_straight_into_a_pinned_buffer(monkeypatch):
     with on(Pinning(), Simultaneous(10_000, 100), _device_cache_bytes=0, _host_cache_bytes=0) as engine:
         np.testing.assert_array_equal(engine.reduce(Sum()), cpu_sum(Stored(10_000, 100)))
     assert len(pinned) == 24
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["lazy", "fortran", "prepared"])
+def test_a_real_device_stays_within_the_plan(kind):
+    import cupy
+
+    rows = cupy.asarray(np.random.default_rng(0).integers(1, 255, (2**22, 64), np.uint8))
+    data = {
+        "lazy": da.from_array(rows, chunks=(2**17, 64), asarray=False).astype(np.float32),
+        "fortran": cupy.asfortranarray(rows),
+        "prepared": rows,
+    }[kind]
+    dataset, metric = open_data(data), "cosine" if kind == "prepared" else "euclidean"
+    parameters, pool, peaks = (
+        Parameters(8, init="random", max_iter=2, metric=metric),
+        cupy.get_default_memory_pool(),
+        [],
+    )
+    before = pool.used_bytes()
+    with open_engine_for(dataset, parameters, backend="cuda", client=None, _device_cache_bytes=0) as engine:
+        pool.free_all_blocks()
+        engine.on_progress = lambda _: peaks.append(pool.used_bytes())
+        fit(engine, dataset, parameters)
+    assert engine.plan.n_blocks > 1
+    assert max(peaks) - before <= engine.plan.workers[0].device.total
 
 
 class Huge(Stored):

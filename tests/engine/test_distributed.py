@@ -233,6 +233,7 @@ def test_fits_leave_nothing_behind_and_two_can_share_the_cluster(client, tmp_pat
     assert kept_with_its_frames.traceback
 
 
+@pytest.mark.slow
 def test_a_dead_clients_cache_is_released(client):
     script = (
         "import sys; from distributed import Client; from daskkm.engine import open_engine\n"
@@ -274,7 +275,10 @@ def test_tasks_depend_on_neither_blocks_nor_passes(client):
     assert set(made) == {4}
 
 
-@pytest.mark.parametrize(("n_workers", "threads", "most_partials"), [(8, 1, 7), (20, 1, 100), (2, 3, 1)])
+@pytest.mark.parametrize(
+    ("n_workers", "threads", "most_partials"),
+    [(8, 1, 7), pytest.param(20, 1, 100, marks=pytest.mark.slow), (2, 3, 1)],
+)
 def test_few_partials_cross_the_network(threaded_client, n_workers, threads, most_partials):
     source = Stored(2048, 1, 1000)
     with cpu(source, client=threaded_client(n_workers, threads)) as engine:

@@ -32,6 +32,7 @@ from tests.engine.helpers import (
 )
 
 PARAMETERS = fitting.Parameters(6, max_iter=6, tol=0, seed=3)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def workers(client):
 
 @pytest.mark.parametrize(
     ("method", "n_calls"),
-    [("draw", 2), ("greedy", 1), ("step", 6), ("update", 3), ("assign", 2)],
+    [slow("draw", 2), slow("greedy", 1), ("step", 6), slow("update", 3), slow("assign", 2)],
     ids=["sampling", "seeding steps", "iteration", "finishing an iteration", "label writing"],
 )
 def test_a_killed_worker_changes_nothing(workers, store, undisturbed, tmp_path, method, n_calls):
@@ -92,6 +93,7 @@ def test_a_killed_worker_changes_nothing(workers, store, undisturbed, tmp_path, 
     [("draw", 2), ("step", 6), ("assign", 2)],
     ids=["seeding", "iteration", "label writing"],
 )
+@pytest.mark.slow
 def test_a_frozen_worker_changes_nothing(workers, store, undisturbed, tmp_path, method, n_calls):
     doomed = partial(Doomed, method, n_calls, tmp_path / "struck", signal.SIGSTOP)
     try:
@@ -105,6 +107,7 @@ def test_a_frozen_worker_changes_nothing(workers, store, undisturbed, tmp_path, 
     assert written_labels(tmp_path / "out") == undisturbed[-2:]  # also after the worker has woken
 
 
+@pytest.mark.slow
 def test_all_workers_killed_at_once_and_replaced_change_nothing(workers, store, undisturbed, tmp_path):
     def kill_all(progress):
         if progress.phase == "iterating" and progress.iteration == 2:
@@ -133,6 +136,7 @@ class Strike(Sum):
     [ArraySource, lambda rows: da.from_array(rows, chunks=(9000, 3)) + 0],
     ids=["scattered", "lazy"],
 )
+@pytest.mark.slow
 def test_data_that_dies_with_its_holder_is_brought_again(workers, tmp_path, wrap):
     values = wrap(noise(100_000))
     with open_engine(values, backend="cpu") as engine:
@@ -143,6 +147,7 @@ def test_data_that_dies_with_its_holder_is_brought_again(workers, tmp_path, wrap
     assert engine.stats.workers_lost == 1
 
 
+@pytest.mark.slow
 def test_survivors_keep_their_finished_work(workers, tmp_path):
     with open_engine(Stored(6400, 100), backend="cpu", _host_cache_bytes=0) as engine:
         expected = engine.reduce(Sum()).tobytes()
@@ -150,12 +155,14 @@ def test_survivors_keep_their_finished_work(workers, tmp_path):
     assert engine.stats.bytes_read == 2 * 6400 * 24
 
 
+@pytest.mark.slow
 def test_work_that_kills_every_worker_is_given_up(workers, monkeypatch):
     monkeypatch.setattr("daskkm.engine.cluster.rounds.MAX_ATTEMPTS", 2)
     with open_engine(Stored(30, 10), backend="cpu") as engine, pytest.raises(ClusterError, match="same work"):
         engine.reduce(Strike(block=1))
 
 
+@pytest.mark.slow
 def test_a_worker_added_in_each_phase_takes_a_share_and_changes_nothing(client, store, undisturbed, tmp_path):
     sizes = {("seeding", 0): 2, ("iterating", 2): 3, ("labelling", 0): 4}
 
@@ -173,6 +180,7 @@ def test_a_worker_added_in_each_phase_takes_a_share_and_changes_nothing(client, 
     assert engine.stats.bytes_read > 100_000 * 64
 
 
+@pytest.mark.slow
 def test_with_all_workers_gone_the_fit_fails_and_keeps_its_checkpoint(client, store, undisturbed, tmp_path):
     checkpoint = tmp_path / "checkpoint.npz"
 

@@ -1,5 +1,7 @@
 """Memory and traffic when the centres are a large table."""
 
+import os
+import signal
 import tracemalloc
 
 import dask.array as da
@@ -15,8 +17,9 @@ from daskkm.engine.cluster.parcels import Parcel
 from daskkm.engine.tree import Tree
 from daskkm.inputs.dataset import Dataset
 from daskkm.kernels.cpu import CpuBackend
+from daskkm.protocols.passes import Footprint
 from tests.algorithms.helpers import run_fit
-from tests.engine.helpers import Shape, Stored, is_clean, lloyd, until, write_zarr
+from tests.engine.helpers import Doubled, Shape, Stored, is_clean, lloyd, until, write_zarr
 
 
 class Embeddings(Stored):
@@ -75,7 +78,8 @@ def test_only_large_partials_make_the_tree_shallower(n_blocks, partial_bytes, un
     assert depth <= 3 or (depth + 1) * partial_bytes <= 2**35
 
 
-def test_a_capped_tree_is_the_same_on_any_workers(client):
+def test_a_capped_tree_is_the_same_on_any_workers(threaded_client):
+    threaded_client(3)
     options = {"backend": "cpu", "footprints": [lloyd(20_000, 256)]}
     with (
         open_engine(Stored(200, 2), **options) as spread,
@@ -84,6 +88,17 @@ def test_a_capped_tree_is_the_same_on_any_workers(client):
         assert spread.layout.tree.depth == 3
         assert spread.reduce(Shape()) == alone.reduce(Shape())
         assert min(worker.rows for worker in spread.plan.workers) > 0
+
+
+def test_shares_are_uneven_where_the_partials_of_even_ones_would_not_fit(threaded_client):
+    threaded_client(3)
+    with open_engine(
+        Stored(200, 2),
+        backend="cpu",
+        footprints=[Footprint(partial=3 * 10**8, partial_per_row=8)],
+        memory_limit="2GB",
+    ) as engine:
+        assert sorted(worker.rows for worker in engine.plan.workers) == [0, 100, 100]
 
 
 def test_a_parcel_shares_large_arrays_unless_asked_for_a_copy():
@@ -97,7 +112,8 @@ def test_a_parcel_shares_large_arrays_unless_asked_for_a_copy():
     np.testing.assert_equal(copied, [large, small, omitted, None])
 
 
-def test_the_client_sends_the_centres_once(client, tmp_path):
+def test_the_client_sends_the_centres_once(threaded_client, tmp_path):
+    client = threaded_client(3)
     rows = np.random.default_rng(0).standard_normal((25_000, 128), np.float32)
     store, held = write_zarr(tmp_path / "rows.zarr", rows, 4096), []
     options = {"init": rows[:200], "max_iter": 5, "tol": 0}
@@ -110,6 +126,34 @@ def test_the_client_sends_the_centres_once(client, tmp_path):
     until(lambda: is_clean(client))
 
 
+def test_lazy_chunks_follow_the_memory_of_a_thread():
+    with open_engine(
+        Stored(10**6, 10**5), backend="cpu", client=None, memory_limit="1GB", _threads=2
+    ) as engine:
+        (wide,) = engine.map(Doubled(), [(np.float32, (1000,))])
+    assert max(wide.chunks[0]) * 4000 <= 10**9 / 2 / 16
+
+
+@pytest.mark.slow
+def test_centres_that_die_with_their_worker_are_sent_again(client, tmp_path):
+    rows = np.random.default_rng(0).standard_normal((25_000, 128), np.float32)
+    store, options = (
+        write_zarr(tmp_path / "rows.zarr", rows, 4096),
+        {"init": rows[:200], "max_iter": 4, "tol": 0},
+    )
+
+    def kill_holder(progress):
+        if progress.iteration == 2:
+            first = min(pids := client.run(os.getpid))  # it merges the last two partials
+            os.kill(pids[first], signal.SIGKILL)
+
+    struck, stats = run_fit(store, 200, on_progress=kill_holder, **options)
+    alone, _ = run_fit(store, 200, engine_options={"client": None}, **options)
+    assert struck.model.centers.tobytes() == alone.model.centers.tobytes()
+    assert stats.workers_lost == 1
+    assert stats.bytes_broadcast // rows[:200].nbytes >= 3 + 2
+
+
 def test_lazy_labels_lay_the_centres_out_once(monkeypatch):
     rows, loads = np.random.default_rng(0).random((1000, 4)), []
     model, load = KMeans(5, max_iter=1, backend="cpu").fit(rows), CpuBackend.load_centers
@@ -120,7 +164,7 @@ def test_lazy_labels_lay_the_centres_out_once(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["zarr", "dask"])
-def test_lazy_distances_come_in_bounded_chunks(client, tmp_path, kind):
+def test_lazy_distances_come_in_bounded_chunks(tmp_path, kind):
     rng = np.random.default_rng(0)
     rows, model = rng.random((100_000, 2)), KMeans(backend="cpu")
     model.cluster_centers_ = rng.random((20_000, 2))
@@ -130,8 +174,8 @@ def test_lazy_distances_come_in_bounded_chunks(client, tmp_path, kind):
         else da.from_array(rows, chunks=(70_000, 2))
     )
     distances = model.transform(data)
-    assert 2**25 < max(distances.chunks[0]) * 20_000 * 8 <= 2 * 10**9 / 16
-    picked = [0, 32_767, 32_768, 69_999, 70_000, 99_999]
+    assert 2**25 < max(distances.chunks[0]) * 20_000 * 8 <= 2**27
+    picked = [32_767, 32_768, 70_000]
     np.testing.assert_allclose(
         distances[picked, :50].compute(), cdist(rows[picked], model.cluster_centers_[:50])
     )

@@ -33,7 +33,7 @@ def local(values, weights=None, **options):
     return open_engine(values, weights, client=None, backend="cpu", **options)
 
 
-@pytest.mark.parametrize("n_blocks", [1, 37, 2500])
+@pytest.mark.parametrize("n_blocks", [1, 37, pytest.param(2500, marks=pytest.mark.slow)])
 def test_bits_depend_on_neither_threads_nor_cache(n_blocks):
     source = Stored(n_blocks * 5 - 2, 5)
     sums = set()

@@ -46,6 +46,7 @@ def test_workers_fit_the_same_sample_and_keep_none_of_it(client, tmp_path, kind,
     until(lambda: is_clean(client) and not any(client.run(n_spills).values()))
 
 
+@pytest.mark.slow
 def test_the_sample_does_not_pass_through_the_client(client, tmp_path):
     rows = np.random.default_rng(0).random((100_000, 64), np.float32)
     store = write_zarr(tmp_path / "x", rows, 8192)

@@ -56,6 +56,18 @@ def test_workers_get_even_shares_and_ship_few_subtrees(n_blocks, n_workers, most
     assert max(len(forest_of(tree, [everything.part(*cut)])) for cut in pairwise(cuts)) <= most
 
 
+@given(st.integers(2, 300), st.integers(2, 12), st.integers(2, 8))
+def test_a_coarser_cut_keeps_the_subtrees_that_meet_within_their_room(n_blocks, n_workers, room):
+    tree, everything, sizes = Tree.over(n_blocks), Span(range(n_blocks)), np.ones(n_blocks)
+    cuts = tree.coarsened(sizes, [1] * n_workers, 2, room).cuts(everything.blocks, sizes, [1] * n_workers)
+    edges = sorted(set(cuts))
+    assert len(edges) > 2
+    while len(edges) > 2:
+        shipped = [len(forest_of(tree, [everything.part(*cut)])) for cut in pairwise(edges)]
+        assert max(sum(shipped[first : first + 2]) for first in range(0, len(shipped), 2)) <= room
+        edges = [*edges[:-1:2], edges[-1]]
+
+
 def test_shares_follow_rows_and_threads():
     tree = Tree.over(4)
     assert tree.cuts(range(4), np.array([30, 10, 10, 10]), [1, 1]) == [0, 1, 4]

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,10 +18,13 @@ from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
 from daskkm.protocols.rows import is_sparse
 
+if TYPE_CHECKING:
+    import dask.array as da
+
 _MAX_REDUCTIONS, _MAX_REDUCTION_BYTES = 64, 2**24
 
 
-def is_dask_array(values: Any) -> bool:
+def is_dask_array(values: object) -> bool:
     return hasattr(values, "__dask_graph__")
 
 
@@ -30,7 +33,7 @@ class Chunked:
 
     in_memory = False
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: da.Array) -> None:
         from dask.array.utils import meta_from_array
 
         self.on_device = is_device_array(meta_from_array(array))
@@ -75,11 +78,11 @@ class Chunked:
         numbers = self._chunk_numbers[np.searchsorted(self.chunk_edges, starts)]
         return [(self.array.name, number, 0)[: 1 + self.array.ndim] for number in numbers.tolist()]
 
-    def graph(self, keys: list) -> Any:
+    def graph(self, keys: list) -> object:
         """One graph for all these chunks, so that they share what they have in common."""
         return self.array.__dask_optimize__(self._graph, keys)
 
-    def settle_reductions(self, get: Callable[[Any, list], Sequence[Any]]) -> None:
+    def settle_reductions(self, get: Callable[[object, list], Sequence[object]]) -> None:
         """Compute once what every chunk takes from all rows, or each batch of ``X - X.mean(0)`` scans X."""
         if self._settled:
             return

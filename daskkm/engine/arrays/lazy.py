@@ -99,7 +99,7 @@ def _open_mapper(pickled: bytes) -> _Mapper:
     return mapper
 
 
-def _map_chunk(mapper: _Mapper, bounds: np.ndarray, values: Any = None, weights: Any = None) -> tuple:
+def _map_chunk(mapper: _Mapper, bounds: np.ndarray, values: Array = None, weights: Array = None) -> tuple:
     # Blockwise hands over a list of chunks along an axis that the result lacks; there is only one.
     values, weights = (each[0] if isinstance(each, list) else each for each in (values, weights))
     return mapper.map_rows(int(bounds["start"][0]), int(bounds["stop"][0]), values, weights)

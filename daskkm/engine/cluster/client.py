@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -30,7 +30,7 @@ from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Collect, store
 from daskkm.engine.spill import SpilledColumn
 from daskkm.engine.stats import Stats
-from daskkm.engine.tree import Span
+from daskkm.engine.tree import LARGE_PARTIAL_BYTES, Span, Tree
 from daskkm.errors import InputError, KernelFallbackWarning
 from daskkm.protocols import Array, Outcome, Pass, RowMap
 
@@ -62,9 +62,11 @@ def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
 
 
 class DistributedEngine(BaseEngine):
-    def __init__(self, values: Column, weights: Column, options: Options, client: Client) -> None:
+    def __init__(
+        self, values: Column, weights: Column, options: Options, client: Client, unfit: Collection[str] = ()
+    ) -> None:
         self.stats = Stats()
-        self._workers = worker_set = WorkerSet(client)
+        self._workers = worker_set = WorkerSet(client, unfit)
         try:
             worker_set.check_scheduler()
             worker_set.await_workers()
@@ -90,6 +92,7 @@ class DistributedEngine(BaseEngine):
         self._members: list[Member] = []
         self._pass_number = self._rows_reported = 0
         self._warned = False
+        self._partial_bytes = max([1, *(each.partial for each in options.footprints)])
         self._kept: KeptArray | None = None
         try:
             self._update_workers()
@@ -139,15 +142,30 @@ class DistributedEngine(BaseEngine):
     def _speeds(self) -> list[int]:
         return [1 if member.capacity.on_device else member.capacity.threads for member in self._members]
 
-    def _divide(self, blocks: Any) -> np.ndarray:
+    def _divide(self, blocks: Sequence[int] | np.ndarray) -> np.ndarray:
         """For each block a member's number: contiguous ranges, in proportion to the members' threads."""
         if not len(blocks):
             return np.empty(0, np.intp)
-        cuts = self._data.layout.tree.cuts(blocks, np.diff(self.block_edges)[blocks], self._speeds())
+        cuts = self._cut_by.cuts(blocks, np.diff(self.block_edges)[blocks], self._speeds())
         return np.repeat(np.arange(len(self._members)), np.diff(cuts))
+
+    def _tree_to_cut_by(self) -> Tree:
+        """Even shares ship more subtrees. If those are too large to meet on a worker, shares are uneven."""
+        if self._partial_bytes <= LARGE_PARTIAL_BYTES or self._data.placed:
+            return self.layout.tree
+        rooms = []
+        for member in self._members:
+            host = plan_worker(self._needs, member.capacity, -(-self.shape[0] // len(self._members))).host
+            rooms.append(member.capacity.ceiling - host.total + host.partials)
+        room = min(rooms) // (2 * self._partial_bytes)  # each as it came, and a copy
+        return self.layout.tree.coarsened(np.diff(self.block_edges), self._speeds(), self._fan_in, room)
 
     def _share_out(self) -> None:
         data, everything = self._data, range(self._data.layout.tree.n_blocks)
+        room = min(member.capacity.budget for member in self._members) // 4  # for partials on their way
+        merged = max([4 * self._partial_bytes, *(each.on_host // 4 for each in self._options.footprints)])
+        self._fan_in = int(np.clip(room // merged, 2, _MAX_FAN_IN))
+        self._cut_by = self._tree_to_cut_by()
         self._owners = self._divide(everything)
         cuts = np.searchsorted(self._owners, np.arange(len(self._members) + 1)).tolist()
         rows = np.diff(self.block_edges[cuts]).tolist()
@@ -161,11 +179,6 @@ class DistributedEngine(BaseEngine):
             plan_worker(self._needs, member.capacity, n_rows)
             for member, n_rows in zip(self._members, rows, strict=True)
         )
-        room = min(member.capacity.budget for member in self._members) // 4  # for partials on their way
-        declared = self._options.footprints
-        self._partial_bytes = max([1, *(each.partial for each in declared)])
-        merged = max([4 * self._partial_bytes, *(each.on_host // 4 for each in declared)])
-        self._fan_in = int(np.clip(room // merged, 2, _MAX_FAN_IN))
         if isinstance(values := data.columns[0], SpilledColumn):
             for member, bounds in zip(self._members, pairwise(self.block_edges[cuts].tolist()), strict=True):
                 bring_rows(self._workers, values, *bounds, member.address)
@@ -300,7 +313,7 @@ class DistributedEngine(BaseEngine):
                 for at, member in worker_set.members.items()
             }
         )
-        return DistributedEngine(values, weights, options, worker_set.client)
+        return DistributedEngine(values, weights, options, worker_set.client, worker_set.unfit)
 
     def _release(self) -> None:
         self._drop_kept()

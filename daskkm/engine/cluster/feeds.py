@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from distributed import Future, futures_of
@@ -124,7 +123,7 @@ class ChunkFeeds:
             if isinstance(feed, _Evaluated):
                 feed.request(chunks)
 
-    def evaluate(self, graph: Any, keys: list) -> list:
+    def evaluate(self, graph: object, keys: list) -> list:
         """Small results, for the client."""
         futures = self._workers.client.get(graph, keys, sync=False, retries=_EVALUATION_RETRIES)
         try:

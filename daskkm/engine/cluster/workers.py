@@ -52,7 +52,7 @@ class Member:
 
 
 class WorkerSet:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, unfit: Collection[str] = ()) -> None:
         self.client = client
         self.members: dict[str, Member] = {}  # in order of arrival
         self.alive: dict[str, dict[str, Any]] = {}  # what the scheduler knows of each, members or not
@@ -65,7 +65,7 @@ class WorkerSet:
         self._heard: dict[str, tuple[float, float]] = {}  # the last heartbeat, and the silence since
         self._refreshed = -float("inf")
         self._deserted = 0.0
-        self._unfit: set[str] = set()
+        self.unfit = set(unfit)  # workers that were turned away
         self._leases: dict[str, Future] = {}
         self._checked: set[str] = set()  # the workers that have our version of daskkm
         self._demand: Future | None = None
@@ -79,7 +79,7 @@ class WorkerSet:
             raise ClusterError("the connection to the scheduler is closed")
 
     def submit(
-        self, function: Callable[..., Any], *arguments: object, on: str, strictly: bool = True
+        self, function: Callable[..., object], *arguments: object, on: str, strictly: bool = True
     ) -> Future:
         self._require_connection()
         return self.client.submit(
@@ -104,7 +104,7 @@ class WorkerSet:
             quiet = worker["last_seen"] == last_seen or worker["status"] == "paused"
             heard[address] = worker["last_seen"], silence + elapsed if quiet else 0.0
             responds = heard[address][1] <= self._silence_limit
-            if responds and worker["status"] in ("running", "paused") and address not in self._unfit:
+            if responds and worker["status"] in ("running", "paused") and address not in self.unfit:
                 alive[address] = worker
         self.alive, self._heard = alive, heard
         for address in self._leases.keys() - alive.keys():
@@ -166,7 +166,7 @@ class WorkerSet:
             raise reason
         warnings.warn(f"the new worker {address} is not used: {reason}", RuntimeWarning, stacklevel=2)
         self.dismiss(address)
-        self._unfit.add(address)
+        self.unfit.add(address)
         self.alive.pop(address, None)
 
     def _start(self, operation: Callable[[], Awaitable[Answer]]) -> concurrent.futures.Future[Answer]:
@@ -204,7 +204,7 @@ class WorkerSet:
     ) -> Any:
         return self.watch(lambda: self.client.gather(list(futures), asynchronous=True), needed, interrupt)
 
-    def scatter(self, items: list[Any], address: str) -> list[Future]:
+    def scatter(self, items: Sequence[object], address: str) -> list[Future]:
         named = {self._key("data"): item for item in items}
 
         async def send() -> dict[str, Future]:
