@@ -113,7 +113,7 @@ class LocalEngine(BaseEngine):
             keys = column.keys(missing)
             for chunk, array in zip(missing, self._get(column.graph(keys), keys), strict=True):
                 arrays[chunk] = array
-                self.stats.bytes_read += array.nbytes
+                self.stats.bytes_read += getattr(array, "nbytes", 0)  # undeclared sparse: refused below
                 if chunk in resident:
                     self._kept[column][chunk] = array
             self.stats.read_seconds += perf_counter() - began

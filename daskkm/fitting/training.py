@@ -19,6 +19,7 @@ from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.labelling import PreparedRows
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.steps import score
+from daskkm.protocols.rows import is_sparse
 from daskkm.seeding import Streams, seed_centers
 
 # Restarts that find the same clusters in another order differ in inertia by rounding alone.
@@ -78,6 +79,10 @@ def _initial_centers(
         rows = values.read(0, values.shape[0]).view()
         if isinstance(rows, np.ndarray):  # it may be the user's own array, which a fit never changes
             rows.flags.writeable = False
+    elif is_sparse(values):
+        from daskkm.fitting.sparse_rows import prepared_sparse_rows
+
+        rows = prepared_sparse_rows(values, table.preparation, table.engine.block_edges)
     else:
         outputs = [(table.center_dtype, (table.n_features,))]
         is_sample = values is None

@@ -116,6 +116,11 @@ class EvaluatedChunks:
     def __init__(self, arrays: Mapping[int, Array], n_columns: int, dtype: np.dtype) -> None:
         self._arrays, self._starts = arrays, sorted(arrays)
         self._n_columns, self._dtype = n_columns, dtype
+        if any(is_sparse(chunk) and not hasattr(chunk, "row_bytes") for chunk in arrays.values()):
+            raise StoreError(
+                "the Dask array has sparse chunks but declares dense ones; "
+                "make it with meta=scipy.sparse.csr_array((0, 0), dtype=...)"
+            )
         self.on_device = all(map(is_device_array, arrays.values()))
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array:
