@@ -30,9 +30,11 @@ def count_wrong_labels(rows, output):
     labels = zarr.open_group(output / "labels.zarr", mode="r")["labels"][:][picked]
     centers = np.load(output / "model.npz")["centers"].astype(np.float64)
     squares, n_wrong = np.square(centers).sum(axis=1), 0
-    for row, label in zip(rows[picked].astype(np.float64), labels, strict=True):
-        unit = (row / np.sqrt(np.square(row).cumsum()[-1])).astype(np.float32).astype(np.float64)
-        scores = squares - 2 * centers @ unit
+    values = rows[picked].astype(np.float64)
+    norms = np.sqrt(np.square(values).cumsum(axis=1)[:, -1:])
+    units = (values / norms).astype(np.float32).astype(np.float64)
+    for unit, label, products in zip(units, labels, units @ centers.T, strict=True):
+        scores = squares - 2 * products
         near = np.flatnonzero(scores <= scores.min() + 1e-9)
         n_wrong += label != near[np.square(centers[near] - unit).cumsum(axis=1)[:, -1].argmin()]
     return n_wrong

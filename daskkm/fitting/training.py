@@ -8,6 +8,7 @@ import numpy as np
 
 from daskkm.engine import format_size
 from daskkm.engine.blocks import Column
+from daskkm.engine.rows import Collect
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters, as_centers
 from daskkm.fitting.planning import check_init_shape
@@ -19,7 +20,7 @@ from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.labelling import PreparedRows
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.steps import score
-from daskkm.protocols.rows import is_sparse
+from daskkm.protocols.rows import is_sparse, stack_rows
 from daskkm.seeding import Streams, seed_centers
 
 # Restarts that find the same clusters in another order differ in inertia by rounding alone.
@@ -83,6 +84,10 @@ def _initial_centers(
         from daskkm.fitting.sparse_rows import prepared_sparse_rows
 
         rows = prepared_sparse_rows(values, table.preparation, table.engine.block_edges)
+    elif table.engine.layout.sparse:  # a sample, which only the workers can read
+        rows = stack_rows(
+            [block for _, (block,) in table.engine.reduce(Collect(PreparedRows(table.preparation)))]
+        )
     else:
         outputs = [(table.center_dtype, (table.n_features,))]
         is_sample = values is None

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
+from scipy.sparse import csr_array
 
 from daskkm import KMeans, open_data
 from daskkm.engine import spill
@@ -71,6 +72,14 @@ def test_a_callable_init_gets_the_sample_in_memory_if_it_fits(client, tmp_path, 
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     with pytest.raises(InputError, match=r"callable init.*2.56 MB.*lower sample_size"):
         model.fit(store)
+
+
+def test_a_sample_of_sparse_rows_is_that_of_dense_ones():
+    rows, seen = ROWS[:3000] * (ROWS[:3000] > 0), []
+    for data in (rows, csr_array(rows)):
+        init = lambda rows, k, random_state: seen.append(rows) or ROWS[:k]  # noqa: E731
+        KMeans(3, init=init, sample_size=500, max_iter=1, random_state=0).fit(data)
+    np.testing.assert_array_equal(seen[0], seen[1].toarray())
 
 
 @pytest.mark.slow
