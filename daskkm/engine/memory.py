@@ -248,6 +248,8 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     elif everything + decoding <= spare:
         read_ahead = decoding  # every block is read straight into its place
     resident, row_state = _divide(spare - read_ahead, rows, data, capacity.per_row)
+    if least.total > capacity.budget:  # memos are small beside such a job, and save much of its work
+        row_state = min(2 * rows * capacity.per_row, least.total // 8, capacity.ceiling - least.total)
     resident = resident if needs.host_cache is None else needs.host_cache
     host = replace(least, resident=resident, read_ahead=read_ahead, row_state=row_state)
     return WorkerPlan(capacity.name, capacity.limit, rows, threads, readers, host, None)
