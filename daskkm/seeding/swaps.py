@@ -15,7 +15,7 @@ from daskkm.seeding.pool import OnPool, lloyd_on_pool, picked_row_bytes, pool_ro
 from daskkm.seeding.streams import Streams
 
 SPLIT_GAP = 0.1  # between the halves of a split centre, as a share of the cluster's radius
-MOST_SPLIT_GAIN = 0.5  # the share of its inertia that a split is ever expected to save
+MOST_SPLIT_GAIN = 0.8  # the share of its inertia that a split is ever expected to save
 FEWEST_POOL_ROWS = 3  # a pool says too little of a smaller cluster, which may be rare and far away
 POOL_STEPS, MOST_TRIALS, LEAST_GAIN = 3, 12, 2e-3
 
