@@ -13,6 +13,7 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.outputs.model import METRICS, NAN_POLICIES
 from daskkm.protocols import center_dtype
+from daskkm.protocols.rows import dense_rows
 from daskkm.seeding import METHODS, chosen_method
 
 MAX_CLUSTERS = 2**31 - 2  # labels are int32
@@ -40,7 +41,7 @@ def as_centers(values: Any) -> np.ndarray:
     if hasattr(values, "__cuda_array_interface__") and hasattr(values, "get"):
         values = values.get()
     try:
-        centers = np.asarray(values)
+        centers = np.asarray(dense_rows(values))
         if centers.dtype.kind not in "biufO":
             raise TypeError(f"their type is {centers.dtype}")
         centers = centers.astype(center_dtype(centers.dtype), order="C")

@@ -20,9 +20,11 @@ from daskkm.fitting.parameters import Parameters
 from daskkm.inputs.dataset import Dataset
 from daskkm.lloyd import Run
 from daskkm.outputs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from daskkm.outputs.folder import TakenOverError
 from daskkm.passes.checks import Check
 from daskkm.passes.steps import Score
 from daskkm.protocols import Preparation
+from daskkm.protocols.rows import is_sparse
 
 # Between iterations, checkpoints take at most this share of the time.
 TIME_SHARE = 0.05
@@ -92,7 +94,9 @@ def _checksum_in_memory(engine: BaseEngine, dataset: Dataset) -> int:
         return zlib.crc32(statistics.mean.tobytes() + statistics.squared_deviations.tobytes())
     for part in held:
         for start, stop in itertools.pairwise(engine.block_edges.tolist()):
-            checksum = zlib.crc32(part.read(start, stop), checksum)
+            rows = part.read(start, stop)
+            for array in (rows.data, rows.indices, rows.indptr) if is_sparse(rows) else (rows,):
+                checksum = zlib.crc32(array, checksum)
     return checksum
 
 
@@ -123,6 +127,8 @@ class Checkpointer:
     def saving_on_failure(self) -> Iterator[None]:
         try:
             yield
+        except TakenOverError:
+            raise  # the file is now another fit's
         except BaseException:
             with suppress(OSError):  # the first failure is the one to report
                 self._save()

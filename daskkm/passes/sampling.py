@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
 
@@ -64,15 +64,13 @@ def _rows_in_order(pieces: list[Array], order: np.ndarray) -> Array:
     return rows
 
 
-def smallest(pieces: list[Sample], count: int, by_position: bool = False) -> Sample:
+def smallest(pieces: list[Sample], count: int) -> Sample:
     """The rows with the smallest (key, position), in that order. None is copied twice."""
-    if len(pieces) == 1 and not by_position:  # as for data on a device, which is one block
+    if len(pieces) == 1:  # as for data on a device, which is one block
         return pieces[0][:count]
     keys = np.concatenate([piece.keys for piece in pieces])
     positions = np.concatenate([piece.positions for piece in pieces])
     order = np.lexsort((positions, keys))[:count]
-    if by_position:
-        order = order[np.argsort(positions[order])]
     rows = _rows_in_order([piece.rows for piece in pieces], order)
     others = (
         np.concatenate([getattr(piece, column.name) for piece in pieces])[order]
@@ -183,25 +181,6 @@ class DrawRows(Pick):
         ceiling.lower(block.index, draw.keys)
         picked = gather(backend, rows, draw.offsets)
         return [Sample(draw.keys, block.start + draw.offsets, picked, draw.weights, draw.distances)]
-
-
-@dataclass(frozen=True, eq=False)
-class DrawUniformly(DrawRows):
-    """Draw rows with equal chances. They keep their weights and stored type, and come in the data's order.
-
-    The preparation may only omit rows, not change them.
-    """
-
-    def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
-        (sample,) = super().apply(backend, context, replace(block, weights=None))
-        if block.values.dtype.itemsize < sample.rows.dtype.itemsize:
-            sample = replace(sample, rows=sample.rows.astype(block.values.dtype))
-        if (weights := host_weights(backend, block)) is not None:
-            sample = replace(sample, weights=weights[sample.positions - block.start])
-        return [sample]
-
-    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> Sample:
-        return smallest(value, self.count, by_position=True)
 
 
 @dataclass(frozen=True, eq=False)

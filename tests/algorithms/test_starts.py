@@ -85,7 +85,14 @@ def test_the_hierarchical_start_has_the_same_bits_on_any_workers(n_clusters, tmp
     store = to_zarr(tmp_path / "rows.zarr", blobs(20_000, 16, 50, dtype=np.float32) + 1, 4096)
     options = {"init": "hierarchical", "max_iter": 0, "seed": 1, "metric": "cosine", "standardize": True}
     alone, _ = run_fit(store, n_clusters, engine_options={"_threads": 1}, **options)
-    cluster = LocalCluster(3, threads_per_worker=1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0")
+    cluster = LocalCluster(
+        3,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+    )
     with cluster, Client(cluster):
         shared, _ = run_fit(store, n_clusters, engine_options={"_host_cache_bytes": 0}, **options)
     assert_array_equal(shared.model.centers, alone.model.centers)

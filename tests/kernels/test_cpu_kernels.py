@@ -111,7 +111,9 @@ def test_allocation_keeps_to_the_stated_workspace(shape, dtype):
     partial = 8 * shape[2] * (shape[1] + 2)
     laid_out = backend.centers_bytes(*shape[1:], values.dtype)
     # The test itself holds the moved centres, and the set that was loaded before.
-    assert peak - 2 * centers.nbytes <= backend.workspace_bytes(*shape, values.dtype) + laid_out + partial < 40e6
+    assert (
+        peak - 2 * centers.nbytes <= backend.workspace_bytes(*shape, values.dtype) + laid_out + partial < 40e6
+    )
 
 
 def probe(**environment):
