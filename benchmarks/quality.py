@@ -1,4 +1,4 @@
-"""Inertia and reads of the data on the six workloads, from the given start and with both seedings.
+"""Inertia and reads of the data on the six workloads, from the given start and with each seeding.
 
     python -m benchmarks.quality [WORKLOAD ...] [--starts START ...] [--seeds N]
 
@@ -17,7 +17,7 @@ from daskkm.inputs.dataset import open_data
 from daskkm.passes.labelling import keep_labels
 
 MAX_SEEDING_READS = 16
-STARTS = ["given", "k-means++", "k-means||"]
+STARTS = ["given", "auto", "hierarchical", "k-means++", "k-means||"]
 
 
 def inertia_per_row(rows, centers, labels):
