@@ -211,6 +211,7 @@ class CommandRun:
                     self.folder.check_claim()  # a takeover is the cause of whatever then went wrong
                     self._keep_progress(error)
             except TakenOverError as takeover:
+                self.folder.clear_after_takeover()
                 raise takeover from None
             finally:
                 self.folder.abandon()

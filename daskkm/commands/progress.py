@@ -49,7 +49,6 @@ class Display:
     def expect(self, n_rows: int, row_bytes: int) -> None:
         """Set the size of the coming passes."""
         self._n_rows, self._row_bytes = n_rows, row_bytes
-        self._bar.update(self._task, total=n_rows)
         self.expect_fit(None, 1)
 
     def expect_fit(self, sampled_rows: int | None, restarts: int) -> None:
@@ -104,10 +103,14 @@ class Display:
         if not self._phase or not done:
             return
         seconds = now - self._pass_time
-        left = _clock(seconds * (self._n_rows - done) / done)
-        figures = f"{done / self._n_rows:.0%} of a pass  {self._rate(done, seconds)}  {left} left in it"
+        left = _clock(seconds * max(self._pass_rows - done, 0) / done)
+        figures = f"{done / self._pass_rows:.0%} of a pass  {self._rate(done, seconds)}  {left} left in it"
         overdue = now - self._line_time >= HEARTBEAT_SECONDS
         self._show(self._figures or figures if self._console.is_interactive else figures, line=overdue)
+
+    @property
+    def _pass_rows(self) -> int:
+        return self._fitted_rows if self._phase in ("seeding", "iterating") else self._n_rows
 
     def _rate(self, rows: int, seconds: float) -> str:
         return f"{round(rows * self._row_bytes / max(seconds, 1e-9) / 1e9, 3):g} GB/s"
@@ -122,7 +125,7 @@ class Display:
     def _show(self, figures: str, line: bool) -> None:
         text = f"{self._title}  {COMPILING if self._is_compiling else figures}".strip()
         if self._console.is_interactive:
-            self._bar.update(self._task, description=text, completed=self._rows_done)
+            self._bar.update(self._task, description=text, completed=self._rows_done / self._pass_rows)
         elif line:
             self._line_time = monotonic()
             self._console.print(text)

@@ -13,6 +13,7 @@ from daskkm import fitting
 from daskkm.commands.fit import parameters_of
 from daskkm.commands.frame import Command, CommandRun, open_input
 from daskkm.commands.record import Record, describe_data
+from daskkm.engine import BaseEngine
 from daskkm.files.locations import write_atomic
 from daskkm.fitting.sweep import MeasuredFit, sweep, sweep_footprint
 from daskkm.job import SweepJob
@@ -47,7 +48,8 @@ class SweepCommand(Command):
         fits = [replace(each, seed=seed) for each in self._fits]
         numbers = itertools.count(1)
 
-        def on_pass(n_running: int) -> None:
+        def on_pass(read: BaseEngine, n_running: int) -> None:
+            run.display.expect(read.shape[0], read.row_bytes)
             run.phase("sweeping", f"pass {next(numbers)}, for {n_running} of {len(fits)} values of k")
 
         with run.engine_for(dataset, fits[-1], [sweep_footprint(dataset, fits)]) as engine:

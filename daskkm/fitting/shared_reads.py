@@ -15,6 +15,8 @@ from daskkm.passes.base import Together
 from daskkm.protocols import Backend, Block, Memo, Outcome, Pass
 
 Result = TypeVar("Result")
+PassListener = Callable[[BaseEngine, int], object]
+"""Hears, before each pass, which engine runs it and how many fits are unfinished."""
 
 
 @dataclass(frozen=True)
@@ -95,18 +97,15 @@ class SharedReads:
 
         return cast(BaseEngine, _EngineProxy(engine, submit))
 
-    def run(
-        self, fits: Mapping[int, Callable[[], Result]], on_pass: Callable[[int], object]
-    ) -> dict[int, Result]:
-        """The result of each fit. ``on_pass`` hears how many are still running. One failure stops all."""
+    def run(self, fits: Mapping[int, Callable[[], Result]], on_pass: PassListener) -> dict[int, Result]:
+        """The result of each fit. One failure stops all."""
         with ThreadPoolExecutor(len(fits), thread_name_prefix="daskkm-fit") as pool:
             try:
                 futures = {name: pool.submit(fit) for name, fit in fits.items()}
                 for future in futures.values():
                     future.add_done_callback(self._notify)
-                while n_running := self._wait_for_all(list(futures.values())):
-                    on_pass(n_running)
-                    self._run_pass()
+                while self._wait_for_all(list(futures.values())):
+                    self._run_pass(on_pass)
             except BaseException as error:
                 self._stop(error)
                 raise
@@ -117,6 +116,7 @@ class SharedReads:
             self._changed.notify()
 
     def _wait_for_all(self, futures: list[Future[Result]]) -> int:
+        """Until each fit has ended or asked for a pass. Returns how many have asked."""
         with self._changed:
             self._changed.wait_for(
                 lambda: len(self._waiting) + sum(map(Future.done, futures)) == len(futures)
@@ -125,7 +125,7 @@ class SharedReads:
             future.result()
         return len(self._waiting)
 
-    def _run_pass(self) -> None:
+    def _run_pass(self, on_pass: PassListener) -> None:
         # Passes over a sample or a few blocks go first, so that their fits can join the next full read.
         first = min(
             (request for _, request in sorted(self._waiting.items())),
@@ -136,6 +136,7 @@ class SharedReads:
             for name, request in sorted(self._waiting.items())
             if request.engine is first.engine and request.blocks == first.blocks
         }
+        on_pass(first.engine, len(self._waiting))
         together = _TogetherApart(tuple(request.job for request in group.values()), tuple(group))
         outcomes = first.engine.reduce(together, None if first.blocks is None else np.array(first.blocks))
         with self._changed:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from daskkm.engine import BaseEngine
+from daskkm.engine.spill import SpillLost
 from daskkm.files.locations import Location
-from daskkm.fitting.driver import Fit, fit
+from daskkm.fitting.driver import MAX_DRAWS, Fit, fit, open_sample
 from daskkm.fitting.labelling import check_for, locating_bad_rows
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import fit_footprints
-from daskkm.fitting.shared_reads import SharedReads
+from daskkm.fitting.shared_reads import PassListener, SharedReads
 from daskkm.inputs.dataset import Dataset
 from daskkm.passes.base import centers_footprint
 from daskkm.passes.separation import MeasureSeparation
@@ -75,20 +77,52 @@ def sweep(
     dataset: Dataset,
     fits: Sequence[Parameters],
     checkpoints: Location,
-    on_pass: Callable[[int], object],
+    on_pass: PassListener,
 ) -> dict[int, MeasuredFit]:
     """By number of clusters, which is all that ``fits`` differ in. Each has a file in ``checkpoints``."""
-    shared = SharedReads(engine)
+    for _ in range(MAX_DRAWS - 1):
+        with suppress(SpillLost):  # the same sample is drawn again, and the fits go on from their checkpoints
+            return _sweep_once(engine, dataset, fits, checkpoints, on_pass)
+    return _sweep_once(engine, dataset, fits, checkpoints, on_pass)
+
+
+def _sweep_once(
+    engine: BaseEngine,
+    dataset: Dataset,
+    fits: Sequence[Parameters],
+    checkpoints: Location,
+    on_pass: PassListener,
+) -> dict[int, MeasuredFit]:
+    shared, largest = SharedReads(engine), fits[-1]
+    sample = statistics = None
 
     def fit_and_measure(parameters: Parameters) -> MeasuredFit:
         n_clusters = parameters.n_clusters
         own = shared.proxy(n_clusters, engine)
-        found = fit(own, dataset, parameters, checkpoint=checkpoints / f"k-{n_clusters}.npz")
+        found = fit(
+            own,
+            dataset,
+            parameters,
+            checkpoint=checkpoints / f"k-{n_clusters}.npz",
+            sample=sample and shared.proxy(n_clusters, sample),
+            statistics=statistics,
+        )
         if n_clusters == 1:
             return MeasuredFit(found, math.nan, math.nan)
         centers = found.model.centers
         separation = own.reduce(MeasureSeparation(check_for(found.model, dataset).preparation, centers))
         return MeasuredFit(found, separation.silhouette, separation.davies_bouldin(centers))
 
-    with locating_bad_rows(dataset):
-        return shared.run({each.n_clusters: partial(fit_and_measure, each) for each in fits}, on_pass)
+    with locating_bad_rows(dataset), ExitStack() as sample_stack:
+
+        def before_pass(read: BaseEngine, n_running: int) -> None:
+            if read is engine:  # passes over a sample come first, so its memory can go back
+                sample_stack.close()
+            on_pass(read, n_running)
+
+        if largest.sample_rows(engine.shape[0]) is not None:
+            assert largest.seed is not None
+            on_pass(engine, len(fits))
+            sample, statistics = open_sample(engine, dataset, largest, largest.seed)
+            sample_stack.enter_context(sample)
+        return shared.run({each.n_clusters: partial(fit_and_measure, each) for each in fits}, before_pass)

@@ -11,7 +11,6 @@ import zipfile
 
 import ml_dtypes
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 from PIL import Image
@@ -47,9 +46,10 @@ def run_snippets(page):
     return names
 
 
-def test_everything_shipped_has_a_test_here():
+def test_everything_shipped_has_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     for path in [*ROOT.glob("pipelines/*.yaml"), *ROOT.glob("examples/*.py")]:
-        assert f"test_{path.stem}" in globals()
+        assert f"def test_{path.stem}(" in tests
 
 
 def test_demo(pipeline, tmp_path):
@@ -65,30 +65,6 @@ def test_the_readme_example(command, monkeypatch, client, tmp_path):
     store(tmp_path / "embeddings.zarr", np.random.default_rng(0).standard_normal((3000, 4), np.float32))
     readme = run_snippets("README.md")
     assert len(np.unique(readme["labels"])) == 1024
-
-
-def test_embedding_index(pipeline, tmp_path):
-    SAMPLE_DATA["embeddings"](tmp_path / "demo/embeddings", shard_rows=3000, n_features=16)
-    pipeline("embedding_index")
-    written = pq.read_table("demo/embedding-index/labels.parquet")
-    assert written["id"].to_pylist() == [f"doc-{row}" for row in range(36_000)]
-    last = np.stack(pq.read_table("demo/embeddings/part-11.parquet")["embedding"].to_numpy()).astype(float)
-    unit = (last / np.linalg.norm(last, axis=1, keepdims=True)).astype(np.float32)
-    expected = oracle.assign(unit, centers("demo/embedding-index"))[0]
-    np.testing.assert_array_equal(written["label"].to_numpy()[-3000:], expected)
-
-    guide = run_snippets("docs/embedding-index.md")
-    assert guide["lists"].tolist() == written["label"].to_pylist()[:3000]
-    assert guide["found"].ravel().tolist() == [0, 1, 2]
-
-
-def test_deduplication(pipeline, tmp_path):
-    SAMPLE_DATA["shards"](tmp_path / "demo/shards", shard_rows=500)
-    pipeline("deduplication")
-    guide = run_snippets("docs/deduplication.md")
-    assert set(guide["duplicates"]) <= set(range(99, 6000, 100))
-    assert len(guide["duplicates"]) >= 58  # of 60: a pair may lie across a border
-    assert guide["typical"].groupby("label").size().max() == 10
 
 
 def test_land_cover(pipeline, tmp_path):

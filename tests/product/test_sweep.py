@@ -75,6 +75,8 @@ def test_weights_omitted_rows_and_preparation_on_workers(on_cluster, rows, flags
     on_cluster("sweep", *given, "-k", "5,1,3", "-o", "out").succeeded()
     on_cluster("fit", *given, "-k", 5, "-o", "single").succeeded()
     assert centers("out/k-5").tobytes() == centers("single").tobytes()
+    if "--sample-size" in flags:  # one draw, the labels and the measures
+        assert record("out")["passes"] == record("single")["passes"] + 1
 
     with np.load("out/k-5/model.npz") as model:
         prepared = (np.delete(rows, 7, axis=0) - model["offset"]) / model["scale"]
