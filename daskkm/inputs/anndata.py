@@ -8,12 +8,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from daskkm.errors import InputError
 from daskkm.inputs.arrays import SlicedSource, per_row_array
 from daskkm.inputs.grid import Grid, GridSource, Layer
 from daskkm.inputs.nodata import Decoding, as_stored
 from daskkm.inputs.opened import (
+    ColumnReader,
     OpenedInput,
     Selection,
     check_known,
@@ -89,11 +91,21 @@ def _with_cells(
     opened: OpenedInput,
     index: Source,
     columns: Iterable[str],
-    column: Callable[[str], Source],
+    column: Callable[[str], GridSource | ArrayLike],
     selection: Selection,
 ) -> OpenedInput:
-    """Add the ids, and the columns of ``obs`` that the selection names."""
-    from daskkm.inputs.row_columns import ArrayColumn
+    """Add the ids, and the columns of ``obs`` that the selection names. Each is streamed, or in memory."""
+    from daskkm.inputs.row_columns import ArrayColumn, FrameColumns
+
+    def source(name: str) -> Source:
+        cells = column(name)
+        return cells if isinstance(cells, GridSource) else per_row_array(np.asarray(cells), "ids")
+
+    def reader(name: str) -> ColumnReader:
+        cells = column(name)
+        return (
+            ArrayColumn(name, cells) if isinstance(cells, GridSource) else FrameColumns({name: cells}, [name])
+        )
 
     names = tuple(map(str, columns))
     kept = [name.removeprefix("obs/") for name in selection.keep]
@@ -101,13 +113,13 @@ def _with_cells(
     weights_name, ids_name = (
         (name or "").strip("/").removeprefix("obs/") for name in (selection.weights, selection.ids)
     )
-    weights = column(weights_name) if weights_name in names else None
-    ids = column(ids_name) if ids_name in names else None if ids_name else index
+    weights = source(weights_name) if weights_name in names else None
+    ids = source(ids_name) if ids_name in names else None if ids_name else index
     if weights is not None:
         row_dtype(weights.dtype, f"the obs column {weights_name!r}")
     if index.shape[0] != opened.values.shape[0]:
         raise InputError(f"{opened.description} has {opened.values.shape[0]} rows for {index.shape[0]} cells")
-    readers = tuple(ArrayColumn(name, column(name)) for name in kept)
+    readers = tuple(map(reader, kept))
     return replace(opened, ids=ids, weights=weights, kept=readers, names=names)
 
 
@@ -132,8 +144,9 @@ def open_anndata(
     genes = tuple(map(str, (data.raw if folder == "raw" else data).var_names)) if _has_genes(path) else None
     index = per_row_array(np.asarray(data.obs_names), "ids")
 
-    def column(name: str) -> Source:
-        return per_row_array(np.asarray(data.obs[name]), "ids")
+    def column(name: str) -> ArrayLike:
+        cells = data.obs[name]
+        return cells.to_series() if hasattr(cells, "to_series") else cells  # a lazy object's is xarray's
 
     return _with_cells(_with_genes(opened, genes, selection), index, data.obs.columns, column, selection)
 
@@ -147,19 +160,19 @@ class _Store:
     def _streamed(self, array: Node, text: bool = False) -> GridSource:
         return GridSource([Layer(self._grid(array), (0, -1)[: len(array.shape)], Decoding())], text)
 
-    def _loaded(self, group: Node) -> object:
+    def _loaded(self, group: Node) -> ArrayLike:
         for name in group:
             self._grid(group[name]).close()  # it refuses pickled data, which anndata would load
         return require("anndata.io", "anndata", f"{group.name} in {self._subject}").read_elem(group)
 
-    def column(self, node: Node) -> Source:
-        if hasattr(node, "shape"):
-            return self._streamed(node, text=True)
-        return per_row_array(np.asarray(self._loaded(node)), "ids")  # categorical or nullable
+    def column(self, node: Node) -> GridSource | ArrayLike:
+        """A categorical or nullable column is a group."""
+        return self._streamed(node, text=True) if hasattr(node, "shape") else self._loaded(node)
 
     def index(self, frame: Node) -> Source:
         node = frame[frame.attrs["_index"]]
-        return self.column(node["values"] if _encoding(node) == "nullable-string-array" else node)
+        names = self.column(node["values"] if _encoding(node) == "nullable-string-array" else node)
+        return names if isinstance(names, GridSource) else per_row_array(np.asarray(names), "ids")
 
     def names(self, frame: Node) -> tuple[str, ...]:
         with closing(self.index(frame)) as index:

@@ -56,4 +56,5 @@ def refuse_if_convertible(location: Location, names: Iterable[str] = ()) -> None
     kind, line = _BY_SUFFIX[suffix[1].lower()]
     path = str(location / f"*{suffix[0]}" if names else location)
     line = line.format(path=repr(path), blocksize=None if suffix[2] else "'64MB'")
+    line += "  # then choose its features with 'columns'" * ("parquet" in line.rpartition("(")[2])
     raise InputError(f"{path} is {kind}, which daskkm does not read; convert it once in Python: {line}")

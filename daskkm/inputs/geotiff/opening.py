@@ -40,11 +40,10 @@ class _Placement:
         if self.crs != other.crs:
             return "another CRS"
         height, width = self.shape
-        corners = [(0, 0), (width, 0), (0, height)]
-        found = [~self.transform * (other.transform * corner) for corner in corners]
-        return (
-            None if np.allclose(found, corners, rtol=0, atol=_SAME_PLACE) else "another origin or pixel size"
-        )
+        corners = np.array([[0, width, 0], [0, 0, height], [1, 1, 1]])
+        ours, theirs = (np.reshape(each.transform[:6], (2, 3)) for each in (self, other))
+        gap, pixel = np.abs((ours - theirs) @ corners).max(), np.abs(ours[:, :2]).max()
+        return None if gap <= _SAME_PLACE * pixel else "another origin or pixel size"
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ def open_npz(files: FileSet, selection: Selection) -> OpenedInput:
             name = selection.array or next(iter(arrays), "arr_0")
             raise InputError(
                 f"{files} is not one of SciPy's sparse matrices; it holds {listed(arrays)}. "
-                f"Save one as .npy: numpy.save('x.npy', numpy.load({subject!r})[{name!r}])"
+                f"Convert one in Python: numpy.save('rows.npy', numpy.load({subject!r})[{name!r}])"
             )
         selection.allow("a sparse .npz file")
         form = str(arrays["format"].astype(str))

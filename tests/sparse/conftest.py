@@ -1,0 +1,1 @@
+from tests.product.conftest import command  # noqa: F401

@@ -1,0 +1,186 @@
+"""AnnData files and objects, as anndata writes them."""
+
+import json
+
+import anndata as ad
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import scipy.sparse as sp
+
+from daskkm import KMeans, open_data, start_cluster
+from daskkm.errors import InputError
+from tests import oracle
+from tests.product.commands import centers
+
+pytestmark = pytest.mark.filterwarnings("ignore:Writing zarr v2")
+
+
+def cells(n_cells=300, n_genes=40):
+    rng = np.random.default_rng(0)
+    counts = sp.csr_matrix(rng.poisson(0.2, (n_cells, n_genes)).astype(np.float32))
+    obs = {
+        "donor": pd.Categorical(rng.choice(["a", "b", None], n_cells)),
+        "weight": rng.random(n_cells),
+        "depth": pd.array([None, *range(1, n_cells)], "Int64"),
+    }
+    data = ad.AnnData(
+        counts.log1p(),
+        pd.DataFrame(obs, [f"cell-{at}" for at in range(n_cells)]),
+        pd.DataFrame(index=[f"gene-{at}" for at in range(n_genes)]),
+        obsm={"spatial": rng.random((n_cells, 2)), "X_pca": rng.random((n_cells, 10), np.float32)},
+        layers={"counts": counts, "scaled": counts.toarray() - 0.2, "by_gene": counts.tocsc()},
+    )
+    data.raw = data[:, :7].copy()
+    return data
+
+
+CELLS = cells()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cells")
+    CELLS.write_h5ad(folder / "cells.h5ad", compression="gzip")
+    CELLS.write_zarr(folder / "cells.zarr")
+    return folder
+
+
+@pytest.fixture(scope="module", params=["object", "backed", "cells.h5ad", "cells.zarr"])
+def data(request, folder):
+    if request.param == "backed":
+        return ad.read_h5ad(folder / "cells.h5ad", backed="r")
+    return CELLS if request.param == "object" else folder / request.param
+
+
+def dense(values):
+    return values.toarray() if sp.issparse(values) else np.asarray(values)
+
+
+def rows_of(dataset):
+    return dense(dataset.values.read(0, dataset.values.shape[0]))
+
+
+def test_x_is_the_default_with_the_names_of_cells_and_genes(data):
+    dataset = open_data(data)
+    np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.X))
+    assert dataset.row_columns.read(0, 300)["id"].to_pylist() == list(CELLS.obs_names)
+    model = KMeans(3, random_state=0).fit(data)
+    assert list(model.feature_names_in_) == list(CELLS.var_names)
+    np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected", "names"),
+    [
+        ({"array": "X_pca", "columns": slice(4)}, CELLS.obsm["X_pca"][:, :4], None),
+        ({"array": "obsm/spatial"}, CELLS.obsm["spatial"], None),
+        ({"array": "counts", "columns": slice(2)}, CELLS.layers["counts"][:, :2], ("gene-0", "gene-1")),
+        ({"array": "scaled", "columns": slice(1)}, CELLS.layers["scaled"][:, :1], ("gene-0",)),
+        ({"array": "by_gene"}, CELLS.layers["counts"], tuple(CELLS.var_names)),
+        ({"array": "raw"}, CELLS.X[:, :7], tuple(CELLS.var_names[:7])),
+        ({"columns": ["gene-9", "gene-2"]}, CELLS.X[:, [9, 2]], ("gene-9", "gene-2")),
+        ({"array": "scaled", "columns": "gene-3"}, CELLS.layers["scaled"][:, [3]], ("gene-3",)),
+    ],
+)
+def test_choosing_a_matrix_and_its_columns(data, options, expected, names):
+    dataset = open_data(data, **options)
+    np.testing.assert_array_equal(rows_of(dataset), dense(expected))
+    assert dataset.feature_names == names
+
+
+def test_obs_columns_serve_as_weights_and_are_kept(data):
+    dataset = open_data(data, weights="weight", keep=["donor", "depth"])
+    np.testing.assert_array_equal(dataset.weights.read(0, 300)[:, 0], CELLS.obs["weight"])
+    table = dataset.row_columns.read(0, 300)
+    assert table["donor"].to_pylist() == [None if pd.isna(name) else name for name in CELLS.obs["donor"]]
+    assert table["depth"].to_pylist() == [None, *range(1, 300)]
+    assert table["depth"].type == "int64"
+
+
+def test_refusals_name_the_choices(data):
+    for options, words in [
+        ({"array": "X_umap"}, "no 'X_umap'.*'obsm/X_pca'"),
+        ({"columns": ["gene-1", "CD4"]}, "no gene 'CD4'"),
+        ({"weights": "size"}, "'size'.*'weight'"),
+        ({"weights": "donor"}, "'donor' holds"),
+        ({"keep": "size"}, "no obs column 'size'"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            open_data(data, **options)
+
+
+def test_an_obsm_array_is_never_the_default(tmp_path):
+    data = ad.AnnData(obs=CELLS.obs, obsm={"spatial": CELLS.obsm["spatial"]})
+    data.write_h5ad(tmp_path / "x.h5ad")
+    for given in (data, tmp_path / "x.h5ad", ad.read_h5ad(tmp_path / "x.h5ad", backed="r")):
+        with pytest.raises(InputError, match=r"no 'X'.*'obsm/spatial'"):
+            open_data(given)
+
+
+@pytest.mark.parametrize("name", ["cells.h5ad", "cells.zarr"])
+def test_paths_into_a_file(folder, name):
+    np.testing.assert_array_equal(rows_of(open_data(folder / name / "obsm/X_pca")), CELLS.obsm["X_pca"])
+    dataset = open_data(folder / name / "X", weights=str(folder / name / "obs/weight"))
+    np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.X))
+    np.testing.assert_array_equal(dataset.weights.read(0, 300)[:, 0], CELLS.obs["weight"])
+
+
+def test_views_backed_matrices_and_lazy_objects(folder):
+    backed, chosen = ad.read_h5ad(folder / "cells.h5ad", backed="r"), np.arange(300) % 3 == 0
+    assert not open_data(backed).in_memory
+    np.testing.assert_array_equal(rows_of(open_data(backed.X)), dense(CELLS.X))
+    for view in (CELLS[chosen], backed[chosen]):
+        dataset = open_data(view)
+        np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.X[chosen]))
+        assert dataset.row_columns.read(1, 2)["id"].to_pylist() == ["cell-3"]
+    model = KMeans(3, random_state=0).fit(ad.experimental.read_lazy(folder / "cells.zarr"))
+    np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])
+
+
+@pytest.mark.parametrize(("name", "at", "value"), [("indices", 5, 40), ("indices", 5, -1), ("indptr", 9, 0)])
+def test_damaged_indices_never_reach_the_loops(tmp_path, name, at, value):
+    CELLS.write_h5ad(tmp_path / "x.h5ad")
+    with h5py.File(tmp_path / "x.h5ad", "r+") as file:
+        file["X"][name][at] = value
+    with pytest.raises(InputError, match="damaged"):
+        KMeans(3).fit(tmp_path / "x.h5ad")
+
+
+def test_a_lost_zarr_chunk_is_reported(tmp_path):
+    ad.AnnData(CELLS.X).write_zarr(tmp_path / "x.zarr")
+    next(path for path in (tmp_path / "x.zarr/X/data").rglob("0") if path.is_file()).unlink()
+    assert open_data(tmp_path / "x.zarr").survey().count == 1
+
+
+def test_the_command_fits_chosen_genes_and_predicts_with_them(command, folder):
+    genes = ["--columns", "gene-9,gene-2,gene-30"]
+    command("fit", folder / "cells.h5ad", *genes, "-k", 3, "--keep", "donor", "-o", "fit").succeeded()
+    command("predict", "fit", folder / "cells.zarr", "--label-format", "parquet", "-o", "out").succeeded()
+    written = pq.read_table("out/labels.parquet")
+    assert written["id"].to_pylist() == list(CELLS.obs_names)
+    expected = oracle.assign(dense(CELLS.X[:, [9, 2, 30]]), centers("fit"))[0]
+    np.testing.assert_array_equal(written["label"], expected)
+
+
+@pytest.mark.slow
+def test_workers_give_the_bits_of_one_process(command, tmp_path):
+    data = cells(30_000, 100)
+    data.write_h5ad(tmp_path / "x.h5ad")
+    sp.save_npz(tmp_path / "x.npz", data.X)
+    options = {"max_iter": 3, "random_state": 0}
+    expected = KMeans(6, **options).fit(data.X)
+    sampled = KMeans(6, sample_size=5000, **options).fit(data.X)
+    with start_cluster({"kind": "local", "workers": 2, "threads": 1, "memory_limit": "1GB"}) as client:
+        for given in (data.X, tmp_path / "x.h5ad", tmp_path / "x.npz"):
+            model = KMeans(6, **options).fit(given)
+            np.testing.assert_array_equal(model.cluster_centers_, expected.cluster_centers_)
+            np.testing.assert_array_equal(model.labels_, expected.labels_)
+        model = KMeans(6, sample_size=5000, **options).fit(tmp_path / "x.h5ad")
+        np.testing.assert_array_equal(model.cluster_centers_, sampled.cluster_centers_)
+        model = KMeans(6, **options).fit(ad.experimental.read_lazy(tmp_path / "x.h5ad"))
+        np.testing.assert_array_equal(model.labels_, oracle.assign(dense(data.X), model.cluster_centers_)[0])
+        command("fit", "x.h5ad", "-k", 6, "-o", "out", "--scheduler", client.scheduler.address).succeeded()
+    assert json.loads((tmp_path / "out/run.json").read_text())["plan"]["data_bytes"] < 30_000 * 100 * 2

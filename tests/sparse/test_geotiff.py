@@ -1,0 +1,196 @@
+"""GeoTIFF in and out, with files that rasterio writes and reads."""
+
+import numpy as np
+import pytest
+import rasterio
+import rioxarray
+import xarray as xr
+from rasterio import Affine
+
+from daskkm import KMeans, open_data
+from daskkm.errors import InputError
+from daskkm.inputs.geotiff import raster as raster_module
+from daskkm.outputs.labels import create_label_writer
+from tests import oracle
+from tests.inputs.s3 import s3_server  # noqa: F401
+from tests.product.commands import centers, names_in
+
+PLACE = {"crs": "EPSG:32633", "transform": Affine(10.1, 0, 500_000.3, 0, -10.1, 4_000_000)}
+TILED = {"tiled": True, "blockxsize": 32, "blockysize": 32, "compress": "deflate"}
+BANDS = np.random.default_rng(0).integers(0, 200, (3, 300, 70)).astype(np.uint16)
+
+
+def write(path, bands=BANDS, driver="GTiff", mask=None, attributes=None, **options):
+    count, height, width = bands.shape
+    shape = {"count": count, "height": height, "width": width, "dtype": bands.dtype}
+    with rasterio.open(path, "w", driver, **shape, **PLACE | options) as raster:
+        for name, value in (attributes or {}).items():
+            setattr(raster, name, value)
+        raster.write(bands)
+        if mask is not None:
+            raster.write_mask(mask)
+    return path
+
+
+def rows_of(dataset, block_rows=1000):
+    edges = dataset.values.block_edges(block_rows)
+    rows = np.concatenate([dataset.values.read(*edges[at : at + 2]) for at in range(len(edges) - 1)])
+    return np.where(rows == dataset.nodata, np.nan, rows)
+
+
+def pixels(bands):
+    return bands.reshape(len(bands), -1).T
+
+
+@pytest.mark.parametrize("layout", [{}, TILED, TILED | {"interleave": "band"}, {"driver": "COG"}])
+@pytest.mark.parametrize("block_rows", [50, 1000, 10**6])
+def test_every_layout(tmp_path, layout, block_rows):
+    dataset = open_data(write(tmp_path / "x.tif", **layout))
+    assert dataset.values.dtype == np.uint16
+    np.testing.assert_array_equal(rows_of(dataset, block_rows), pixels(BANDS))
+
+
+@pytest.mark.parametrize(("strip_bytes", "n_decodes"), [(2**20, 1), (7000, 2)])
+def test_windows_keep_to_the_tiles_and_none_is_decoded_for_each_block(
+    tmp_path, monkeypatch, strip_bytes, n_decodes
+):
+    for name, value in {
+        "_LEAST_STRIP_BYTES": 1,
+        "_WINDOW_BYTES": 1,
+        "_MOST_STRIP_BYTES": strip_bytes,
+    }.items():
+        monkeypatch.setattr(raster_module, name, value)
+    dataset, opened, calls = open_data(write(tmp_path / "x.tif", **TILED)), raster_module.open_raster, []
+    monkeypatch.setattr(
+        raster_module, "open_raster", lambda *arguments: calls.append(0) or opened(*arguments)
+    )
+    np.testing.assert_array_equal(rows_of(dataset, 5 * 70), pixels(BANDS))
+    assert len(calls) == 3 * -(-300 * n_decodes // 32)
+
+
+def test_nodata_masks_scales_and_names(tmp_path):
+    mask = np.random.default_rng(1).random(BANDS.shape[1:]) > 0.1
+    attributes = {"scales": (0.1, 2, 1), "offsets": (0, -5, 0), "descriptions": ("red", "green", "nir")}
+    path = write(tmp_path / "x.tif", mask=mask, nodata=0, attributes=attributes, **TILED)
+    expected = pixels(np.where(mask & (BANDS != 0), BANDS, np.nan)) * [0.1, 2, 1] + [0, -5, 0]
+    assert open_data(path).feature_names == ("red", "green", "nir")
+    np.testing.assert_array_equal(rows_of(open_data(path)), expected)
+    np.testing.assert_array_equal(rows_of(open_data(path, variables=["nir", "red"])), expected[:, [2, 0]])
+    np.testing.assert_array_equal(rows_of(open_data(path, variables="2")), expected[:, [1]])
+    np.testing.assert_array_equal(rows_of(open_data(path, columns=slice(2))), expected[:, :2])
+    np.testing.assert_array_equal(rows_of(open_data(path, decode=False)), pixels(BANDS))
+
+
+def test_an_alpha_band_masks_unless_it_holds_measurements(tmp_path):
+    colours, alpha = BANDS.astype(np.uint8), np.where(BANDS[:1] > 20, 255, 0).astype(np.uint8)
+    dataset = open_data(write(tmp_path / "rgba.tif", np.concatenate([colours, alpha])))
+    np.testing.assert_array_equal(rows_of(dataset), pixels(np.where(alpha, colours, np.nan)))
+    with pytest.warns(UserWarning, match="band 4 .* taken as a feature"):
+        dataset = open_data(write(tmp_path / "rgbn.tif", colours[[0, 1, 2, 0]]))
+    np.testing.assert_array_equal(rows_of(dataset), pixels(colours[[0, 1, 2, 0]]))
+
+
+def test_one_file_for_each_band(tmp_path):
+    for name, band in zip(("B2", "B3", "B10"), BANDS, strict=True):
+        write(tmp_path / f"T33_20240601_{name}.TIF", band[None], nodata=7)
+    (tmp_path / "metadata.txt").write_text("a bystander")
+    for path in (tmp_path, tmp_path / "*_B*.TIF"):
+        dataset = open_data(path)
+        assert (dataset.feature_names, dataset.values.dtype) == (("B2", "B3", "B10"), np.uint16)
+        np.testing.assert_array_equal(rows_of(dataset), pixels(np.where(BANDS == 7, np.nan, BANDS)))
+
+    moved = Affine(10.1, 0, 500_005, 0, -10.1, 4_000_000)
+    for options, words in [
+        ({"bands": BANDS[:1, ::2, ::2]}, "35 × 150 pixels"),
+        ({"bands": BANDS[:1], "transform": moved}, "another origin"),
+        ({"bands": BANDS[:1], "crs": "EPSG:32634"}, "another CRS"),
+    ]:
+        write(tmp_path / "T33_20240601_SCL.TIF", **options)
+        with pytest.raises(InputError, match=f"SCL.TIF is not on the grid.*{words}"):
+            open_data(tmp_path)
+    assert open_data(tmp_path, variables=["B10", "B2"]).feature_names == ("B10", "B2")
+
+
+def test_a_cut_file_is_damaged(tmp_path):
+    path = write(tmp_path / "x.tif", **TILED)
+    path.write_bytes(path.read_bytes()[:-3000])
+    with pytest.raises(InputError, match=r"x\.tif is damaged"):
+        KMeans(3).fit(path)
+
+
+def test_labels_in_python_have_the_coordinates_of_rioxarray(tmp_path):
+    path = write(tmp_path / "x.tif")
+    labels, scene = KMeans(3, max_iter=1).fit(path).labels_, rioxarray.open_rasterio(path)
+    assert labels.rio.crs == scene.rio.crs
+    for dim in "xy":
+        np.testing.assert_allclose(labels[dim], scene[dim], rtol=1e-14)
+
+
+@pytest.mark.parametrize("transform", [PLACE["transform"], Affine(8, 6, 500_000, 6, -8, 4_000_000)])
+def test_labels_tif_lies_in_the_right_place_with_omitted_pixels_masked(command, transform):
+    write("x.tif", nodata=0, transform=transform, **TILED)
+    fit = ["fit", "x.tif", "-k", 4, "--max-iter", 2, "--nan-policy", "omit"]
+    command(*fit, "--label-format", "geotiff", "-o", "out").succeeded()
+    assert names_in("out") == ["clusters.parquet", "labels.tif", "model.npz", "report.html", "run.json"]
+    expected = oracle.assign(pixels(np.where(BANDS, BANDS, np.nan)), centers("out"))[0].reshape(300, 70)
+    with rasterio.open("out/labels.tif") as raster:
+        assert (raster.crs, raster.transform, raster.block_shapes) == (PLACE["crs"], transform, [(256, 256)])
+        assert len({raster.colormap(1)[label] for label in range(4)}) == 4
+        labels = raster.read(1, masked=True)
+    assert labels.mask.any()
+    np.testing.assert_array_equal(labels.astype(int).filled(-1), expected)
+
+    command("predict", "out", "x.tif", "-o", "cube").succeeded()
+    cube = xr.open_zarr("cube/labels.zarr", decode_coords="all").labels
+    assert (cube.dtype, cube.rio.nodata, cube.rio.crs) == (np.int32, -1, PLACE["crs"])
+    np.testing.assert_array_equal(cube, expected)
+
+
+def written(folder, dataset, labels, n_clusters):
+    edges = dataset.values.block_edges(3000)
+    writer = create_label_writer(folder, dataset, edges, "geotiff")
+    for start, part in zip(edges[:-1], np.split(labels.ravel(), edges[1:-1]), strict=True):
+        writer.write(int(start), part, np.zeros(len(part)))
+    writer.finish(n_clusters)
+
+
+@pytest.mark.parametrize(
+    ("n_clusters", "dtype", "nodata"),
+    [(255, "uint8", 255), (256, "uint16", 65535), (65535, "uint16", 65535), (65536, "int32", -1)],
+)
+def test_the_type_leaves_room_for_nodata(tmp_path, n_clusters, dtype, nodata):
+    labels = np.resize([-1, 0, n_clusters - 1], (300, 70))
+    written(tmp_path, open_data(write(tmp_path / "x.tif")), labels, n_clusters)
+    with rasterio.open(tmp_path / "labels.tif") as raster:
+        assert (raster.dtypes[0], raster.nodata) == (dtype, nodata)
+        np.testing.assert_array_equal(raster.read(1, masked=True).astype(int).filled(-1), labels)
+
+
+def test_a_sliced_cube_with_dates_is_placed_by_its_coordinates(tmp_path):
+    scene = rioxarray.open_rasterio(write(tmp_path / "x.tif"))[:, 10::2, 5:].expand_dims(time=4)
+    labels = np.random.default_rng(0).integers(0, 9, (4, 145, 65))
+    written(tmp_path, open_data(scene.load()), labels, 9)
+    with rasterio.open(tmp_path / "labels.tif") as raster:
+        np.testing.assert_allclose(raster.xy(144, 64), (scene.x[-1], scene.y[-1]), rtol=1e-12)
+        np.testing.assert_array_equal(raster.read(masked=True).filled(99), labels)
+    for cube, words in [
+        (scene.isel(x=[0, 1, 5]), "evenly spaced"),
+        (scene.transpose(..., "x", "y"), "y and x"),
+        (np.ones((5, 2)), "is a table"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            create_label_writer(tmp_path / "other", open_data(cube), np.arange(2), "geotiff")
+
+
+@pytest.mark.slow
+def test_reading_and_writing_on_s3(tmp_path, s3_server):  # noqa: F811
+    from daskkm.files.locations import Location
+
+    url = s3_server.upload(write(tmp_path / "x.tif", driver="COG", nodata=0), "x.tif")
+    dataset = open_data(url, storage_options=s3_server.options)
+    np.testing.assert_array_equal(rows_of(dataset), pixels(np.where(BANDS, BANDS, np.nan)))
+    assert KMeans(3, max_iter=1, nan_policy="omit").fit(dataset).labels_.rio.crs == PLACE["crs"]
+    written(Location(s3_server.url("out"), s3_server.options), dataset, BANDS[0], 200)
+    assert s3_server.fs.find(s3_server.url("out")) == [f"{s3_server.bucket}/out/labels.tif"]
+    with rasterio.MemoryFile(s3_server.fs.cat_file(s3_server.url("out/labels.tif"))) as file:
+        np.testing.assert_array_equal(file.open().read(1), BANDS[0])
