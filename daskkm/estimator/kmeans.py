@@ -347,6 +347,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self.nan_policy == "omit"
+        tags.input_tags.sparse = not self.standardize
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 

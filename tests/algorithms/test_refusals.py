@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-import scipy.sparse
 
 import daskkm
 from daskkm import KMeans
@@ -59,7 +58,6 @@ def test_bad_parameters(name, value, cause):
         (ROWS[:, 0], "Reshape"),
         (ROWS[:0], "0"),
         (ROWS * 1j, "omplex"),
-        (scipy.sparse.csr_array(ROWS), "sparse"),
         ("no/such/data.zarr", "data.zarr"),
     ],
 )

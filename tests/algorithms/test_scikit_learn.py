@@ -29,6 +29,7 @@ EXCEPTIONS = {
         "Random draws go by position, so repeating and shuffling rows changes the start. scikit-learn's own "
         "KMeans fails it too. From given centres it holds: see test_weights_equal_repeated_rows."
     ),
+    "check_sample_weight_equivalence_on_sparse_data": "As on dense data.",
     "check_dtype_object": "A dict in an array is refused with InputError, and the check wants TypeError.",
 }
 
