@@ -47,8 +47,8 @@ def shards(path, n_shards=12, shard_rows=5000, n_features=96):
 
 
 def scene(path, height=480, width=640):
-    """A synthetic four-band scene with five kinds of cover and a corner of no-data."""
-    import xarray as xr
+    """A synthetic four-band GeoTIFF with five kinds of cover and a corner of no-data."""
+    import rasterio
     from scipy.ndimage import gaussian_filter
 
     rng = np.random.default_rng(0)
@@ -65,22 +65,32 @@ def scene(path, height=480, width=640):
     cover = np.digitize(terrain, np.quantile(terrain, [0.2, 0.3, 0.6, 0.92]))
     bands = (spectra[cover] + rng.normal(0, 70, (height, width, 4))).astype(np.int16).transpose(2, 0, 1)
     bands[:, np.add(*np.indices((height, width))) < height // 3] = -9999
-    cube = xr.DataArray(
-        bands,
-        dims=("band", "y", "x"),
-        coords={
-            "band": np.array(["blue", "green", "red", "nir"], object),
-            "y": 5_000_000.0 - 10 * np.arange(height),
-            "x": 400_000.0 + 10 * np.arange(width),
-        },
-        attrs={"_FillValue": -9999},
-        name="reflectance",
-    )
-    cube.chunk(y=128).to_zarr(path, mode="w", consolidated=False)
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 400_000, 0, -10, 5_000_000)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with rasterio.open(path, "w", "COG", width, height, 4, dtype="int16", nodata=-9999, **place) as raster:
+        raster.write(bands)
+        raster.descriptions = ("blue", "green", "red", "nir")
+
+
+def cells(path, n_cells=3000, n_genes=500, n_types=6):
+    """Synthetic single cells of a few types as .h5ad: sparse log counts, and their principal components."""
+    import anndata
+    from scipy.sparse import csr_matrix
+    from sklearn.decomposition import PCA
+
+    rng = np.random.default_rng(0)
+    kinds = rng.integers(n_types, size=n_cells)
+    counts = csr_matrix(rng.poisson(rng.gamma(0.15, 1.5, (n_types, n_genes))[kinds]), dtype=np.float32)
+    data = anndata.AnnData(counts.log1p(), {"cell_type": [f"type-{kind}" for kind in kinds]})
+    data.obs_names = [f"cell-{number}" for number in range(n_cells)]
+    data.var_names = [f"gene-{number}" for number in range(n_genes)]
+    data.obsm["X_pca"] = PCA(50, random_state=0).fit_transform(data.X)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data.write_h5ad(path)
 
 
 if __name__ == "__main__":
-    writers = {writer.__name__: writer for writer in (photographs, embeddings, shards, scene)}
+    writers = {writer.__name__: writer for writer in (photographs, embeddings, shards, scene, cells)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=writers)
     parser.add_argument("path", type=Path)
