@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -6,10 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daskkm import fitting
+from daskkm import fitting, open_data
 from daskkm.commands import frame
 from daskkm.commands.progress import Display
+from daskkm.engine.spill import SpillLost
+from daskkm.files.locations import Location
+from daskkm.fitting.sweep import sweep, sweep_footprint
 from daskkm.job import SweepJob, job_from_flags
+from daskkm.kernels.cuda.backend import CudaBackend
+from tests.emulator import EmulatedDevice
 from tests.product.commands import centers, names_in, record, store
 
 MEASURES = ["inertia", "silhouette", "davies_bouldin", "imbalance"]
@@ -153,3 +159,36 @@ def test_lists_and_ranges(first, length, step, others):
     text = ", ".join([f"{first}:{first + length}:{step}", *map(str, others)])
     job = job_from_flags(SweepJob, {"input": "a", "output": "b", "n_clusters": text})
     assert job.n_clusters == sorted({*range(first, first + length + 1, step), *others})
+
+
+def test_a_lost_sample_is_drawn_again(command, data, monkeypatch):
+    flags = (data, "-k", "6,9", "--sample-size", 1000, "--seed", 0, "--tol", 0, "-o")
+    command("sweep", *flags, "whole").succeeded()
+    phase = Display.phase
+
+    def lose(display, name, detail=""):
+        if detail.startswith("pass 7,"):
+            raise SpillLost
+        phase(display, name, detail)
+
+    monkeypatch.setattr(Display, "phase", lose)
+    command("sweep", *flags, "out").succeeded()
+    assert record("out")["passes"] == record("whole")["passes"] + 1
+    assert centers("out/k-9").tobytes() == centers("whole/k-9").tobytes()
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+def test_fits_that_share_a_gpu_have_the_bits_of_single_ones(data, rows, tmp_path):
+    dataset = open_data(data)
+    fits = [fitting.Parameters(k, init="random", max_iter=2, seed=0) for k in (3, 5)]
+    options = {"_backend_factory": partial(CudaBackend, EmulatedDevice(), fused=True), "client": None}
+    with fitting.open_engine_for(
+        dataset, fits[-1], passes=[sweep_footprint(dataset, fits)], **options
+    ) as engine:
+        found = sweep(engine, dataset, fits, Location(tmp_path / "checkpoints"), lambda *_: None)
+        for parameters, measured in zip(fits, found.values(), strict=True):
+            alone = fitting.fit(engine, dataset, parameters).model.centers
+            assert measured.fit.model.centers.tobytes() == alone.tobytes()
+            expected = plain_measures(rows, alone, np.ones(len(rows)))[1:3]
+            np.testing.assert_allclose([measured.silhouette, measured.davies_bouldin], expected, rtol=1e-9)
