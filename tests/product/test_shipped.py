@@ -12,6 +12,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+import rioxarray
 import xarray as xr
 from PIL import Image
 from safetensors.numpy import save_file
@@ -68,17 +69,17 @@ def test_the_readme_example(command, monkeypatch, client, tmp_path):
 
 
 def test_land_cover(pipeline, tmp_path):
-    SAMPLE_DATA["scene"](tmp_path / "demo/scene.zarr", height=90, width=120)
+    SAMPLE_DATA["scene"](tmp_path / "demo/scene.tif", height=90, width=120)
     pipeline("land_cover")
-    scene = xr.open_zarr("demo/scene.zarr", consolidated=False).reflectance.load()
-    classes = xr.open_zarr("demo/land-cover/labels.zarr").labels.load()
+    scene = rioxarray.open_rasterio("demo/scene.tif", masked=True).load()
+    classes = rioxarray.open_rasterio("demo/land-cover/labels.tif", masked=True).squeeze(drop=True).fillna(-1)
     xr.testing.assert_equal(classes == -1, scene.isnull().any("band"))
     assert record("demo/land-cover")["omitted_rows"] == 30 * 31 // 2
     for label in range(5):  # each class is one kind of cover, whose noise is 70
         assert scene.where(classes == label).std(("y", "x")).max() < 80
 
     guide = run_snippets("docs/land-cover.md")
-    xr.testing.assert_equal(guide["model"].labels_, classes)
+    np.testing.assert_array_equal(guide["model"].labels_, classes)
     means = [scene.where(classes == label).mean(("y", "x")) for label in range(5)]
     np.testing.assert_allclose(guide["spectra"], means, rtol=1e-4)
 
