@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from daskkm.protocols import Preparation
 from daskkm.seeding import METHODS
 
 
-def parameters_of(job: FitOptions, **replaced: object) -> Parameters:
+def parameters_of(job: FitOptions, **replaced: Any) -> Parameters:
     """A job's keys have the names of the parameters. One that is not given has the parameter's default."""
     given = job.model_dump(include={field.name for field in fields(Parameters)}, exclude_none=True)
     return Parameters(**given | replaced)

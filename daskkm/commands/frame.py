@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from daskkm.commands import find_command
 from daskkm.commands.progress import Display, plain_console
@@ -254,7 +254,7 @@ def execute(name: str, job: Job) -> None:
         )
 
 
-def open_input(job: DataJob, **replaced: object) -> Dataset:
+def open_input(job: DataJob, **replaced: Any) -> Dataset:
     """The rows that a job's data flags select."""
     options = job.model_dump(include={*INPUT_KEYS, "storage_options"}) | replaced
     positions = re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?", ",".join(job.columns or ()))

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -113,7 +113,7 @@ class ZarrLabelWriter(LabelWriter):
             _write_coordinates(store, cube, coords)
         group = zarr.open_group(store, mode="a", zarr_format=3)
         group.attrs.put({"daskkm_format": FORMAT_VERSION})
-        shared = {}
+        shared: dict[str, Any] = {}
         if named := [name for name in (*coords, *self._types.keys() & {"id"}) if name not in cube.dims]:
             shared["coordinates"] = " ".join(named)
         if cube.grid_mapping:
@@ -122,7 +122,7 @@ class ZarrLabelWriter(LabelWriter):
             ranks = (self._top,) if name in self._ranked else ()
             own = name.removeprefix("top_") if ranks else name
             # rioxarray reads "nodata". With "_FillValue", xarray would turn the labels into floats.
-            nodata = {"nodata": OMITTED} if own == "labels" and len(cube.dims) > 1 else {}
+            nodata: dict[str, Any] = {"nodata": OMITTED} if own == "labels" and len(cube.dims) > 1 else {}
             group.create_array(
                 name,
                 shape=self._shape + ranks,
