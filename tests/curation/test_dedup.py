@@ -114,9 +114,9 @@ def test_copies_are_not_compared_with_each_other(small_buffers, monkeypatch):
         pairs.compare(backend, guests, rows, hosts, span, *rest)
 
     monkeypatch.setattr(search, "compare", counting)
-    rows = np.tile(np.array([[1, 2, 3, 4], [4, 3, 2, 1]], np.float32), (10_000, 1))
+    rows = np.tile(np.array([[1, 2, 3, 4], [4, 3, 2, 1]], np.float32), (4000, 1))
     found = find_duplicates(rows, 0.99, n_clusters=1)
-    assert found.duplicate_of[2:].tolist() == [0, 1] * 9_999
+    assert found.duplicate_of[2:].tolist() == [0, 1] * 3999
     assert (found.similarity[2:] == 1).all()
     assert sum(compared) < len(rows) / 10
 

@@ -22,7 +22,6 @@ from daskkm.protocols import Backend, Block, Preparation, center_dtype
 
 _FEW_ROWS = 8192  # up to here, comparing all pairs takes less time than a fit
 _SAMPLE_PER_CLUSTER, _LEAST_PER_CLUSTER = 32, 4
-_ITERATIONS = 2
 _GROUP_SHARE = 0.7  # of the rows that a search can hold, since the sizes are estimates
 
 
@@ -97,7 +96,7 @@ def _fit_size(query: DuplicateQuery, n_rows: int, n_features: int, buffer_bytes:
 def _fit(space: Workspace, sample: np.ndarray, n_clusters: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     space.announce("fitting")
     rows = open_data(sample)
-    parameters = fitting.Parameters(n_clusters, max_iter=_ITERATIONS, tol=0, seed=seed, metric="cosine")
+    parameters = fitting.Parameters(n_clusters, "hierarchical", max_iter=0, tol=0, seed=seed, metric="cosine")
     engine = fitting.open_engine_for(rows, parameters, backend=space.backend, client=space.client)
     with space.watch(engine, n_bytes=sample.nbytes), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Number of distinct clusters")  # copies are what we look for
