@@ -31,6 +31,7 @@ class Column:
     has_nulls: bool | None = None  # None if that is not known
     is_blank: bool = False  # all null, so that its type means nothing
     is_index: bool = False
+    counted: range | None = None  # the values of a pandas RangeIndex, which a file has only as metadata
     page_bytes: int = 0  # the most that reading it from a file holds
 
     @property

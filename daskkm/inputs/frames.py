@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.utils import key_split
 
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
@@ -45,6 +46,9 @@ from daskkm.inputs.tables import TableInput, open_table
 if TYPE_CHECKING:
     import dask.array as da
     import dask.dataframe as dd
+
+# The tasks of Dask's shuffle on disk. Unlike the others, it takes rows in the order in which they arrive.
+_UNORDERED = "shuffle-partition"
 
 Cells: TypeAlias = "np.ndarray | pd.arrays.SparseArray | pa.Array | pa.ChunkedArray"
 """One column's content. NumPy numbers and vectors stay where they are, and all else is Arrow's."""
@@ -127,6 +131,7 @@ class FrameSource:
 
 def _described(column: Column, cells: Cells, role: str, subject: str) -> Column:
     """The column as all of its cells show it to be."""
+    column.check(role)
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         column = describe_type(column.path, cells.type)
         column = replace(column, is_blank=0 < cells.null_count == len(cells) and not column.is_list)
@@ -139,7 +144,6 @@ def _described(column: Column, cells: Cells, role: str, subject: str) -> Column:
             first = arrow_rows(cells[start : start + 1024], None, role, refusal(column, subject, start))
             column = replace(column, width=first.shape[1])
         return replace(column, has_nulls=has_nulls)
-    column.check(role)
     if cells.dtype != object:
         return replace(column, has_nulls=bool(pd.isna(getattr(cells, "fill_value", 0))))
     present, dtypes = np.flatnonzero(~pd.isna(cells)), set()
@@ -191,8 +195,15 @@ class _ArrowFrame:
     is_stored = False
 
     def __init__(self, frame: Any) -> None:
-        self._frame = frame
         self._is_polars = hasattr(frame, "to_arrow")
+        if self._is_polars:
+            import polars as pl
+
+            wide = [name for name, kind in frame.schema.items() if str(kind).endswith("Int128")]
+            frame = frame.cast(
+                dict.fromkeys(wide, pl.Decimal(38, 0)), strict=False
+            )  # Arrow has no such integer
+        self._frame = frame
         self.columns = list(describe_schema((frame.head(0).to_arrow() if self._is_polars else frame).schema))
 
     def __str__(self) -> str:
@@ -238,6 +249,9 @@ class _PandasFrame:
 
     def values(self, columns: Sequence[Column], role: str) -> Values:
         chosen = [self._content[id(column)][1] for column in columns]
+        if role == "ids" and columns[0].is_list:  # tuples, such as a MultiIndex gives
+            chosen = [chosen[0].map(str)]
+            columns = [_describe_series(columns[0].name, chosen[0])]
         source = FrameSource(columns, [_cells(series) for series in chosen], role, str(self))
         source.pandas_columns = chosen if role == "features" else ()
         return source
@@ -282,7 +296,23 @@ class _DaskFrame(_PandasFrame):
         frame = self._frame.reset_index() if any(column.is_index for column in columns) else self._frame
         return frame[[self._content[id(column)][0] for column in columns]]
 
+    def _check_order(self) -> None:
+        """Weights, ids and kept columns are computed apart from the features, and matched by position."""
+        if any(key_split(key).startswith(_UNORDERED) for key in self._frame.optimize().__dask_graph__()):
+            raise InputError(
+                "the Dask frame is shuffled on disk, so its rows may come in another order each time, "
+                "apart from their weights, ids or kept columns; persist() it first"
+            )
+
     def values(self, columns: Sequence[Column], role: str) -> da.Array:
+        text = [column.name for column in columns if column.dtype == object]
+        if text and role == "features":
+            raise InputError(
+                f"column {text[0]!r} holds text, which cannot be features; choose others with 'columns', "
+                "or turn off Dask's dataframe.convert-string if it held vectors or decimals"
+            )
+        if role != "features":
+            self._check_order()
         # Any partition may have nulls, and pandas then hands over floats where integers were declared.
         found = [
             replace(_described(column, _cells(self._content[id(column)][1]), role, str(self)), has_nulls=None)
@@ -293,6 +323,7 @@ class _DaskFrame(_PandasFrame):
         return rows if role == "features" else rows[:, 0]
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
+        self._check_order()
         return [
             ArrayColumn(
                 column.name,
@@ -338,12 +369,15 @@ def _describe_series(name: str, series: pd.Series) -> Column:
     if _holds_numbers(series):
         dtype = getattr(series.dtype, "subtype", series.dtype)
         return Column((name,), dtype, row_dtype(dtype, name))
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "cfV":
+        return Column((name,), series.dtype, None)
     if series.dtype != object:
         return describe_type((name,), to_arrow(series.iloc[:0]).type)
     first = first_cell(series.to_numpy())
     if holds_vectors(first):
         return Column((name,), series.dtype, np.dtype(np.float64), is_list=True, width=len(first[0]))
-    return describe_type((name,), to_arrow(first).type)
+    column = describe_type((name,), to_arrow(first).type)
+    return replace(column, type=series.dtype) if column.type == pa.string() else column
 
 
 def _cells(series: pd.Series) -> Cells:

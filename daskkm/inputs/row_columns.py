@@ -145,5 +145,6 @@ def compute_here(*collections: Any) -> tuple[Any, ...]:
 
     distributed = sys.modules.get("distributed")
     if distributed and distributed.futures_of(collections):
-        return distributed.get_client().compute(collections, sync=True)
+        # Unlike gather, get gives up its task's thread while it waits, so a worker of one thread goes on.
+        return dask.compute(*collections, scheduler=distributed.get_client().get)
     return dask.compute(*collections, scheduler="synchronous")

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
-import pyarrow as pa
+import numpy as np
 
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.columns import Column
@@ -59,25 +59,37 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
             if selection.ids or isinstance(error, StoreError):
                 raise
             warnings.warn(f"the labels get no ids: {error}", UserWarning, stacklevel=1)
-    times = [column.type for column in (features if selection.per_row else id_column) if _is_zoned(column)]
+    id_column = features if selection.per_row else id_column
     return OpenedInput(
         values,
         str(table) if table.is_stored else str(table).removeprefix("the "),
         weights=weights,
         ids=ids,
-        id_type=times[0] if times else None,
+        id_type=id_column[0].type if id_column and _outranks_numpy(id_column[0], table) else None,
         kept=tuple(table.readers(_find(table, selection.keep))) if selection.keep else (),
         feature_names=None
         if any(each.is_list for each in features)
         else tuple(each.name for each in features),
-        nodata=as_stored(selection.nodata, values.dtype),
+        nodata=_nodata(selection.nodata, features, values.dtype),
         names=names,
         is_sliced=is_sliced,
     )
 
 
-def _is_zoned(column: Column) -> bool:
-    return isinstance(column.type, pa.TimestampType) and column.type.tz is not None
+def _outranks_numpy(column: Column, table: TableInput) -> bool:
+    """Whether ids would lose their time zone, or in a frame turn from UUIDs to bytes."""
+    is_uuid = getattr(column.type, "extension_name", None) == "arrow.uuid" and not table.is_stored
+    return is_uuid or getattr(column.type, "tz", None) is not None
+
+
+def _nodata(mark: float | None, features: Sequence[Column], dtype: np.dtype) -> float | None:
+    floats = {each.dtype for each in features if each.dtype is not None and each.dtype.kind == "f"}
+    if len(features) > 1 and len({as_stored(mark, each) for each in (*floats, dtype)}) > 1:
+        raise InputError(
+            f"nodata={mark} is another number in {listed(sorted(map(str, {*floats, dtype})))}; "
+            "give the columns one type, or replace it with NaN"
+        )
+    return as_stored(mark, dtype)
 
 
 def _find(table: TableInput, names: Sequence[str]) -> list[Column]:

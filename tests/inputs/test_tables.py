@@ -1,6 +1,7 @@
 """Every kind of table is read by the same rules."""
 
 import pickle
+import uuid
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -13,6 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import zarr
+from distributed import Client
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -279,3 +281,55 @@ def test_arrays_beside_the_features_are_kept_and_any_input_is_sliced(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             open_data(X, **options)
+
+
+def test_a_named_range_index_gives_the_ids(tmp_path):
+    indexes = [pd.RangeIndex(10, 16, 2, name="key"), pd.Index([5, 1, 3], name="key")]
+    for number, index in enumerate(indexes):
+        pd.DataFrame({"a": X[:3, 0]}, index).to_parquet(tmp_path / f"{number}.parquet", row_group_size=2)
+    found = on_worker(open_data(tmp_path, keep="key")).read(1, 6)
+    assert found.to_pydict() == {"id": [12, 14, 5, 1, 3], "key": [12, 14, 5, 1, 3]}
+
+
+def test_unusual_ids_and_wide_integers():
+    keys = [uuid.UUID(int=1), uuid.UUID(int=2)]
+    for ids, expected in [(keys, keys), ([1, "x"], ["1", "x"]), ([(1, 2), (3, 4)], ["(1, 2)", "(3, 4)"])]:
+        dataset = open_data(pd.DataFrame({"a": [1, 2], "key": ids}), ids="key")
+        assert dataset.row_columns.read(0, 2)["id"].to_pylist() == expected
+    assert rows_of(open_data(pl.DataFrame({"a": pl.Series([1, 2], dtype=pl.Int128)}))).tolist() == [[1], [2]]
+
+
+def test_a_nodata_value_that_columns_round_differently_is_refused():
+    frame = pd.DataFrame({"a": np.float32([1, -9999.9]), "b": [1.0, 2.0]})
+    assert open_data(frame, nodata=-9999).nodata == -9999
+    with pytest.raises(InputError, match="another number in 'float32', 'float64'"):
+        open_data(frame, nodata=-9999.9)
+
+
+NUMBERED = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40) % 7, "key": np.arange(40).astype(str)})
+
+
+def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
+    """This rests on the names that Dask gives to its tasks."""
+    frame = dd.from_pandas(NUMBERED, npartitions=3)
+    with dask.config.set({"dataframe.shuffle.method": "disk"}):
+        shuffled = frame.shuffle("b")
+        assert open_data(shuffled, columns="a").feature_names == ("a",)
+        for options in ({"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
+            with pytest.raises(InputError, match="persist"):
+                open_data(shuffled, columns="a", **options)
+        assert open_data(shuffled.persist(scheduler="synchronous"), columns="a", ids="key").ids is not None
+
+
+@pytest.mark.slow
+def test_a_dask_frame_on_a_cluster_keeps_each_id_with_its_row():
+    with Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
+        frame = dd.from_pandas(NUMBERED, npartitions=3)
+        for held in (frame, frame.shuffle("b").persist(), frame.shuffle("b")):
+            dataset = open_data(held, columns="a", ids="key", keep="b")
+            fitted = KMeans(2, random_state=0).fit(dataset)
+            found = fitted.predict_frame(dataset).compute()
+            rows = found["id"].astype(float).to_numpy()
+            assert sorted(rows) == list(range(40))
+            np.testing.assert_array_equal(found["label"], assign(rows[:, None], fitted.cluster_centers_)[0])
+            np.testing.assert_array_equal(found["b"], rows % 7)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from daskkm.files.locations import Location
-from daskkm.inputs.columns import Column, Path, describe_schema, is_spark_vector
+from daskkm.inputs.columns import Column, Path, describe_schema, describe_type, is_spark_vector
 from daskkm.inputs.parquet.cursor import open_parquet_file
 
 _PAGE_BYTES = 4 * 2**20  # a page and a dictionary of the writers' usual 1 MB, each packed and unpacked
@@ -42,6 +43,12 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
                 column, width=max(sparse_widths), is_blank=False, page_bytes=2 * column.page_bytes
             )
         columns[column.path] = known.setdefault(column, column)
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] is not None:
+            counted = range(index["start"], index["stop"], index["step"])
+            if len(counted) == metadata.num_rows:  # else it is that of a whole table, copied to its parts
+                column = describe_type((str(index["name"]),), pa.int64(), is_index=True)
+                columns.setdefault(column.path, replace(column, has_nulls=False, counted=counted))
     return Footer(metadata.num_rows, columns, metadata.serialized_size)
 
 

@@ -37,6 +37,9 @@ _LIBRARY_BYTES = 64 * 2**20  # Arrow's code, and what its allocator keeps
 _OPEN_FILES_BYTES = 96 * 2**20
 _SCAN_ROWS = 1024
 
+_Shards = dict[int, Column]
+"""A column as each shard with rows has it."""
+
 
 def open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
     return replace(open_table(_ParquetTable(files), selection), locations=files.locations)
@@ -61,8 +64,7 @@ class _ParquetTable:
     def __str__(self) -> str:
         return str(self._files)
 
-    def _in_shards(self, column: Column) -> dict[int, Column]:
-        """The column as each shard with rows has it."""
+    def _in_shards(self, column: Column) -> _Shards:
         found = {}
         for index in self._filled:
             columns = self._footers[index].columns
@@ -85,7 +87,7 @@ class _ParquetTable:
             ):
                 yield arrow_rows(cells_at(batch, column.path), None, role, refusal(column, file, row))
 
-    def _width(self, shards: dict[int, Column], role: str) -> int:
+    def _width(self, shards: _Shards, role: str) -> int:
         shards = {index: column for index, column in shards.items() if not column.is_blank}
         declared = (column.width for column in shards.values())
         scanned = (
@@ -117,7 +119,7 @@ class _ParquetTable:
             held_bytes = max(
                 held_bytes, _FOOTER_GROWTH * footer.nbytes + sum(each.page_bytes for each in own)
             )
-        return ParquetSource(self._files, columns, role, shapes, dtypes, held_bytes)
+        return ParquetSource(self._files, columns, by_column, role, shapes, dtypes, held_bytes)
 
     def readers(self, columns: Sequence[Column]) -> list[ParquetColumns]:
         fields = {}
@@ -130,15 +132,19 @@ class _ParquetTable:
                 fields[column.path] = pa.unify_schemas(schemas, promote_options="permissive").field(0)
             except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
                 raise InputError(f"the shards of {self} differ in a kept column: {one_line(error)}") from None
-        return [ParquetColumns(self._files, [footer.n_rows for footer in self._footers], fields)]
+        batches = _Batches(self._files, [self._in_shards(column) for column in columns], _SCAN_ROWS)
+        return [ParquetColumns(self._files, [footer.n_rows for footer in self._footers], fields, batches)]
 
 
 class _Batches:
     """Some columns of the files, read forwards by cursors that outlast a read."""
 
-    def __init__(self, files: FileSet, names: Sequence[str], batch_rows: int, whole: bool = False) -> None:
-        self._whole = whole
-        self._files, self._names, self._batch_rows = files, tuple(names), batch_rows
+    def __init__(
+        self, files: FileSet, shards: Sequence[_Shards], batch_rows: int, whole: bool = False
+    ) -> None:
+        names = [next(iter(each.values())).name for each in shards]
+        self._files, self._names, self._batch_rows, self._whole = files, names, batch_rows, whole
+        self._counted = {index: column for each in shards for index, column in each.items() if column.counted}
         self._cursors = CursorPool()
         all_buffers = 2**20 if files.root.is_local else 16 * 2**20
         self.buffer_bytes = max(all_buffers // len(names), all_buffers // 64)
@@ -149,7 +155,11 @@ class _Batches:
             return open_cursor(file, size, self._names, self._batch_rows, self.buffer_bytes, self._whole)
 
         with decoding(), self._cursors.borrow(index, start, stop, create) as cursor:
-            yield from cursor.batches(start, stop)
+            for row, batch in cursor.batches(start, stop):
+                if (column := self._counted.get(index)) and column.counted:
+                    numbers = pa.array(column.counted[row : row + len(batch)], pa.int64())
+                    batch = pa.record_batch([*batch.columns, numbers], [*batch.schema.names, column.name])
+                yield row, batch
 
     def close(self) -> None:
         self._cursors.close()
@@ -162,6 +172,7 @@ class ParquetSource(ShardSource):
         self,
         files: FileSet,
         columns: Sequence[Column],
+        shards: Sequence[_Shards],
         role: str,
         shapes: Sequence[tuple[int, int]],
         dtypes: Sequence[np.dtype],
@@ -170,7 +181,7 @@ class ParquetSource(ShardSource):
         super().__init__(files, shapes, dtypes, exact=role == "ids")
         self._columns, self._role, width = columns, role, max(1, self.shape[1])
         self._names = tuple(column.name for column in columns)
-        self._batches = _Batches(files, self._names, max(1, _BATCH_VALUES // width), role == "features")
+        self._batches = _Batches(files, shards, max(1, _BATCH_VALUES // width), role == "features")
         batch_values = min(max(_BATCH_VALUES, width), width * max(n_rows for n_rows, _ in shapes))
         buffers = min(self._batches.buffer_bytes * len(columns), int(files.sizes.max()))
         self._file_bytes = held_bytes + batch_values * _BYTES_PER_BATCH_VALUE + 2 * buffers
@@ -199,10 +210,12 @@ class ParquetSource(ShardSource):
 class ParquetColumns:
     """A ``ColumnReader`` over one or more Parquet files."""
 
-    def __init__(self, files: FileSet, lengths: Sequence[int], fields: dict[Path, pa.Field]) -> None:
+    def __init__(
+        self, files: FileSet, lengths: Sequence[int], fields: dict[Path, pa.Field], batches: _Batches
+    ) -> None:
         self._files, self._paths, self._offsets = files, list(fields), np.cumsum([0, *lengths]).tolist()
         self.schema = pa.schema(fields.values())
-        self._batches = _Batches(files, self.schema.names, _SCAN_ROWS)
+        self._batches = batches
 
     def read_table(self, start: int, stop: int) -> pa.Table:
         pieces = []
