@@ -242,7 +242,7 @@ def _start_slurm(config: ClusterConfig) -> SLURMCluster:
     )
 
 
-def _queue_jobs(config: ClusterConfig, cluster: SLURMCluster, client: Client) -> None:
+def _queue_jobs(config: ClusterConfig, cluster: SpecCluster, client: Client) -> None:
     """Wait for the first worker only. The others join the fit as their jobs begin."""
     slurm = config.slurm or SlurmConfig()
 

@@ -9,10 +9,10 @@ constexpr double TAKEN = -1;
 // A warp takes a row, and finds one more centre in each round. The stored distances are rounded in another way
 // than the defining sum, which decides among those within the errors of the least. A lane reads and writes only
 // its own columns of `distances`, so no barrier is needed.
-KERNEL(THREADS) select_nearest(const Stored* __restrict__ rows, i64 n_rows, i64 n_features,
-                               const Real* __restrict__ centers, i64 n_centers, double* distances,
-                               double relative_error, double absolute_error, i64 count, int* labels,
-                               double* squares) {
+KERNEL(THREADS, 2) select_nearest(const Stored* __restrict__ rows, i64 n_rows, i64 n_features,
+                                  const Real* __restrict__ centers, i64 n_centers, double* distances,
+                                  double relative_error, double absolute_error, i64 count, int* labels,
+                                  double* squares) {
   const i64 row = thread_index() / 32;
   if (row >= n_rows) return;
   double* own = distances + row * n_centers;
@@ -40,10 +40,10 @@ KERNEL(THREADS) select_nearest(const Stored* __restrict__ rows, i64 n_rows, i64 
 
 // For a start: the best score's centre with its distance, and the runner-up's distance as the scores estimate it.
 // A warp takes a row. The scores and terms are as judge.cu takes them.
-KERNEL(THREADS) estimate_two(const Stored* __restrict__ rows, i64 n_rows, i64 n_features,
-                             const Real* __restrict__ centers, i64 n_centers, const Real* __restrict__ frame,
-                             const float* __restrict__ scores, const int* __restrict__ indices, i64 n_parts,
-                             const float* __restrict__ terms, int* labels, double* squares) {
+KERNEL(THREADS, 2) estimate_two(const Stored* __restrict__ rows, i64 n_rows, i64 n_features,
+                                const Real* __restrict__ centers, i64 n_centers, const Real* __restrict__ frame,
+                                const float* __restrict__ scores, const int* __restrict__ indices, i64 n_parts,
+                                const float* __restrict__ terms, int* labels, double* squares) {
   const i64 row = thread_index() / 32;
   if (row >= n_rows) return;
   const bool omitted = !isfinite(terms[2 * row]);
