@@ -16,7 +16,7 @@ from daskkm.errors import StoreError
 from daskkm.inputs.opened import cast_exactly
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
-from daskkm.protocols.rows import is_sparse
+from daskkm.protocols.rows import is_sparse, row_bytes_of
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -39,7 +39,7 @@ class Chunked:
         self.on_device = is_device_array(meta_from_array(array))
         self.is_sparse = is_sparse(array)
         if self.is_sparse:
-            self.row_bytes = array.row_bytes
+            self.row_bytes = row_bytes_of(array)
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()  # it works in place
         if array.ndim == 2 and array.numblocks[1] > 1:  # joining would cast them all to the first one's type

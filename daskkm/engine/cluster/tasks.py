@@ -144,7 +144,7 @@ class WorkerJob:
 
     def serve(self, work: Callable[[Runner, Reply], None]) -> Reply:
         reply = Reply(self.worker.address)
-        key = self.worker.get_current_task()
+        key = str(self.worker.get_current_task())
         try:
             with self.lock, stopping_when(lambda: self.retired or self.holds(key, "cancelled")):
                 check_stop()
@@ -250,7 +250,9 @@ def _pack(runner: Runner, job: Pass, forest: list[Node]) -> list[Node]:
     nodes = []
     while forest:
         node = forest.pop()
-        nodes.append(node._replace(value=Parcel.of(job.export(runner.backend, node.value))))
+        if not isinstance(node.value, Parcel):
+            node = node._replace(value=Parcel.of(job.export(runner.backend, node.value)))
+        nodes.append(node)
     runner.stats.reduce_seconds += perf_counter() - began
     return nodes
 
@@ -260,7 +262,7 @@ def fold(
 ) -> Reply:
     """Reduce some blocks to their largest complete subtrees. ``arrays`` has the chunks of each column."""
     worker_job, order = _worker_job(lease), loads(pickled_order)
-    key = worker_job.worker.get_current_task()
+    key = str(worker_job.worker.get_current_task())
 
     def on_block(n_rows: int) -> None:
         worker_job.progress[key] += n_rows
@@ -294,6 +296,11 @@ def first_failure(replies: Sequence[Reply]) -> Reply | None:
     return min((each for each in replies if each.error), key=lambda each: each.error_block, default=None)
 
 
+def _opened(value: object) -> object:
+    """A subtree is copied only when it is merged. The others travel on as they came."""
+    return value.open(copy=True) if isinstance(value, Parcel) else value
+
+
 def combine(lease: Lease, parcel: Parcel, kept: np.ndarray | None, final: bool, *parts: Reply) -> Reply:
     """Merge subtrees as far as they go, and with ``final`` finish the pass."""
 
@@ -302,9 +309,10 @@ def combine(lease: Lease, parcel: Parcel, kept: np.ndarray | None, final: bool, 
         began = perf_counter()
         forest: list[Node] = []
         for node in sorted((node for part in parts for node in part.nodes), key=lambda node: node.first):
-            push(forest, node._replace(value=node.value.open(copy=True)), partial(job.merge, runner.backend))
+            push(forest, node, lambda left, right: job.merge(runner.backend, _opened(left), _opened(right)))
         runner.stats.reduce_seconds += perf_counter() - began
         if final:
+            forest = [node._replace(value=_opened(node.value)) for node in forest]
             _finish(_worker_job(lease), job, job.begin(runner.backend, runner.layout.dtype), forest, reply)
         else:
             reply.nodes = _pack(runner, job, forest)

@@ -21,7 +21,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, Future, KilledWorker
 
 from daskkm.engine.cluster import tasks
-from daskkm.engine.cluster.preflight import make_probe, mismatch
+from daskkm.engine.cluster.preflight import Installation, make_probe, mismatch
 from daskkm.engine.memory import Capacity
 from daskkm.errors import ClusterError, InputError
 
@@ -148,12 +148,12 @@ class WorkerSet:
         unchecked = sorted(self.alive.keys() - self._checked)
         if unchecked:
             ours = probe()
-            answers = {}
+            answers: dict[str, Installation] | None = None
             with suppress(WorkLost):
                 answers = self.watch(
                     lambda: client.run(probe, workers=unchecked, on_error="ignore"), unchecked
                 )
-            for address, found in sorted(answers.items()):
+            for address, found in sorted((answers or {}).items()):
                 if problem := mismatch(f"worker {address}", ours, found):
                     self.turn_away(address, InputError(problem))
                 else:
