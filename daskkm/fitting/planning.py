@@ -54,7 +54,7 @@ def open_engine_for(
                 n_rows = counting.shape[0]
         n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
         _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
-        footprints += fit_footprints(task, centers, n_rows, n_features, values.dtype)
+        footprints += fit_footprints(task, centers, n_rows, n_features, values.dtype, row_bytes_of(values))
         if n_sampled := task.sample_rows(n_rows):
             footprints.append(sampling_footprint(n_sampled, row_bytes_of(values), task.nan_policy == "omit"))
     return open_engine(
@@ -63,12 +63,19 @@ def open_engine_for(
 
 
 def fit_footprints(
-    parameters: Parameters, centers: Footprint, n_rows: int, n_features: int, dtype: np.dtype
+    parameters: Parameters,
+    centers: Footprint,
+    n_rows: int,
+    n_features: int,
+    dtype: np.dtype,
+    stored_bytes: int | None = None,
 ) -> list[Footprint]:
-    """Of the Lloyd step and of seeding."""
+    """Of the Lloyd step and of seeding. ``stored_bytes`` is the size of a row, by default a dense one."""
     picked, n_sampled = 0, parameters.sample_rows(n_rows)
     if isinstance(parameters.init, str):
-        row_bytes = n_features * center_dtype(dtype).itemsize
+        row_bytes = (
+            (stored_bytes or n_features * dtype.itemsize) * center_dtype(dtype).itemsize // dtype.itemsize
+        )
         picked = seeding_bytes(
             parameters.init_method(n_features), parameters.n_clusters, n_sampled or n_rows, row_bytes
         )
