@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 REMOTE_REQUESTS = 16
 """Requests that one read has in flight, to hide an object store's latency."""
 
+SMALL_REQUESTS = 64
+"""The same for headers and footers, which take no memory to speak of."""
+
 _DEFAULT_TIMEOUT = 300.0
 _S3_CONNECTIONS = 64  # botocore's 10 would queue the requests
 _S3_READ_AHEAD = 5 * 2**20  # for a zip file on S3, where s3fs would read 50 MB at each seek

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.files.connections import REMOTE_REQUESTS
+from daskkm.files.connections import REMOTE_REQUESTS, SMALL_REQUESTS
 from daskkm.files.damage import blaming, changed, decoding
 from daskkm.files.digests import digest
 from daskkm.files.failures import for_each
@@ -160,7 +160,7 @@ class FileSet:
                     raise ValueError("it is empty")
                 return function(self[index], int(self.sizes[index]))
 
-        return for_each(inspect_file, range(len(self)), _requests(self.root))
+        return for_each(inspect_file, range(len(self)), 1 if self.root.is_local else SMALL_REQUESTS)
 
     def fingerprint(self) -> str:
         entries = self._list({})

@@ -125,18 +125,16 @@ def _open_glob(location: Location, glob: tuple[Location, str], selection: Select
 
 
 def _open_folder(folder: Location, selection: Selection) -> OpenedInput:
+    files = FileSet(folder, "**")
+    if files and _format_of(files):
+        return _open_files(files, selection)
     names = folder.names()
     if "dataset_dict.json" in names or {"dataset_info.json", "state.json"} <= set(names):
         raise InputError(
             f"{folder} is a Hugging Face dataset in Arrow files; export it with its to_parquet()"
         )
-    files = FileSet(folder, "**")
-    if not files or _format_of(files) is None:
-        refuse_if_convertible(folder, names)
-        raise InputError(
-            f"{folder} has no Zarr metadata, .npy files or Parquet files; it holds {listed(names)}"
-        )
-    return _open_files(files, selection)
+    refuse_if_convertible(folder, names)
+    raise InputError(f"{folder} has no Zarr metadata, .npy files or Parquet files; it holds {listed(names)}")
 
 
 def _open_files(files: FileSet, selection: Selection) -> OpenedInput:

@@ -15,6 +15,7 @@ import numpy as np
 
 from daskkm.errors import InputError, StoreError
 from daskkm.files.damage import blaming, decoding, one_line
+from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
 from daskkm.inputs.anndata import open_stored_anndata
 from daskkm.inputs.cube.coordinates import with_stored_coordinates
@@ -30,7 +31,8 @@ _DIMENSIONS_V2 = "_ARRAY_DIMENSIONS"
 
 
 def is_zarr(location: Location, files: tuple[str, ...] = METADATA_FILES) -> bool:
-    return any((location / name).if_present(Location.exists) for name in files)
+    threads = 1 if location.is_local else len(files)
+    return any(for_each(lambda name: (location / name).if_present(Location.exists), files, threads))
 
 
 def open_zarr_path(location: Location, selection: Selection) -> OpenedInput:
