@@ -1,10 +1,13 @@
 """A real S3-compatible server on 127.0.0.1, as a fixture that any test folder can import."""
 
 import logging
+import threading
 import uuid
 from dataclasses import dataclass
 
 import pytest
+
+from tests.inputs.web import Traffic
 
 KEY, SECRET = "AKIADUMMYACCESSKEY", "dummy/Secret+Value0123456789"
 
@@ -13,6 +16,7 @@ KEY, SECRET = "AKIADUMMYACCESSKEY", "dummy/Secret+Value0123456789"
 class S3:
     endpoint: str
     bucket: str
+    traffic: Traffic
 
     @property
     def options(self):
@@ -56,14 +60,25 @@ class S3:
 def s3_server():
     pytest.importorskip("s3fs")
     moto = pytest.importorskip("moto.server")
+    make_server = pytest.importorskip("werkzeug.serving").make_server
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = moto.ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
-        server.start()
+        store, traffic = moto.DomainDispatcherApplication(moto.create_backend_app), Traffic()
+
+        def application(environ, start_response):
+            path = f"{environ['PATH_INFO']}?{environ['QUERY_STRING']}".rstrip("?")
+            status = traffic.admit(environ["REQUEST_METHOD"], path, environ.get("HTTP_RANGE"))
+            if status is None:
+                return store(environ, start_response)
+            start_response(f"{status} Refused", [("Content-Length", "0")])
+            return []
+
+        server = make_server("127.0.0.1", 0, application, threaded=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            s3 = S3("http://{}:{}".format(*server.get_host_and_port()), f"bucket-{uuid.uuid4().hex[:8]}")
+            s3 = S3(f"http://127.0.0.1:{server.server_port}", f"bucket-{uuid.uuid4().hex[:8]}", traffic)
             s3.fs.call_s3("create_bucket", Bucket=s3.bucket)
             yield s3
         finally:
-            server.stop()
+            server.shutdown()
