@@ -72,9 +72,9 @@ def test_wrong_shape_or_type(no_cluster, array, word):
     no_cluster("fit", "rows.npy", "-k", 2, "-o", "out").refused(word)
 
 
-def test_sparse_input(no_cluster):
+def test_sparse_input_cannot_be_standardised(command):
     scipy.sparse.save_npz("rows.npz", scipy.sparse.eye_array(9, format="csr"))
-    no_cluster("fit", "rows.npz", "-k", 2, "-o", "out").refused("sparse")
+    command("fit", "rows.npz", "-k", 2, "-o", "out", "--standardize").refused("sparse")
 
 
 def test_a_group_with_several_arrays_lists_them(no_cluster, rows):

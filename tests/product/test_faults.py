@@ -143,10 +143,10 @@ def test_a_disk_that_fills_at_any_write_keeps_the_old_result(command, data, tmp_
         outcome = command(*fit, 3, "--overwrite")
         if outcome.status == 0:
             break
-        outcome.failed(1 if room else 2, "No space left")
+        outcome.failed(1 if room >= 2 else 2, "No space left")  # the probe and the claim come before any work
         after = contents(tmp_path / "out")
         assert {path: content for path, content in after.items() if path.name != "checkpoint.npz"} == before
-    assert room >= 5  # a probe, the checkpoint, the model, the report and the record
+    assert room >= 6  # a probe, the claim, the checkpoint, the model, the report and the record
     assert names_in("out") == RESULTS
     assert record("out")["parameters"]["n_clusters"] == 3
 
