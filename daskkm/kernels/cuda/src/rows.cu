@@ -58,9 +58,9 @@ KERNEL(THREADS) gather_rows(const Stored* __restrict__ rows, i64 n_features, con
 }
 
 // Each row's squared distance to its label's centre, lowered to `previous` if that is given.
-KERNEL(THREADS) measure_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, i64 lanes,
-                             const Real* __restrict__ centers, const int* __restrict__ labels,
-                             const double* __restrict__ previous, double* distances) {
+KERNEL(THREADS, 2) measure_rows(const Stored* __restrict__ rows, i64 n_rows, i64 n_features, i64 lanes,
+                                const Real* __restrict__ centers, const int* __restrict__ labels,
+                                const double* __restrict__ previous, double* distances) {
   const i64 row = thread_index() / lanes;
   const int label = row < n_rows ? labels[row] : OMITTED;
   const double share =
