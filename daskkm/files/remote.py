@@ -62,6 +62,8 @@ def read_range(fs: AbstractFileSystem, path: str, start: int, length: int | None
     except Exception as error:
         if status_of(error) == 416:  # the file ends before the range
             return b""
+        if isinstance(error, KeyError) and "zip" in fs.protocol:  # as older releases of fsspec report it
+            raise FileNotFoundError(path) from None
         raise
 
 

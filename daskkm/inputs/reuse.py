@@ -135,4 +135,4 @@ class ChunkCache:
         if len(self._kept) < self._capacity:
             return True
         oldest = next((key for key in self._kept if not any(key in keys for keys in self._reads)), None)
-        return self._kept.pop(oldest, None) is not None
+        return oldest is not None and self._kept.pop(oldest) is not None

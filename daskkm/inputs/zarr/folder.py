@@ -134,4 +134,4 @@ class StoreFolder:
                 return size, session.snapshot_id
         elif not self.is_local and size > _SAMPLED_BYTES:  # to read it all would double every pass
             part = RangeByteRequest(size // 2, min(size, size // 2 + _SAMPLED_BYTES))
-        return size, zlib.crc32(await self._get(key, part))
+        return size, zlib.crc32((await self._get(key, part)).data)
