@@ -40,7 +40,7 @@ from daskkm.inputs.opened import (
     is_numeric,
     row_dtype,
 )
-from daskkm.inputs.row_columns import ArrayColumn, FrameColumns, compute_here, to_arrow
+from daskkm.inputs.row_columns import ArrayColumn, FrameColumns, to_arrow
 from daskkm.inputs.tables import TableInput, open_table
 
 if TYPE_CHECKING:
@@ -48,7 +48,9 @@ if TYPE_CHECKING:
     import dask.dataframe as dd
 
 # The tasks of Dask's shuffle on disk. Unlike the others, it takes rows in the order in which they arrive.
-_UNORDERED = "shuffle-partition"
+_UNORDERED = ("shuffle-partition",)
+# Those of its shuffle between workers, which cannot be run for a few rows at a time.
+_ON_WORKERS = ("shuffle-transfer", "hash-join-transfer")
 
 Cells: TypeAlias = "np.ndarray | pd.arrays.SparseArray | pa.Array | pa.ChunkedArray"
 """One column's content. NumPy numbers and vectors stay where they are, and all else is Arrow's."""
@@ -277,7 +279,7 @@ class _DaskFrame(_PandasFrame):
         unclear = [label for label, series in meta.items() if str(label) in named and _needs_cells(series)]
         samples: dict[Hashable, pd.Series] = {}
         for number in range(frame.npartitions if unclear else 0):
-            (partition,) = compute_here(frame[unclear].partitions[number])
+            partition = frame[unclear].partitions[number].compute()
             samples |= {label: series for label, series in partition.items() if series.notna().any()}
             unclear = [label for label in unclear if label not in samples]
             has_vectors = any(_describe_series("", series).is_vector for series in samples.values())
@@ -296,12 +298,13 @@ class _DaskFrame(_PandasFrame):
         frame = self._frame.reset_index() if any(column.is_index for column in columns) else self._frame
         return frame[[self._content[id(column)][0] for column in columns]]
 
-    def _check_order(self) -> None:
+    def _check_order(self, role: str) -> None:
         """Weights, ids and kept columns are computed apart from the features, and matched by position."""
-        if any(key_split(key).startswith(_UNORDERED) for key in self._frame.optimize().__dask_graph__()):
+        shuffles = _UNORDERED if role == "weights" else _UNORDERED + _ON_WORKERS
+        if any(key_split(key).startswith(shuffles) for key in self._frame.optimize().__dask_graph__()):
             raise InputError(
-                "the Dask frame is shuffled on disk, so its rows may come in another order each time, "
-                "apart from their weights, ids or kept columns; persist() it first"
+                f"the Dask frame is shuffled, sorted or merged, so its {role} cannot be matched to its rows; "
+                "persist() it first"
             )
 
     def values(self, columns: Sequence[Column], role: str) -> da.Array:
@@ -312,7 +315,7 @@ class _DaskFrame(_PandasFrame):
                 "or turn off Dask's dataframe.convert-string if it held vectors or decimals"
             )
         if role != "features":
-            self._check_order()
+            self._check_order(role)
         # Any partition may have nulls, and pandas then hands over floats where integers were declared.
         found = [
             replace(_described(column, _cells(self._content[id(column)][1]), role, str(self)), has_nulls=None)
@@ -323,7 +326,7 @@ class _DaskFrame(_PandasFrame):
         return rows if role == "features" else rows[:, 0]
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
-        self._check_order()
+        self._check_order("kept columns")
         return [
             ArrayColumn(
                 column.name,

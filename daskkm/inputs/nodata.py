@@ -108,6 +108,7 @@ def check_not_decoded(values: Values, decoding: Decoding, subject: str) -> None:
 def _doubt(values: Values, mark: Term) -> str:
     if isinstance(mark, tuple):
         return next(filter(None, (_doubt(values, each) for each in set(mark))), "")
+    mark = float(mark)
     if not abs(mark) < _PLAIN_FILL:
         return ""
     if is_dask(values):
@@ -118,7 +119,7 @@ def _doubt(values: Values, mark: Term) -> str:
         )
     else:
         pieces = np.nditer(values, ["external_loop", "buffered"], buffersize=2**18)
-        ends = np.array([_ends(piece, mark) for piece in pieces])
+        ends = np.array([_ends(np.asarray(piece), mark) for piece in pieces])
     low, high = ends[:, 0].min(), ends[:, 1].max()
     is_stretched = np.allclose([min(low, mark), max(high, mark)], [0, 1], rtol=0, atol=1e-4)
     if low < mark < high or is_stretched:

@@ -26,7 +26,7 @@ from daskkm.inputs.opened import (
 class TableInput(Protocol):
     """Parquet files or a data frame. ``str`` of it names it in messages."""
 
-    columns: Sequence[Column]
+    columns: list[Column]
     is_stored: bool  # files hold more than features, so their defaults are stricter than a frame's
 
     def values(self, columns: Sequence[Column], role: str) -> Values:

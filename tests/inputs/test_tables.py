@@ -319,13 +319,18 @@ def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
             with pytest.raises(InputError, match="persist"):
                 open_data(shuffled, columns="a", **options)
         assert open_data(shuffled.persist(scheduler="synchronous"), columns="a", ids="key").ids is not None
+    with dask.config.set({"dataframe.shuffle.method": "p2p"}):
+        for shuffled in (frame.shuffle("b"), frame.merge(frame[["a"]], broadcast=False)):
+            assert open_data(shuffled, columns="a", weights="b").weights is not None
+            with pytest.raises(InputError, match="persist"):
+                open_data(shuffled, columns="a", ids="key")
 
 
 @pytest.mark.slow
 def test_a_dask_frame_on_a_cluster_keeps_each_id_with_its_row():
     with Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
         frame = dd.from_pandas(NUMBERED, npartitions=3)
-        for held in (frame, frame.shuffle("b").persist(), frame.shuffle("b")):
+        for held in (frame, frame.shuffle("b").persist()):
             dataset = open_data(held, columns="a", ids="key", keep="b")
             fitted = KMeans(2, random_state=0).fit(dataset)
             found = fitted.predict_frame(dataset).compute()

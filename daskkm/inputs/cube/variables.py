@@ -99,7 +99,7 @@ class Variables:
         if selection.per_row:
             dims, shape = _dims(chosen[0]), chosen[0].shape
             column = self._per_row(names[0], dims, shape, selection.per_row, selection)
-            is_cube = chosen[0].dims and (prod(shape[1:]) > 1 or self._coordinate(names[0], dims[0]))
+            is_cube = bool(chosen[0].dims and (prod(shape[1:]) > 1 or self._coordinate(names[0], dims[0])))
             return OpenedInput(column, self._subject, cube=Cube(dims, shape) if is_cube else None)
         feature_dim = self._feature_dim(names, selection, as_cube)
         sizes = {

@@ -26,9 +26,9 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
     with open_parquet_file(file, size) as reader:
         metadata, schema = reader.metadata, reader.schema_arrow
         leaves: dict[Path, int] = {}
-        for leaf, path in enumerate(reader.reader.column_paths):
+        for number, path in enumerate(reader.reader.column_paths):
             for length in range(len(path)):
-                leaves.setdefault(tuple(path[: length + 1]), leaf)
+                leaves.setdefault(tuple(path[: length + 1]), number)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
     columns = {}
     for column in describe_schema(schema):
