@@ -31,9 +31,8 @@ from daskkm.protocols.rows import is_sparse
 if TYPE_CHECKING:
     import anndata
     import h5py
-    import zarr
 
-    Node: TypeAlias = h5py.Group | h5py.Dataset | zarr.Group | zarr.Array
+    Node: TypeAlias = h5py.Group | h5py.Dataset  # or Zarr's, which are used in the same way
 
 _SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
 _FOLDERS = ("obsm", "layers")

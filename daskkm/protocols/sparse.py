@@ -50,8 +50,8 @@ def csr_rows(
     rows = SparseRows((len(indptr) - 1, n_features))
     # The constructor would copy a slice of a large matrix.
     index_dtype = np.int32 if len(indices) < 2**31 else np.int64
-    rows.indices, rows.indptr = (np.require(each, index_dtype, "CA") for each in (indices, indptr))
-    rows.data = np.require(data, bool if data.dtype == bool else dtype, "CA")
+    rows.indices, rows.indptr = (np.require(each, index_dtype, ["C", "A"]) for each in (indices, indptr))
+    rows.data = np.require(data, bool if data.dtype == bool else dtype, ["C", "A"])
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()

@@ -31,7 +31,7 @@ _LEAST_STRIP_BYTES, _MOST_STRIP_BYTES = 2**21, 96 * 2**20
 class _WatchedStream(io.RawIOBase):
     """GDAL reports a failed request as it does damage, so the failure is kept here, to be retried."""
 
-    def __init__(self, stream: IO[bytes], failures: list[Exception]) -> None:
+    def __init__(self, stream: IO[bytes] | io.RawIOBase, failures: list[Exception]) -> None:
         self._stream, self._failures = stream, failures
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -39,7 +39,7 @@ class _WatchedStream(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         try:
-            return self._stream.read(size)
+            return self._stream.read(size) or b""
         except Exception as error:
             self._failures.append(error)
             return b""
@@ -112,7 +112,7 @@ class RasterGrid:
 
     def _decode_strip(self, top: int, bottom: int) -> np.ma.MaskedArray:
         values = np.empty((len(self._bands), bottom - top, self.shape[2]), self._stored)
-        hidden = np.empty(values.shape[1:], bool) if self._masked else np.False_
+        hidden = np.zeros(values.shape[1:] if self._masked else (), bool)
         for left in range(0, self.shape[2], self._window_width):
             right = min(left + self._window_width, self.shape[2])
             window = (top, bottom), (left, right)
@@ -126,18 +126,19 @@ class RasterGrid:
     def read(self, box: Box, out: np.ndarray) -> None:
         (_, lines, pixels), height = box, self.chunks[1]
         tops = range(lines.start // height * height, lines.stop, height)
-        with self._cache.reading(set(tops), 1):
+        with self._cache.reading({(top,) for top in tops}, 1):
             for top in tops:
                 bottom = min(top + height, self.shape[1])
                 low, high = max(top, lines.start), min(bottom, lines.stop)
                 target = out[:, low - lines.start : high - lines.start]
                 size, decode = (bottom - top) * self.shape[2], partial(self._decode_strip, top, bottom)
-                part = self._cache.take(top, size, target[0].size, decode)[:, low - top : high - top, pixels]
+                strip = self._cache.take((top,), size, target[0].size, decode)
+                part = strip[:, low - top : high - top, pixels]
                 for band, decoding in enumerate(self._decodings):
-                    target[band] = part.data[band]
+                    target[band] = np.ma.getdata(part)[band]
                     decoding.apply(target[band])
                 if self._masked:
-                    target[:, part.mask[0]] = np.nan
+                    target[:, np.ma.getmaskarray(part)[0]] = np.nan
 
     def overhead_bytes(self, box: Shape) -> int:
         return self._strip_bytes + 2 * self._window_bytes + box[1] * box[2]

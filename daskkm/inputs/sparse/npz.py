@@ -8,7 +8,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import IO
+from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
@@ -138,8 +138,9 @@ def open_npz(files: FileSet, selection: Selection) -> OpenedInput:
     from scipy.sparse import load_npz
 
     subject = str(files)
-    with blaming(files), decoding(), files[0].open(int(files.sizes[0])) as stream:
-        arrays = np.lib.npyio.NpzFile(stream, allow_pickle=False)
+    with blaming(files), decoding(), files[0].open(int(files.sizes[0])) as opened:
+        stream = cast(IO[bytes], opened)
+        arrays, archive = np.lib.npyio.NpzFile(stream, allow_pickle=False), ZipFile(stream)
         if not {"format", "shape", "data"} <= set(arrays):
             name = selection.array or next(iter(arrays), "arr_0")
             raise InputError(
@@ -150,12 +151,12 @@ def open_npz(files: FileSet, selection: Selection) -> OpenedInput:
         form = str(arrays["format"].astype(str))
         if form == "csr":
             data, indices, indptr = (
-                NpzMember(files, stream, arrays.zip, name) for name in ("data", "indices", "indptr")
+                NpzMember(files, stream, archive, name) for name in ("data", "indices", "indptr")
             )
             values = SparseSource(data, indices, indptr, tuple(arrays["shape"].tolist()), subject)
         else:
             remedy = f"scipy.sparse.save_npz('csr.npz', scipy.sparse.load_npz({subject!r}).tocsr())"
-            check_loadable(sum(info.file_size for info in arrays.zip.infolist()), subject, form, remedy)
+            check_loadable(sum(info.file_size for info in archive.infolist()), subject, form, remedy)
             stream.seek(0)
             values = sparse_source(load_npz(stream), subject)
     return replace(opened_sparse(values, subject, selection), locations=files.locations)

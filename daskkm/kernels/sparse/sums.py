@@ -51,7 +51,7 @@ def add_sums(left: Sums, right: Sums, shape: tuple[int, int]) -> Sums:
             return sum_by_label(stacked, np.ones(2 * shape[0]), np.tile(np.arange(shape[0]), 2), shape)
     elif isinstance(left, Csr):
         left, right = right, left
-    total = np.require(dense_sums(left, shape), requirements="CAW")
+    total = np.require(dense_sums(left, shape), requirements=["C", "A", "W"])
     if isinstance(right, Csr):
         add_rows(right, total)
     else:
