@@ -41,8 +41,7 @@ class Carried:
     preparation: tuple[Any, ...]
     labels: np.ndarray
     lower_bounds: np.ndarray
-    headroom: np.ndarray  # sorted, of a sample of rows: how much drift each could stand
-    typical_distance: float
+    sampled_distances: np.ndarray  # squared, of evenly spaced rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,47 +69,74 @@ def carry(memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
     if not suited or not memo.fits(MEMO_KEY, memo_bytes(len(found.labels))):
         memo.drop(MEMO_KEY)
         return
-    sample = slice(None, None, max(1, len(found.labels) // SAMPLE_ROWS))
-    distances = np.sqrt(found.distances[sample])
-    present = ~np.isnan(distances)
-    headroom, distances = (
-        np.sort((np.sqrt(found.lower_bounds[sample]) - distances)[present]),
-        distances[present],
-    )
-    typical = float(np.sort(distances)[len(distances) // 2]) if len(distances) else 0.0
-    carried = Carried(
-        centers.stamp, _identity(rows.preparation), found.labels, found.lower_bounds, headroom, typical
-    )
+    sampled = found.distances[:: _spacing(len(found.labels))].copy()
+    carried = Carried(centers.stamp, _identity(rows.preparation), found.labels, found.lower_bounds, sampled)
     memo.keep(MEMO_KEY, carried, memo_bytes(len(found.labels)))
 
 
+def _spacing(n_rows: int) -> int:
+    return max(1, n_rows // SAMPLE_ROWS)
+
+
+@kernel
+def _choose_movers(
+    sample: tuple[Any, Any, int], drifts: Any, costs: tuple[float, float, float], n_open: Any
+) -> tuple[int, bool]:
+    """The number of movers with the least expected work, or −1, and whether to scan them on the grid.
+
+    ``n_open`` is zeroed scratch with an entry for each number of groups that is allowed, and one more.
+    """
+    (distances, lower_bounds, spacing), (row_cost, head_cost, grid_error) = sample, costs
+    n_choices, n_rows, n_coarse = len(n_open) - 1, 0, 0
+    for place in range(len(distances)):
+        distance = math.sqrt(distances[place])
+        if distance == distance:
+            headroom, low, high = math.sqrt(lower_bounds[place * spacing]) - distance, 0, n_choices
+            while low < high:  # the fewest groups of movers with which this row is settled
+                middle = (low + high) // 2
+                low, high = (low, middle) if drifts[middle * GROUP] < headroom else (middle + 1, high)
+            n_open[low] += 1
+            n_rows, n_coarse = n_rows + 1, n_coarse + (grid_error > COARSEST_GRID * distance)
+    on_grid = 2 * n_coarse < n_rows
+    scan_cost = len(drifts) * (head_cost or (GRID_COST if on_grid else 1.0)) + PACK_COST
+    best, least, left = -1, 0.9 * scan_cost, n_rows
+    for groups in range(n_choices if n_rows else 0):
+        left -= n_open[groups]
+        work = row_cost + (GRID_COST if on_grid else MOVER_COST) * groups * GROUP + PACK_COST * (groups > 0)
+        work += left / n_rows * (scan_cost + WASTED_DISTANCE_COST + row_cost)
+        if work < least:
+            best, least = groups * GROUP, work
+    return best, on_grid
+
+
 def plan_hints(memo: Memo, rows: Rows, centers: Centers, head_cost: float | None) -> Pruning | None:
-    """The number of movers with the least expected work, or None if it is as cheap to scan every row.
+    """None if it is as cheap to scan every row.
 
     ``head_cost`` is the work for a centre where rows are searched by their heads.
     """
     carried = memo.get(MEMO_KEY)
-    if carried is None or carried.stamp not in centers.drifts or not len(carried.headroom):
+    if carried is None or carried.stamp not in centers.drifts:
         return None
     if carried.preparation != _identity(rows.preparation) or len(carried.labels) != len(rows.values):
         return None
     order, drifts = centers.drifts[carried.stamp]
-    n_movers = np.arange(0, 1 if centers.by_rows else len(order), GROUP)
-    unsettled = carried.headroom.searchsorted(drifts[n_movers], side="right") / len(carried.headroom)
     grid = centers.grid if head_cost is None else None
-    if grid is not None and grid.error > COARSEST_GRID * grid.scale * carried.typical_distance:
-        grid = None
-    scan_cost = len(order) * (head_cost or (1 if grid is None else GRID_COST)) + PACK_COST
-    row_cost = ROW_OPERATIONS / (centers.values.shape[1] + 3)
-    work = row_cost + (MOVER_COST if grid is None else GRID_COST) * n_movers + PACK_COST * (n_movers > 0)
-    work += unsettled * (scan_cost + WASTED_DISTANCE_COST + row_cost)
-    if work.min() > 0.9 * scan_cost:
+    count, on_grid = _choose_movers(
+        (carried.sampled_distances, carried.lower_bounds, _spacing(len(carried.labels))),
+        drifts,
+        (
+            ROW_OPERATIONS / (centers.values.shape[1] + 3),
+            head_cost or 0.0,
+            math.inf if grid is None else grid.error / grid.scale,
+        ),
+        np.zeros(2 if centers.by_rows else (len(order) - 1) // GROUP + 2, np.int64),
+    )
+    if count < 0:
         return None
-    count = n_movers[work.argmin()]
     movers = order[:count]
     if not count:
         return Pruning(carried, float(drifts[0]), movers, None)
-    targets = difference_targets(centers.points[movers]) if grid is None else part_of(grid, movers)
+    targets = part_of(grid, movers) if grid and on_grid else difference_targets(centers.points[movers])
     return Pruning(carried, float(drifts[count]), movers, targets)
 
 
