@@ -88,7 +88,8 @@ def identity_of(engine: BaseEngine, dataset: Dataset, parameters: Parameters) ->
 def _checksum_in_memory(engine: BaseEngine, dataset: Dataset) -> int:
     """An array has no time stamps, and the engine's fingerprint covers only some of its rows."""
     checksum = 0
-    held = [part for part in (dataset.values, dataset.weights) if getattr(part, "in_memory", False)]
+    columns = dataset.values, dataset.weights
+    held = [part for part in columns if part is not None and getattr(part, "in_memory", False)]
     if any(getattr(part, "on_device", False) for part in held):
         statistics = engine.reduce(Check(Preparation(dataset.nodata), omit=True))
         return zlib.crc32(statistics.mean.tobytes() + statistics.squared_deviations.tobytes())

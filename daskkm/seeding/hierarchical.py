@@ -24,9 +24,11 @@ from daskkm.seeding.streams import Streams
 from daskkm.seeding.swaps import ClusterCosts, measure_costs, swapped
 
 COARSE_STEPS = 4
-ROUNDS = ("move", "swap", "move", "move", "swap", "move", "move", "swap", "move", "move", "move")
+ROUNDS = ("move", "swap", "move", "move", "swap", "move", "move", "move")
 MOST_ROWS_PER_CENTER = 128  # with twice as many, the rounds take a sample of each block
-MOST_SWAPPED_SHARE = 0.25
+MOST_SWAPPED_SHARE = 0.15
+# Lloyd's steps are short and keep their direction, so going this much further saves about a third of them.
+OVERSHOOT = 0.8
 
 
 def coarse_pool_rows(n_clusters: int, row_bytes: int) -> int:
@@ -67,7 +69,10 @@ class _ApproximateRound:
         return Rows(backend.upload(backend.gather(rows, offsets)), weights)
 
 
+@dataclass(frozen=True, eq=False)
 class _MoveCenters(_ApproximateRound):
+    overshoot: float
+
     def apply(self, backend: Backend, context: object, block: Block) -> object:
         return backend.step(self.rows(backend, block), context)
 
@@ -82,7 +87,10 @@ class _MoveCenters(_ApproximateRound):
         with np.errstate(over="ignore", invalid="ignore"):
             update = backend.update(value, context, self.preparation.unit_norm)
         refuse_overflow(update.inertia, update.shift)
-        return update.centers.copy()
+        centers = update.centers - self.centers
+        centers *= self.overshoot
+        centers += update.centers
+        return centers
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +125,8 @@ def hierarchical(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
     for number, kind in enumerate(ROUNDS):
         yield centers[: len(centers) * (number + 1) // (len(ROUNDS) + 1)]  # only to show the progress
         if kind == "move":
-            centers = table.reduce(_MoveCenters(preparation, centers, share, streams))
+            overshoot = OVERSHOOT if 0 < number < len(ROUNDS) - 1 else 0.0
+            centers = table.reduce(_MoveCenters(preparation, centers, share, streams, overshoot))
         elif len(centers) >= 3:
             centers = table.reduce(_SwapCenters(preparation, centers, share, streams, number))
     yield centers

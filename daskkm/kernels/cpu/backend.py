@@ -122,11 +122,12 @@ class CpuBackend:
         return Assignment(*labelling.rank_block(rows, centers, n))
 
     def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Totals:
-        tally = empty_tally(*centers.values.shape, len(rows.values))
+        n_clusters, n_features = centers.values.shape
+        tally = empty_tally(n_clusters, n_features, len(rows.values))
         found, n_rechecked = self._label(rows, centers, tally, memo)
         if memo is not None and self.prune and centers.routes is None:
             self._remember(memo, rows, centers, found)
-        return as_totals(tally, centers.values.shape[1], n_rechecked)
+        return as_totals(tally, n_features, n_rechecked)
 
     def _remember(self, memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
         with self._lock:

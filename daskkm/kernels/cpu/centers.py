@@ -92,7 +92,9 @@ class Centers:
         self.routes: Routes | None = None  # only for approximate labels
         self.groups: Centers | None = None  # the means of the routes' groups
 
-        self.lists_neighbours = prune and not self.by_rows and list_length(*values.shape, self.dtype) > 0
+        self.lists_neighbours = (
+            prune and not self.by_rows and list_length(n_clusters, n_features, self.dtype) > 0
+        )
         self.n_rows_stepped = 0
         self.neighbours: Lists | None = None
         if self.lists_neighbours and previous and previous.n_rows_stepped >= ROWS_PER_CENTER * n_clusters:
@@ -115,18 +117,26 @@ class Centers:
     @property
     @_built_once
     def expansion(self) -> Targets | None:
-        suits = not self.by_rows and self.points.shape[1] >= FEWEST_EXPANDED_FEATURES
-        return expansion_targets(self.points) if suits else None
+        return expansion_targets(self.points)
+
+    @property
+    def plain_filter(self) -> Filter | None:
+        """For a search over all features."""
+        return self.expansion and Filter(self.expansion, np.empty((0, 0), self.dtype), 0.0)
+
+    @property
+    def _scanned_expansion(self) -> Targets | None:
+        return None if self.by_rows or self.points.shape[1] < FEWEST_EXPANDED_FEATURES else self.expansion
 
     @property
     @_built_once
     def grid(self) -> IntegerGrid | None:
-        return build_grid(self.points, self.expansion)
+        return build_grid(self.points, self._scanned_expansion)
 
     @property
     @_built_once
     def layout(self) -> TileLayout:
-        (n_clusters, n_features), expansion = self.points.shape, self.expansion
+        (n_clusters, n_features), expansion = self.points.shape, self._scanned_expansion
         tiers = [HINTS, *[GRID] * (self.grid is not None), *[EXPANSION] * (expansion is not None)]
         return TileLayout(
             self.order,

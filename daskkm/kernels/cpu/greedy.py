@@ -144,7 +144,7 @@ def _take_best(pool: Pool, candidates: Candidates) -> int:
         for share in range(N_SHARES):
             gain += candidates.gains[share, candidate]
         if gain > best_gain:
-            best, best_gain = candidate, gain
+            best, best_gain = np.intp(candidate), gain
     for band in range(len(pool.potentials)):
         if candidates.lowers[band, best]:
             if len(pool.panels) == 1:

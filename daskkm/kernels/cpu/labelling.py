@@ -10,10 +10,11 @@ import numpy as np
 from daskkm.kernels.cpu import bounds, neighbours, routing
 from daskkm.kernels.cpu.cells import search_cells
 from daskkm.kernels.cpu.centers import Centers
+from daskkm.kernels.cpu.compiler import read_only
 from daskkm.kernels.cpu.exact import fill_distances
 from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, Piece, pieces
 from daskkm.kernels.cpu.scan import Proposals, empty_proposals
-from daskkm.kernels.cpu.search import Filter, plain_filter, search, workspace_for
+from daskkm.kernels.cpu.search import CHUNK, Filter, rank_by_scores, search, workspace_for
 from daskkm.kernels.cpu.shortlist import Shortlists, empty_shortlists, fill_shortlists
 from daskkm.kernels.cpu.sweep import BY_ROWS, TileLabels, settle_hints, sweep
 from daskkm.kernels.cpu.tally import Tally, empty_tally, measure_and_add
@@ -129,7 +130,7 @@ def _nearest_labels(values: np.ndarray, centers: Centers, n: int) -> np.ndarray:
     elif len(values) >= centers.fewest_panel_rows and len(centers.values) >= max(
         FEWEST_SEARCHED_CLUSTERS, 4 * n
     ):
-        filter_ = centers.expansion and plain_filter(centers.expansion)
+        filter_ = centers.plain_filter
     return _shortlists(values, np.arange(len(values)), centers, filter_, n, 1.0, np.empty(len(values))).labels
 
 
@@ -167,12 +168,22 @@ def add_routes(centers: Centers) -> None:
     centers.groups, centers.routes = loaded(routes.means), routes
 
 
+def _probes(values: np.ndarray, groups: Centers, n_probes: int) -> np.ndarray:
+    probes, unsure = np.empty((len(values), n_probes), np.int32), np.ones(len(values), np.bool_)
+    if len(groups.values) <= CHUNK and (filter_ := groups.plain_filter) is not None:
+        work = workspace_for(filter_, values.shape[1])
+        rank_by_scores(values, filter_, len(groups.values), work, probes, unsure)
+    if unsure.any():
+        probes[unsure] = _nearest_labels(read_only(values[unsure]), groups, n_probes)
+    return probes
+
+
 def _label_by_routes(rows: Rows, centers: Centers, tally: Tally, out: TileLabels) -> None:
     """The lower bounds are no more than estimates of the distance to the second nearest centre."""
     assert centers.routes is not None
     assert centers.groups is not None
     n_probes = min(routing.N_PROBES, len(centers.groups.values))
     for span, values, weights in pieces(rows, centers.dtype, piece_bytes=routing.PIECE_BYTES):
-        probes = _nearest_labels(values, centers.groups, n_probes)
+        probes = _probes(values, centers.groups, n_probes)
         out.labels[span], out.lower_bounds[span] = centers.routes.nearest(values, probes)
         measure_and_add(values, weights, centers.order.points, out.labels[span], out.distances[span], tally)

@@ -60,9 +60,8 @@ class Routes:
             )
             scan_panels(rows, members[start:stop], stop - start, self._targets[groups[start]], part)
 
-        pairs = np.empty(len(order), np.int64)
-        pairs[order] = np.arange(len(order))
-        pairs, everyone = pairs.reshape(probes.shape), np.arange(n_rows)
+        pairs, everyone = np.empty(probes.shape, np.int64), np.arange(n_rows)
+        pairs.ravel()[order] = np.arange(len(order))
         distances = found.lowest[pairs]
         column = distances.argmin(axis=1)
         best = pairs[everyone, column]

@@ -66,22 +66,22 @@ class Workspace(NamedTuple):
     bounds: np.ndarray
 
 
-def plain_filter(expansion: Targets) -> Filter:
-    return Filter(expansion, np.empty((0, 0), expansion.points.dtype), 0.0)
-
-
 def workspace_for(filter_: Filter, n_features: int) -> Workspace:
     dtype, n_columns = filter_.targets.points.dtype, filter_.targets.points.shape[1]
     height = PANEL_REGISTERS * register_lanes(dtype)
+    row_norms, thresholds = aligned_zeros((2, TILE_ROWS), dtype)
+    places, centers = np.empty((2, LIST_LENGTH), np.int32)
     return Workspace(
         aligned_zeros((round_up(n_features, register_lanes(dtype)) * bool(len(filter_.axes)), height), dtype),
         aligned_zeros((TILE_ROWS // height, n_columns * height), dtype),
         np.empty(height, np.int64),
-        *aligned_zeros((2, TILE_ROWS), dtype),
+        row_norms,
+        thresholds,
         aligned_zeros((min(CHUNK, len(filter_.targets.points)), height), dtype),
         np.empty(height, dtype),
         np.empty(height, np.int32),
-        *np.empty((2, LIST_LENGTH), np.int32),
+        places,
+        centers,
         np.empty(LIST_LENGTH, dtype),
     )
 
@@ -211,6 +211,31 @@ def _list_others(first: int, n_scores: int, work: Workspace, panel: int, count: 
             work.bounds[at] = element(work.scores, index * height + lane)
             count, hits = count + 1, hits & (hits - 1)
     return count
+
+
+@kernel
+def rank_by_scores(
+    rows: Any, filter_: Filter, n_clusters: int, work: Workspace, labels: Any, unsure: Any
+) -> None:
+    """Each row's lowest scores, among at most one chunk of centres, with no distance measured.
+
+    A row is ``unsure`` if its scores are not well above their rounding error.
+    """
+    (n_rows, n_features), height, zero = rows.shape, len(work.starts), np.intp(0)
+    work.thresholds[:] = np.inf
+    for start in range(0, n_rows, height):
+        count = min(height, n_rows - start)
+        for lane in range(height):
+            work.starts[lane] = (start + min(lane, count - 1)) * n_features
+        _load_panel(rows, filter_, work, zero)
+        _score_chunk(n_features, filter_.targets, zero, n_clusters, work, zero)
+        for at in range(labels.shape[1]):
+            _list_lowest(zero, n_clusters, n_clusters, work, zero, zero)
+            for lane in range(count):
+                labels[start + lane, at] = work.least_at[lane]
+        for lane in range(count):
+            error = (1 - filter_.targets.keep) * work.row_norms[lane]
+            unsure[start + lane] = not 32 * error < work.least[lane] < np.inf
 
 
 @kernel
