@@ -48,6 +48,8 @@ _RULES = {
     "cuda": _BlockRule(24, 2**16, 2**21, 2**28),
 }
 _ON_DEVICE = _BlockRule(1, 1, 2**22, float("inf"))
+# Merging their partials costs as much as labelling, so there should be few.
+_SPARSE_WITH_LARGE_PARTIALS = _BlockRule(24, 2**15, 2**20, 2**24)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +131,10 @@ class BlockedColumns:
         self.on_device = lies_on_device(values)
         self.views = views and backend_name == "cuda" and _reads_device_views(values)
         row_bytes = row_bytes_of(values)
-        target = (_ON_DEVICE if self.views else _RULES[backend_name]).target_rows(n_rows, max(1, row_bytes))
+        rule = _ON_DEVICE if self.views else _RULES[backend_name]
+        if is_sparse(values) and _rows_for_small_values(footprints):
+            rule = _SPARSE_WITH_LARGE_PARTIALS
+        target = rule.target_rows(n_rows, max(1, row_bytes))
         if backend_name == "cpu":
             target = min([target, *_rows_for_small_values(footprints)])
         edges = np.unique(np.asarray(values.block_edges(target) if n_rows else [0], np.int64))

@@ -191,7 +191,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             return self.fit(X, sample_weight=sample_weight)
         model = self._predictor().model
         dataset = self._open_like(model, X).with_weights(sample_weight)
-        sums = totals_footprint(*model.centers.shape)
+        sums = totals_footprint(len(model.centers), dataset.values)
         with open_engine_for(dataset, model, backend=self.backend, labelling=sums) as engine:
             kept = KeptLabels(engine, dataset)
             moved, labelling = add_rows(engine, dataset, model, kept.observer)

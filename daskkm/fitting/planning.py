@@ -20,7 +20,7 @@ from daskkm.passes.base import centers_footprint
 from daskkm.passes.steps import totals_footprint
 from daskkm.protocols import Engine, center_dtype
 from daskkm.protocols.passes import Footprint
-from daskkm.protocols.rows import row_bytes_of
+from daskkm.protocols.rows import Array, row_bytes_of
 from daskkm.seeding import seeding_bytes
 
 _SUMMARY_BYTES = 32  # for each cluster in the labelling pass: its size, weight, inertia and length
@@ -54,7 +54,7 @@ def open_engine_for(
                 n_rows = counting.shape[0]
         n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
         _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
-        footprints += fit_footprints(task, centers, n_rows, n_features, values.dtype, row_bytes_of(values))
+        footprints += fit_footprints(task, centers, n_rows, values)
         if n_sampled := task.sample_rows(n_rows):
             footprints.append(sampling_footprint(n_sampled, row_bytes_of(values), task.nan_policy == "omit"))
     return open_engine(
@@ -62,20 +62,11 @@ def open_engine_for(
     )
 
 
-def fit_footprints(
-    parameters: Parameters,
-    centers: Footprint,
-    n_rows: int,
-    n_features: int,
-    dtype: np.dtype,
-    stored_bytes: int | None = None,
-) -> list[Footprint]:
-    """Of the Lloyd step and of seeding. ``stored_bytes`` is the size of a row, by default a dense one."""
-    picked, n_sampled = 0, parameters.sample_rows(n_rows)
+def fit_footprints(parameters: Parameters, centers: Footprint, n_rows: int, values: Array) -> list[Footprint]:
+    """Of the Lloyd step and of seeding."""
+    picked, n_sampled, n_features = 0, parameters.sample_rows(n_rows), values.shape[1]
     if isinstance(parameters.init, str):
-        row_bytes = (
-            (stored_bytes or n_features * dtype.itemsize) * center_dtype(dtype).itemsize // dtype.itemsize
-        )
+        row_bytes = row_bytes_of(values) * center_dtype(values.dtype).itemsize // values.dtype.itemsize
         picked = seeding_bytes(
             parameters.init_method(n_features), parameters.n_clusters, n_sampled or n_rows, row_bytes
         )
@@ -85,7 +76,7 @@ def fit_footprints(
         purpose="holding the rows that seeding draws",
         remedy='use fewer clusters or init="random"',
     )
-    return [centers + totals_footprint(parameters.n_clusters, n_features), seeding]
+    return [centers + totals_footprint(parameters.n_clusters, values), seeding]
 
 
 def check_fit(engine: Engine, parameters: Parameters) -> None:

@@ -42,14 +42,11 @@ class MeasuredFit:
 
 def sweep_footprint(dataset: Dataset, fits: Sequence[Parameters]) -> Footprint:
     """Of a read in which each fit runs its largest pass. A thread applies those passes one at a time."""
-    n_rows, n_features = dataset.values.shape
-    dtype = dataset.values.dtype
-    groups = [
-        fit_footprints(
-            each, centers_footprint(each.n_clusters, n_features, dtype, True), n_rows, n_features, dtype
-        )
-        for each in fits
-    ]
+    values, (n_rows, n_features) = dataset.values, dataset.values.shape
+    groups = []
+    for each in fits:
+        centers = centers_footprint(each.n_clusters, n_features, values.dtype, True)
+        groups.append(fit_footprints(each, centers, n_rows, values))
 
     def total(field: str) -> int:
         return sum(max(getattr(footprint, field) for footprint in group) for group in groups)

@@ -12,13 +12,15 @@ from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import NEAREST, FarthestRows
 from daskkm.protocols import Backend, Block, Preparation, Totals, Update
 from daskkm.protocols.passes import Footprint
-from daskkm.protocols.rows import dense_rows
+from daskkm.protocols.rows import Array, dense_rows, is_sparse
 
 
-def totals_footprint(n_clusters: int, n_features: int) -> Footprint:
+def totals_footprint(n_clusters: int, values: Array) -> Footprint:
     """What a Lloyd step takes beyond labelling: the totals, and for each row a label and two bounds."""
-    cluster_bytes = (n_features + 3) * 8
-    return Footprint(per_row=24, partial=n_clusters * cluster_bytes, partial_per_row=cluster_bytes)
+    per_row = cluster_bytes = (values.shape[1] + 3) * 8
+    if is_sparse(values):  # their sums stay sparse, in float64
+        per_row = min(cluster_bytes, 3 * values.row_bytes // 2 + 24)
+    return Footprint(per_row=24, partial=n_clusters * cluster_bytes, partial_per_row=per_row)
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,9 +36,8 @@ def noise(n_rows, n_features=3, seed=0):
 
 
 def lloyd(n_clusters, n_features, dtype=np.float64):
-    return centers_footprint(n_clusters, n_features, np.dtype(dtype)) + totals_footprint(
-        n_clusters, n_features
-    )
+    rows = np.empty((0, n_features), dtype)
+    return centers_footprint(n_clusters, n_features, rows.dtype) + totals_footprint(n_clusters, rows)
 
 
 def write_zarr(path, rows, chunk_rows):

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from daskkm import KMeans, open_data
 from daskkm.errors import InputError
+from daskkm.fitting.parameters import Parameters
+from daskkm.fitting.planning import open_engine_for
 from daskkm.seeding import METHODS
 from tests import oracle
 
@@ -171,6 +173,12 @@ def test_no_block_or_pool_becomes_dense(init):
         assert tracemalloc.get_traced_memory()[1] < 60e6
     finally:
         tracemalloc.stop()
+
+
+def test_wide_rows_come_in_long_blocks():
+    rows = documents(40_000, 100_000)
+    with open_engine_for(open_data(rows), Parameters(100), backend="cpu") as engine:
+        assert engine.layout.block_rows == 2**15
 
 
 def test_rows_that_are_not_finite():

@@ -45,7 +45,8 @@ def dense_sums(sums: Sums, shape: tuple[int, int]) -> np.ndarray:
 def add_sums(left: Sums, right: Sums, shape: tuple[int, int]) -> Sums:
     """A dense argument is overwritten, unless it is read-only."""
     if isinstance(left, Csr) and isinstance(right, Csr):
-        if _is_worth_keeping_sparse(len(left.data) + len(right.data), shape):
+        # Merging sparse sums costs several times as much for each value as adding them to dense ones.
+        if _is_worth_keeping_sparse(4 * (len(left.data) + len(right.data)), shape):
             indptr = np.append(left.indptr, right.indptr[1:] + left.indptr[-1])
             stacked = Csr(indptr, np.append(left.indices, right.indices), np.append(left.data, right.data))
             return sum_by_label(stacked, np.ones(2 * shape[0]), np.tile(np.arange(shape[0]), 2), shape)
