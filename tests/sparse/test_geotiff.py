@@ -6,6 +6,7 @@ import rasterio
 import rioxarray
 import xarray as xr
 from rasterio import Affine
+from rasterio.enums import ColorInterp
 
 from daskkm import KMeans, open_data
 from daskkm.errors import InputError
@@ -88,6 +89,27 @@ def test_an_alpha_band_masks_unless_it_holds_measurements(tmp_path):
     with pytest.warns(UserWarning, match="band 4 .* taken as a feature"):
         dataset = open_data(write(tmp_path / "rgbn.tif", colours[[0, 1, 2, 0]]))
     np.testing.assert_array_equal(rows_of(dataset), pixels(colours[[0, 1, 2, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype", "opaque", "nodata"),
+    [(5, "uint16", 65535, None), (3, "float32", 1, None), (3, "int16", 32767, None), (3, "uint8", 255, 250)],
+)
+def test_an_alpha_band_masks_also_where_gdal_ignores_it(tmp_path, count, dtype, opaque, nodata):
+    colours, alpha = BANDS[np.arange(count) % 3], np.where(BANDS[:1] > 20, opaque, 0)
+    kinds = {"colorinterp": [ColorInterp.gray, *[ColorInterp.undefined] * (count - 1), ColorInterp.alpha]}
+    bands = np.concatenate([colours, alpha]).astype(dtype)
+    path = write(tmp_path / "x.tif", bands, attributes=kinds, nodata=nodata)
+    np.testing.assert_array_equal(rows_of(open_data(path)), pixels(np.where(alpha, colours, np.nan)))
+    np.testing.assert_array_equal(rows_of(open_data(path, decode=False)), pixels(colours))
+
+
+@pytest.mark.parametrize("fill", [0, 255])
+def test_near_infrared_is_found_off_the_diagonal(tmp_path, fill):
+    bands = np.full((4, 300, 300), fill, np.uint8)
+    bands[:, :30, -70:] = BANDS[[0, 1, 2, 0], :30]
+    with pytest.warns(UserWarning, match="band 4 .* taken as a feature"):
+        assert open_data(write(tmp_path / "x.tif", bands, nodata=fill)).n_features == 4
 
 
 def test_one_file_for_each_band(tmp_path):

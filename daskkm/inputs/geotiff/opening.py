@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rasterio.io import DatasetReader
 
 _PROBES, _PROBE_PIXELS = 9, 64  # windows along the diagonal that tell an alpha band from a measured one
+_OPAQUE = (255, 1, 32767, 65535)
 _SAME_PLACE = 1e-3  # of a pixel
 
 
@@ -54,19 +55,28 @@ class _Band:
     decoding: Decoding
     is_alpha: bool
     masked: bool
+    alphas: tuple[int, ...]  # the bands that hide its pixels
     placement: _Placement
 
 
 def _is_measured(raster: DatasetReader, number: int) -> bool:
     """GDAL marks the fourth of four 8-bit bands as alpha by default, also where it is near infrared."""
-    samples = []
-    for probe in range(_PROBES):
-        corner = [length * probe // _PROBES for length in raster.shape]
-        window = tuple((at, min(at + _PROBE_PIXELS, n)) for at, n in zip(corner, raster.shape, strict=True))
-        samples.append(raster.read(number, window=window).ravel())
-    values = np.concatenate(samples)
-    opaque = np.isin(values, (255, 65535)).sum()
-    return bool(np.count_nonzero(values) > 2 * opaque)
+    corners = ([length * probe // _PROBES for length in raster.shape] for probe in range(_PROBES))
+    probes = (
+        tuple((at, min(at + _PROBE_PIXELS, n)) for at, n in zip(corner, raster.shape, strict=True))
+        for corner in corners
+    )
+    # The diagonal may miss a swath, so the tiles are then searched until enough pixels have been seen.
+    tiles = (window for _, window in raster.block_windows(number))
+    n_seen = n_opaque = 0
+    for count, window in enumerate(chain(probes, tiles)):
+        if count >= _PROBES and n_seen >= _PROBE_PIXELS**2:
+            break
+        values = raster.read(window=window)
+        is_fill = (values == _OPAQUE[0]).all(axis=0) | (values[number - 1] == 0)
+        seen = values[number - 1, ~is_fill]
+        n_seen, n_opaque = n_seen + len(seen), n_opaque + int(np.isin(seen, _OPAQUE).sum())
+    return n_seen > 2 * n_opaque
 
 
 def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection) -> list[_Band]:
@@ -85,6 +95,8 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
             "taken as a feature; choose the bands with 'variables' to be sure",
             stacklevel=2,
         )
+    # GDAL's mask has the alpha band only in unsigned files of two or four bands without a no-data value.
+    hiding = tuple(alphas) if decode else ()
     bands = []
     for at, number in enumerate(raster.indexes):
         declared = {
@@ -94,10 +106,12 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
         }
         decoding = Decoding.declared(declared if decode else {}, dtype, selection.nodata)
         flags = raster.mask_flag_enums[at]
-        masked = decode and MaskFlags.per_dataset in flags and (MaskFlags.alpha not in flags or bool(alphas))
+        masked = decode and MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
         placement = _Placement(raster.shape, raster.transform, raster.crs)
         bands.append(
-            _Band(file, number, raster.descriptions[at], decoding, number in alphas, masked, placement)
+            _Band(
+                file, number, raster.descriptions[at], decoding, number in alphas, masked, hiding, placement
+            )
         )
     return bands
 
@@ -179,6 +193,7 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
                 [chosen[at].number for at in places],
                 [decodings[at] for at in places],
                 masked=chosen[places[0]].masked,
+                alphas=chosen[places[0]].alphas,
                 share=len(places) / len(chosen),
             )
         layers.append(Layer(grid, (-1, 0, 1), Decoding()))

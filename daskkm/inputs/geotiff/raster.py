@@ -86,19 +86,21 @@ class RasterGrid:
         bands: Sequence[int],
         decodings: Sequence[Decoding],
         masked: bool,
+        alphas: Sequence[int],
         share: float,
     ) -> None:
         """``share``: of all chosen bands, and so of the memory for strips."""
         self._files, self._number, self._bands, self._decodings = files, number, list(bands), list(decodings)
-        self._masked = masked
+        self._has_mask, self._alphas = masked, list(alphas)
+        self._masked = masked or bool(alphas)
         self.name = str(files[number])
         self._stored = row_dtype(np.dtype(raster.dtypes[0]), self.name)
-        least = center_dtype(self._stored) if masked else self._stored
+        least = center_dtype(self._stored) if self._masked else self._stored
         self.dtype = np.result_type(least, *(decoding.dtype(self._stored) for decoding in decodings))
         self.shape: Shape = (len(bands), raster.height, raster.width)
 
         tile_height, tile_width = raster.block_shapes[0]
-        line_bytes = raster.width * (len(bands) * self._stored.itemsize + masked)
+        line_bytes = raster.width * (len(bands) * self._stored.itemsize + self._masked)
         height = tile_height * max(1, _LEAST_STRIP_BYTES // (tile_height * line_bytes))
         n_parts = ceil(height * line_bytes / (share * _MOST_STRIP_BYTES))  # each decodes the tiles again
         height = min(raster.height, -(-height // n_parts))
@@ -119,8 +121,10 @@ class RasterGrid:
             # Closing the file empties GDAL's cache of tiles, which would grow to 5% of the machine's memory.
             with open_raster(self._files[self._number], int(self._files.sizes[self._number])) as raster:
                 raster.read(self._bands, window=window, out=values[:, :, left:right])
-                if self._masked:
+                if self._has_mask:
                     hidden[:, left:right] = raster.read_masks(self._bands[0], window=window) == 0
+                for alpha in self._alphas:
+                    hidden[:, left:right] |= raster.read(alpha, window=window) == 0
         return np.ma.MaskedArray(values, np.broadcast_to(hidden, values.shape))
 
     def read(self, box: Box, out: np.ndarray) -> None:
