@@ -14,6 +14,7 @@ from daskkm.protocols import center_dtype
 
 _NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
 _PLAIN_FILL = 999  # a no-data value this far from 0 is not the result of scaling or stretching
+_FLOAT32_END = float(np.finfo(np.float32).max)
 
 Term: TypeAlias = float | np.floating | tuple[float | np.floating, ...]
 """One number, or one for each feature."""
@@ -48,6 +49,10 @@ class Decoding:
         if len(by_band) == n_features and len(set(by_band)) > 1:
             own, by_band = (tuple(np.nan if mark is None else mark for mark in by_band),), []
         shared = sorted({mark for mark in (*marks, *by_band, stored(nodata)) if mark is not None})
+        if dtype.kind == "f" and dtype.itemsize >= 4:
+            # Many writers declare float32's extreme with too few digits, and GDAL still matches it.
+            ends = {float(np.copysign(_FLOAT32_END, mark)) for mark in shared if _is_near_end(mark)}
+            shared = sorted({*shared, *ends})
         scale, offset = _term(attrs, "scale_factor", 1, n_features), _term(attrs, "add_offset", 0, n_features)
         return cls((*shared, *own), scale, offset, wrap)
 
@@ -73,6 +78,10 @@ class Decoding:
         if self.offset is not None:
             values += self.offset
         return values
+
+
+def _is_near_end(mark: float) -> bool:
+    return abs(abs(mark) / _FLOAT32_END - 1) < 1e-5
 
 
 def share_nodata(decodings: Sequence[Decoding]) -> tuple[list[Decoding], float | None]:

@@ -216,3 +216,13 @@ def test_reading_and_writing_on_s3(tmp_path, s3_server):  # noqa: F811
     assert s3_server.fs.find(s3_server.url("out")) == [f"{s3_server.bucket}/out/labels.tif"]
     with rasterio.MemoryFile(s3_server.fs.cat_file(s3_server.url("out/labels.tif"))) as file:
         np.testing.assert_array_equal(file.open().read(1), BANDS[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodata"), [("float32", -3.402823e38), ("float32", -3.40282e38), ("float64", -3.40282346639e38)]
+)
+def test_a_nodata_value_that_is_the_least_float_rounded(tmp_path, dtype, nodata):
+    bands = np.where(BANDS > 20, BANDS, np.finfo(np.float32).min).astype(dtype)
+    path = write(tmp_path / "x.tif", bands, nodata=nodata)
+    for data in (path, rioxarray.open_rasterio(path).load()):
+        np.testing.assert_array_equal(rows_of(open_data(data)), pixels(np.where(BANDS > 20, BANDS, np.nan)))
