@@ -27,7 +27,7 @@ class Decoding:
     nodata: tuple[Term, ...] = ()
     scale: Term | None = None
     offset: Term | None = None
-    wrap: float | None = None  # added to negative numbers, which NetCDF's _Unsigned declares to be large ones
+    wrap: float | None = None  # added to the numbers whose top bit NetCDF's _Unsigned gives the other meaning
 
     @classmethod
     def declared(
@@ -36,12 +36,12 @@ class Decoding:
         """What the attributes say. A ``nodata`` given by the user counts beside theirs."""
         if dtype.kind == "b":
             attrs = {}  # a mask has only inherited them
-        is_unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
-        wrap = 256.0**dtype.itemsize if is_unsigned else None
+        sign = {("i", "true"): 1, ("u", "false"): -1}.get((dtype.kind, str(attrs.get("_Unsigned")).lower()))
+        wrap = sign * 256.0**dtype.itemsize if sign else None
 
         def stored(mark: float | None) -> float | None:
             mark = as_stored(mark, dtype)
-            return mark + wrap if wrap and mark and mark < 0 else mark
+            return mark + wrap if wrap and mark and _wraps(mark, wrap) else mark
 
         marks = [stored(mark) for name in _NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
         by_band = [stored(mark) for mark in _numbers(attrs, "nodatavals")]
@@ -70,7 +70,7 @@ class Decoding:
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Decode, in place, values that are already of the decoded type."""
         if self.wrap:
-            np.add(values, self.wrap, out=values, where=values < 0)
+            np.add(values, self.wrap, out=values, where=_wraps(values, self.wrap))
         for mark in self.nodata:
             values[values == mark] = np.nan
         if self.scale is not None:
@@ -78,6 +78,10 @@ class Decoding:
         if self.offset is not None:
             values += self.offset
         return values
+
+
+def _wraps(values: float | np.ndarray, wrap: float) -> bool | np.ndarray:
+    return values < 0 if wrap > 0 else values >= -wrap / 2
 
 
 def _is_near_end(mark: float) -> bool:

@@ -263,3 +263,9 @@ def test_an_unchunked_array_in_a_file_stays_there(tmp_path):
     CUBE.to_zarr(tmp_path)
     assert not open_data(xr.open_zarr(tmp_path, chunks=None).scene).in_memory
     assert open_data(xr.open_zarr(tmp_path, chunks=None).scene.load()).in_memory
+
+
+def test_unsigned_storage_of_signed_numbers(hold):
+    stored = np.array([[[1, 127, 128, 255]]], "uint8")
+    cube = xr.DataArray(stored, dims=("band", "y", "x"), attrs={"_Unsigned": "false", "missing_value": 128})
+    np.testing.assert_array_equal(with_nan(open_data(hold(cube)))[:, 0], [1, 127, np.nan, -1])
