@@ -226,3 +226,15 @@ def test_a_nodata_value_that_is_the_least_float_rounded(tmp_path, dtype, nodata)
     path = write(tmp_path / "x.tif", bands, nodata=nodata)
     for data in (path, rioxarray.open_rasterio(path).load()):
         np.testing.assert_array_equal(rows_of(open_data(data)), pixels(np.where(BANDS > 20, BANDS, np.nan)))
+
+
+@pytest.mark.filterwarnings("ignore:Offsets differ")
+def test_a_rioxarray_object_is_never_half_scaled(tmp_path):
+    path = write(tmp_path / "x.tif", attributes={"scales": (0.5,) * 3, "offsets": (1, 2, 3)})
+    with pytest.raises(InputError, match="mask_and_scale=True"):
+        open_data(rioxarray.open_rasterio(path))
+    for data, decode, expected in [
+        (rioxarray.open_rasterio(path, mask_and_scale=True), None, pixels(BANDS) * 0.5 + [1, 2, 3]),
+        (rioxarray.open_rasterio(path), False, pixels(BANDS)),
+    ]:
+        np.testing.assert_array_equal(rows_of(open_data(data.load(), decode=decode)), expected)
