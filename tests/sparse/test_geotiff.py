@@ -238,3 +238,11 @@ def test_a_rioxarray_object_is_never_half_scaled(tmp_path):
         (rioxarray.open_rasterio(path), False, pixels(BANDS)),
     ]:
         np.testing.assert_array_equal(rows_of(open_data(data.load(), decode=decode)), expected)
+
+
+def test_bands_keep_their_order_between_a_file_and_its_object(tmp_path):
+    path = write(tmp_path / "x.tif")
+    scene = rioxarray.open_rasterio(path).load()
+    for fitted, other in [(open_data(path, variables=["3", "2", "1"]), scene), (scene[::-1], path)]:
+        with pytest.raises(InputError, match="order of the fit"):
+            KMeans(3, max_iter=1).fit(fitted).predict(other)

@@ -197,11 +197,13 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
                 share=len(places) / len(chosen),
             )
         layers.append(Layer(grid, (-1, 0, 1), Decoding()))
+    numbers = [str(at + 1) for at in positions]
     return OpenedInput(
         GridSource(layers),
         subject,
         feature_names=None if names is None else tuple(names[at] for at in positions),
-        feature_coords=None if names else {"band": [str(at + 1) for at in positions]},
+        # The numbers are also the coordinate of the same file as a DataArray.
+        feature_coords=None if names else {"band": numbers, "coordinate": numbers},
         nodata=nodata,
         cube=_cube(chosen[0].placement),
         locations=files.locations,
