@@ -38,7 +38,8 @@ _LAYOUT = {
 }
 _GDAL_CACHE_BYTES = 2**25
 _EVEN = 0.01  # of a pixel: how far a coordinate may lie from a regular grid
-_Y_NAMES = ("y", "lat", "latitude")
+_Y_NAMES = {"y", "lat", "latitude", "rlat", "northing"}
+_X_NAMES = {"x", "lon", "longitude", "rlon", "easting"}
 
 
 def _axis(cube: Cube, dim: str, origin: float, step: float) -> tuple[float, float]:
@@ -58,6 +59,23 @@ def _axis(cube: Cube, dim: str, origin: float, step: float) -> tuple[float, floa
     raise InputError(f"labels.tif needs evenly spaced pixels, and {dim!r} is not; write Zarr labels")
 
 
+def _rotated(cube: Cube, declared: Affine) -> Affine:
+    """The transform by rioxarray's coordinates of each pixel, which follow a slice as the declared does not."""
+    from affine import Affine
+
+    if not all(
+        name in cube.coords and set(cube.coords[name].dims) == set(cube.dims[-2:]) for name in ("xc", "yc")
+    ):
+        return declared
+    terms: list[float] = []
+    for name, steps in (("xc", declared[:2]), ("yc", declared[3:5])):
+        corner = np.asarray(cube.coords[name].transpose(*cube.dims[-2:])[:2, :2])
+        across = corner[0, 1] - corner[0, 0] if corner.shape[1] > 1 else steps[0]
+        down = corner[1, 0] - corner[0, 0] if corner.shape[0] > 1 else steps[1]
+        terms += [across, down, corner[0, 0] - (across + down) / 2]
+    return Affine(*terms)
+
+
 def _georeference(cube: Cube) -> tuple[str | None, Affine]:
     from affine import Affine
 
@@ -66,7 +84,7 @@ def _georeference(cube: Cube) -> tuple[str | None, Affine]:
     crs = attrs.get("crs_wkt") or attrs.get("spatial_ref")
     declared = Affine.from_gdal(*map(float, str(attrs.get("GeoTransform", "0 1 0 0 0 1")).split()))
     if declared.b or declared.d:
-        return crs, declared
+        return crs, _rotated(cube, declared)
     top, height = _axis(cube, cube.dims[-2], declared.f, declared.e)
     left, width = _axis(cube, cube.dims[-1], declared.c, declared.a)
     return crs, Affine(width, 0, left, 0, height, top)
@@ -92,7 +110,8 @@ class GeoTiffLabelWriter(LabelWriter):
         cube = dataset.cube
         if cube is None or len(cube.dims) < 2:
             raise InputError(f"labels.tif needs a raster, and {dataset.description} is a table")
-        if cube.dims[-1].lower() in _Y_NAMES or "time" in cube.dims[-2:]:
+        *others, y, x = (dim.lower() for dim in cube.dims)
+        if _Y_NAMES & {*others, x} or _X_NAMES & {*others, y} or "time" in (y, x):
             raise InputError(f"labels.tif needs y and x as the last dimensions, not {listed(cube.dims)}")
         if top or dataset.kept:
             raise InputError("labels.tif holds the labels alone; for 'top' or 'keep', write Zarr or Parquet")

@@ -198,10 +198,19 @@ def test_a_sliced_cube_with_dates_is_placed_by_its_coordinates(tmp_path):
     for cube, words in [
         (scene.isel(x=[0, 1, 5]), "evenly spaced"),
         (scene.transpose(..., "x", "y"), "y and x"),
+        (scene.rename(time="year").assign_coords(year=range(4)).transpose(..., "year"), "y and x"),
+        (scene.rename(x="easting", y="northing").transpose(..., "northing"), "y and x"),
         (np.ones((5, 2)), "is a table"),
     ]:
         with pytest.raises(InputError, match=words):
             create_label_writer(tmp_path / "other", open_data(cube), np.arange(2), "geotiff")
+
+
+def test_a_slice_of_a_rotated_scene_is_placed_by_its_coordinates(tmp_path):
+    path = write(tmp_path / "x.tif", transform=Affine(8, 6, 500_000, 6, -8, 4_000_000))
+    written(tmp_path, open_data(rioxarray.open_rasterio(path).load()[:, 10::2, 20:]), np.zeros(145 * 50), 2)
+    with rasterio.open(tmp_path / "labels.tif") as raster, rasterio.open(path) as scene:
+        np.testing.assert_allclose(raster.xy(144, 49), scene.xy(298, 69), rtol=1e-12)
 
 
 @pytest.mark.slow
