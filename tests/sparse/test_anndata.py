@@ -140,6 +140,14 @@ def test_views_backed_matrices_and_lazy_objects(folder):
     np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])
 
 
+def test_genes_are_chosen_from_a_lazy_object(folder):
+    lazy = ad.experimental.read_lazy(folder / "cells.zarr")
+    model = KMeans(3, random_state=0).fit(open_data(lazy, columns=["gene-9", "gene-2"]))
+    expected = oracle.assign(dense(CELLS.X[:, [9, 2]]), model.cluster_centers_)[0]
+    np.testing.assert_array_equal(model.labels_, expected)
+    np.testing.assert_array_equal(model.predict(lazy), expected)
+
+
 @pytest.mark.parametrize(("name", "at", "value"), [("indices", 5, 40), ("indices", 5, -1), ("indptr", 9, 0)])
 def test_damaged_indices_never_reach_the_loops(tmp_path, name, at, value):
     CELLS.write_h5ad(tmp_path / "x.h5ad")

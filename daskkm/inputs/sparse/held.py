@@ -26,12 +26,27 @@ class SparseDaskArray(da.Array):
         chunks = self.to_delayed(optimize_graph=False)[numbers, 0]
         return max(da.compute(*(chunk.row_bytes for chunk in chunks)))
 
+    def with_features(self, positions: np.ndarray) -> SparseDaskArray:
+        return _sparse_rows(self, positions, len(positions), self.dtype)
 
-def _join(chunks: list[sparray | spmatrix], features: slice | None, stored: np.dtype) -> SparseRows:
+
+def _join(
+    chunks: list[sparray | spmatrix], features: slice | np.ndarray | None, stored: np.dtype
+) -> SparseRows:
     matrix = csr_array(chunks[0]) if len(chunks) == 1 else hstack(list(map(csr_array, chunks)), format="csr")
     rows = as_sparse_rows(matrix, sparse_dtype(matrix.dtype, "a Dask chunk"))
     rows.data = cast_exactly(rows.data, stored, "a Dask chunk")
     return rows if features is None else as_sparse_rows(rows[:, features], stored)
+
+
+def _sparse_rows(
+    data: da.Array, features: slice | np.ndarray | None, width: int, dtype: np.dtype
+) -> SparseDaskArray:
+    meta = csr_array((0, 0), dtype=dtype)
+    rows = da.blockwise(
+        _join, "ik", data, "ij", new_axes={"k": width}, meta=meta, features=features, stored=dtype
+    )
+    return SparseDaskArray(rows.dask, rows.name, rows.chunks, meta=meta)
 
 
 def open_sparse(data: sparray | spmatrix | da.Array, selection: Selection) -> OpenedInput:
@@ -42,9 +57,5 @@ def open_sparse(data: sparray | spmatrix | da.Array, selection: Selection) -> Op
     dtype, features = sparse_dtype(data.dtype, "the input"), selection.column_slice
     width = len(range(data.shape[1])[features or slice(None)])
     check_table_shape((data.shape[0], width), "the slice of the input")
-    meta = csr_array((0, 0), dtype=dtype)
-    rows = da.blockwise(
-        _join, "ik", data, "ij", new_axes={"k": width}, meta=meta, features=features, stored=dtype
-    )
-    values = SparseDaskArray(rows.dask, rows.name, rows.chunks, meta=meta)
+    values = _sparse_rows(data, features, width, dtype)
     return OpenedInput(values, "sparse Dask array", nodata=sparse_nodata(selection, dtype), is_sliced=True)
