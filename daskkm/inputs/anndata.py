@@ -164,13 +164,23 @@ class _Store:
             self._grid(group[name]).close()  # it refuses pickled data, which anndata would load
         return require("anndata.io", "anndata", f"{group.name} in {self._subject}").read_elem(group)
 
-    def column(self, node: Node) -> GridSource | ArrayLike:
+    def _whole(self, array: Node) -> np.ndarray:
+        with closing(self._streamed(array, text=True)) as values:
+            return values.read(0, values.shape[0])[:, 0]
+
+    def column(self, frame: Node, name: str) -> GridSource | ArrayLike:
         """A categorical or nullable column is a group."""
+        node = frame[name]
+        if hasattr(node, "shape") and "categories" in node.attrs:  # anndata 0.7 stores the codes alone
+            import pandas as pd
+
+            categories = self._whole(frame[f"__categories/{name}"])
+            return pd.Series(pd.Categorical.from_codes(self._whole(node), categories))
         return self._streamed(node, text=True) if hasattr(node, "shape") else self._loaded(node)
 
     def index(self, frame: Node) -> Source:
-        node = frame[frame.attrs["_index"]]
-        names = self.column(node["values"] if _encoding(node) == "nullable-string-array" else node)
+        name = frame.attrs["_index"]
+        names = self.column(frame, name + "/values" * (_encoding(frame[name]) == "nullable-string-array"))
         return names if isinstance(names, GridSource) else per_row_array(np.asarray(names), "ids")
 
     def names(self, frame: Node) -> tuple[str, ...]:
@@ -241,4 +251,4 @@ def open_stored_anndata(
     opened = _with_genes(store.matrix(node, description, selection), genes, selection)
     obs = group["obs"]
     columns = [*obs.attrs.get("column-order", ()), obs.attrs["_index"]]
-    return _with_cells(opened, store.index(obs), columns, lambda name: store.column(obs[name]), selection)
+    return _with_cells(opened, store.index(obs), columns, lambda name: store.column(obs, name), selection)

@@ -157,6 +157,19 @@ def test_damaged_indices_never_reach_the_loops(tmp_path, name, at, value):
         KMeans(3).fit(tmp_path / "x.h5ad")
 
 
+def test_categories_of_anndata_0_7_are_not_their_codes(tmp_path):
+    ad.AnnData(np.eye(3), {"dose": np.int8([1, 0, 1]), "donor": np.int8([0, -1, 1])}).write_h5ad(
+        tmp_path / "x.h5ad"
+    )
+    with h5py.File(tmp_path / "x.h5ad", "r+") as file:
+        for name, categories in {"dose": [5, 7], "donor": ["a", "b"]}.items():
+            stored = file.create_dataset(f"obs/__categories/{name}", data=categories)
+            file["obs"][name].attrs["categories"] = stored.ref
+    dataset = open_data(tmp_path / "x.h5ad", weights="dose", keep="donor")
+    assert dataset.weights.read(0, 3)[:, 0].tolist() == [7, 5, 7]
+    assert dataset.row_columns.read(0, 3)["donor"].to_pylist() == ["a", None, "b"]
+
+
 def test_a_lost_zarr_chunk_is_reported(tmp_path):
     ad.AnnData(CELLS.X).write_zarr(tmp_path / "x.zarr")
     next(path for path in (tmp_path / "x.zarr/X/data").rglob("0") if path.is_file()).unlink()
