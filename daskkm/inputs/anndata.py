@@ -21,6 +21,7 @@ from daskkm.inputs.opened import (
     check_known,
     check_table_shape,
     is_dask,
+    is_instance,
     listed,
     require,
     row_dtype,
@@ -141,6 +142,8 @@ def open_anndata(
     opened = open_matrix(matrix, Selection(column_slice=selection.column_slice, nodata=selection.nodata))
     opened = replace(opened, description=f"AnnData ({path!r})", cube=None)
     genes = tuple(map(str, (data.raw if folder == "raw" else data).var_names)) if _has_genes(path) else None
+    if is_instance(matrix, "pandas", "DataFrame") and opened.feature_names:
+        genes = tuple(map(str, matrix.columns))
     index = per_row_array(np.asarray(data.obs_names), "ids")
 
     def column(name: str) -> ArrayLike:
@@ -192,6 +195,12 @@ class _Store:
             check_table_shape(node.shape, description)
             values = self._streamed(node)
             return OpenedInput(values, description, nodata=as_stored(selection.nodata, values.dtype))
+        if names := _frame_columns(node):
+            for name in names:
+                if not hasattr(node[name], "shape") or "categories" in node[name].attrs:
+                    raise InputError(f"the column {name!r} of {description} is not an array of numbers")
+            values = GridSource([Layer(self._grid(node[name]), (0,), Decoding()) for name in names])
+            return OpenedInput(values, description, nodata=as_stored(selection.nodata, values.dtype))
         if _encoding(node) not in _SPARSE_ENCODINGS:
             raise InputError(f"{description} is not a matrix, but a {_encoding(node) or 'group'}")
         from daskkm.inputs.sparse.source import SparseSource, check_loadable, opened_sparse, sparse_source
@@ -210,6 +219,12 @@ class _Store:
 def _encoding(node: Node) -> str:
     found = node.attrs.get("encoding-type", "")
     return found.decode() if isinstance(found, bytes) else str(found)
+
+
+def _frame_columns(node: Node) -> tuple[str, ...] | None:
+    """Only in ``obsm`` is a data frame a matrix, as a table of scores or abundances."""
+    is_matrix = _encoding(node) == "dataframe" and node.name.split("/")[-2] == "obsm"
+    return tuple(map(str, node.attrs["column-order"])) if is_matrix else None
 
 
 def _is_anndata(group: Node) -> bool:
@@ -247,7 +262,11 @@ def open_stored_anndata(
     node, description = group[path], f"{subject} ({path!r})"
     if not (_has_genes(path) or path.startswith(("obsm/", "obsp/"))):  # its rows are not the cells
         return None if hasattr(node, "shape") else store.matrix(node, description, selection)
-    genes = store.names(group["raw/var" if path == "raw/X" else "var"]) if _has_genes(path) else None
+    genes = (
+        store.names(group["raw/var" if path == "raw/X" else "var"])
+        if _has_genes(path)
+        else _frame_columns(node)
+    )
     opened = _with_genes(store.matrix(node, description, selection), genes, selection)
     obs = group["obs"]
     columns = [*obs.attrs.get("column-order", ()), obs.attrs["_index"]]

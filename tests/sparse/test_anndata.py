@@ -33,6 +33,7 @@ def cells(n_cells=300, n_genes=40):
         obsm={"spatial": rng.random((n_cells, 2)), "X_pca": rng.random((n_cells, 10), np.float32)},
         layers={"counts": counts, "scaled": counts.toarray() - 0.2, "by_gene": counts.tocsc()},
     )
+    data.obsm["scores"] = pd.DataFrame(rng.random((n_cells, 3)), data.obs_names, ["t", "b", "nk"])
     data.raw = data[:, :7].copy()
     return data
 
@@ -80,6 +81,8 @@ def test_x_is_the_default_with_the_names_of_cells_and_genes(data):
         ({"array": "counts", "columns": slice(2)}, CELLS.layers["counts"][:, :2], ("gene-0", "gene-1")),
         ({"array": "scaled", "columns": slice(1)}, CELLS.layers["scaled"][:, :1], ("gene-0",)),
         ({"array": "by_gene"}, CELLS.layers["counts"], tuple(CELLS.var_names)),
+        ({"array": "scores", "columns": slice(1, 3)}, CELLS.obsm["scores"].iloc[:, 1:], ("b", "nk")),
+        ({"array": "scores", "columns": ["nk", "t"]}, CELLS.obsm["scores"][["nk", "t"]], ("nk", "t")),
         ({"array": "raw"}, CELLS.X[:, :7], tuple(CELLS.var_names[:7])),
         ({"columns": ["gene-9", "gene-2"]}, CELLS.X[:, [9, 2]], ("gene-9", "gene-2")),
         ({"array": "scaled", "columns": "gene-3"}, CELLS.layers["scaled"][:, [3]], ("gene-3",)),
