@@ -60,18 +60,18 @@ def _axis(cube: Cube, dim: str, origin: float, step: float) -> tuple[float, floa
 
 
 def _rotated(cube: Cube, declared: Affine) -> Affine:
-    """The transform by rioxarray's coordinates of each pixel, which follow a slice as the declared does not."""
+    """By rioxarray's coordinates of each pixel, because the declared transform is stale after a slice."""
     from affine import Affine
 
     if not all(
         name in cube.coords and set(cube.coords[name].dims) == set(cube.dims[-2:]) for name in ("xc", "yc")
     ):
         return declared
-    terms: list[float] = []
+    (height, width), terms = cube.shape[-2:], []
     for name, steps in (("xc", declared[:2]), ("yc", declared[3:5])):
-        corner = np.asarray(cube.coords[name].transpose(*cube.dims[-2:])[:2, :2])
-        across = corner[0, 1] - corner[0, 0] if corner.shape[1] > 1 else steps[0]
-        down = corner[1, 0] - corner[0, 0] if corner.shape[0] > 1 else steps[1]
+        corner = np.asarray(cube.coords[name].transpose(*cube.dims[-2:])[[0, -1]][:, [0, -1]], float)
+        across = (corner[0, 1] - corner[0, 0]) / (width - 1) if width > 1 else steps[0]
+        down = (corner[1, 0] - corner[0, 0]) / (height - 1) if height > 1 else steps[1]
         terms += [across, down, corner[0, 0] - (across + down) / 2]
     return Affine(*terms)
 
