@@ -130,7 +130,7 @@ def test_coordinates_masks_and_grid_mappings_are_not_choices(tmp_path):
 
 def test_weights_in_the_shape_of_the_cube():
     dataset = open_data(CUBE)
-    for weights in (CUBE[0].values, CUBE[0].T, CUBE[0].values.ravel()):
+    for weights in (CUBE[0].values, CUBE[0].T, CUBE[:1], CUBE[0].values.ravel()):
         np.testing.assert_array_equal(read_all(dataset.with_weights(weights).weights), pixels(CUBE)[:, :1])
     assert read_all(dataset.with_weights(CUBE.x).weights)[:, 0].tolist() == CUBE.x.values.tolist() * 9
 

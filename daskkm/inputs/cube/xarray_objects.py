@@ -112,6 +112,8 @@ def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
             positions = positions_along(dim, wanted, array[dim].values, subject)
             array = array if positions is None else array.isel({dim: positions})
     sizes = dict(zip(cube.dims, cube.shape, strict=True))
+    # rioxarray gives a file of one band a dimension for it.
+    array = array.squeeze([dim for dim, length in array.sizes.items() if length == 1 and dim not in sizes])
     if any(sizes.get(dim) != length for dim, length in array.sizes.items()):
         raise InputError(f"a DataArray of sizes {dict(array.sizes)} does not fit rows of sizes {sizes}")
     return array.variable.set_dims(sizes).transpose(*cube.dims).data
