@@ -155,6 +155,11 @@ def test_frames_follow_the_input(tmp_path):
     assert_equals_brute_force(lazy.compute(), truth, 0.95)
 
 
+def test_the_result_aligns_with_a_pandas_frame():
+    frame = pd.DataFrame([[1.0, 0.0], [0.0, 1.0], [2.0, 0.0]], index=[2, 0, 1])
+    assert frame.loc[find_duplicates(frame, 0.9).keep].index.tolist() == [2, 0]
+
+
 def test_omitted_rows_are_kept_and_match_nothing(command):
     rows = awkward_rows(200)
     rows[[5, 6]], rows[[7, 8], 0] = np.nan, -9

@@ -8,6 +8,8 @@ import uuid
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
 from daskkm.curation.duplicates.driver import search_duplicates
 from daskkm.curation.duplicates.query import DuplicateQuery
 from daskkm.curation.stages import Workspace
@@ -18,7 +20,6 @@ from daskkm.inputs.dataset import open_data
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
-    import pandas as pd
 
 
 def find_duplicates(
@@ -67,6 +68,7 @@ def find_duplicates(
         verdicts, edges = search.verdicts, search.block_edges.tolist()
         if dataset.in_memory:
             with closing(verdicts.columns):
-                return to_pandas(verdicts.read(0, edges[-1]))
+                frame = to_pandas(verdicts.read(0, edges[-1]))
+            return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame  # for X[frame.keep]
         atexit.register(cleanup.pop_all().close)
     return lazy_frame(verdicts.read, edges, verdicts.schema)
