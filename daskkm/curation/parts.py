@@ -21,7 +21,7 @@ def write_part(folder: Location, tables: Iterable[pa.Table], schema: pa.Schema) 
     remaining = _row_groups(tables)
     if (first := next(remaining, None)) is None:
         return []
-    schema = schema.with_metadata({"daskkm_format": str(FORMAT_VERSION)})
+    schema = schema.with_metadata({"daskkm_format": str(FORMAT_VERSION), **(schema.metadata or {})})
     flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
     with new_file(folder) as (name, file):
         # Dictionaries and statistics of the vectors' elements would take most of the time, for nothing.

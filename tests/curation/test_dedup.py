@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -153,6 +154,17 @@ def test_frames_follow_the_input(tmp_path):
     lazy = find_duplicates(da.from_array(rows, chunks=(400, -1)), 0.95, scratch=tmp_path)
     assert lazy.npartitions == 4
     assert_equals_brute_force(lazy.compute(), truth, 0.95)
+
+
+@pytest.mark.parametrize("first", [np.int64(-(2**62) - 1), np.uint64(2**63 + 1)])
+def test_pandas_and_dask_read_large_ids_of_matches_unrounded(command, first):
+    ids = first + np.arange(3, dtype=first.dtype)
+    pd.DataFrame({"id": ids, "vector": [[1.0, 0.0], [0.0, 1.0], [2.0, 0.0]]}).to_parquet("in.parquet")
+    command("dedup", "in.parquet", "--threshold", 0.9, "-o", "out").succeeded()
+    path = "out/duplicates.parquet"
+    for rows in (pd.read_parquet(path), dd.read_parquet(path).compute(scheduler="sync")):
+        assert rows.duplicate_of.dropna().tolist() == [int(first)]
+        assert rows.id.tolist() == ids.tolist()
 
 
 def test_the_result_aligns_with_a_pandas_frame():

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from daskkm.curation.duplicates.driver import Search, Verdicts
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.stages import Receipt, Work, Workspace
 from daskkm.files.locations import Location
+from daskkm.fitting.frames import to_pandas
 from daskkm.protocols import Backend, Block
 
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.999, 1.0)
@@ -67,4 +69,13 @@ class _WriteVerdicts(Work):
             for row in np.flatnonzero(bands == band)[-n_examples:]
         ]
         totals = np.append(counts, np.isin(self.audited, positions).sum())
-        return Receipt(write_part(folder, tables, self.verdicts.schema), totals, examples)
+        return Receipt(write_part(folder, tables, _for_pandas(self.verdicts.schema)), totals, examples)
+
+
+def _for_pandas(schema: pa.Schema) -> pa.Schema:
+    """Tell pandas that ``duplicate_of`` has nulls. It would read integers as floats, and round large ids."""
+    field = schema.field("duplicate_of")
+    if not pa.types.is_integer(field.type):
+        return schema
+    frame = to_pandas(pa.table({field.name: pa.nulls(1, field.type)}))
+    return schema.with_metadata(pa.Schema.from_pandas(frame, preserve_index=False).metadata)
