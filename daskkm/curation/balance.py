@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, key_field, pack_keys, sortable
@@ -20,6 +21,7 @@ from daskkm.protocols import Backend, Block
 
 Pick = Literal["random", "nearest", "farthest"]
 
+NULL_MARKS = "_is_null"
 _TASK_BYTES = 2**27
 
 
@@ -28,6 +30,7 @@ class LabelledRows:
     """The labels that a fit or a prediction wrote."""
 
     dataset: Dataset  # two features: the label and the distance
+    kept: list[pa.Field]  # to write; a further column of the dataset, NAME_is_null, marks the nulls of one
     n_clusters: int
     distance_dtype: np.dtype
     verdicts: RowColumns | None  # ``id`` and ``keep`` of the same rows, from dedup
@@ -78,7 +81,7 @@ def balanced_sample(
     tasks = (before[:-1] / before[-1] * runs.size) // _TASK_BYTES
     cuts = np.append(np.flatnonzero(np.diff(tasks, prepend=-1)), len(sizes))
     ours = [("label", pa.int32()), ("distance", pa.from_numpy_dtype(labelled.distance_dtype))]
-    schema = pa.schema([columns.schema[0], *ours, *list(columns.schema)[1:]])
+    schema = pa.schema([columns.schema[0], *ours, *labelled.kept])
     work = _WriteShares(runs, cuts, shares, schema, space.buffer_bytes // 2)
     written = space.over_tasks(folder / "picking", work, np.diff(before[cuts]), runs.size)
     return BalancedSample(Parts(folder / "picking", written.files), sizes, shares, seed)
@@ -159,6 +162,10 @@ class _WriteShares(Work):
             taken = _rank_in_cluster(labels) < wanted[labels]
             wanted -= np.bincount(labels[taken], minlength=len(wanted))
             _, distances, ids, *kept = rows.filter(taken).columns
-            yield pa.table([ids, labels[taken], distances, *kept], self.schema.names)
+            found = dict(zip(rows.schema.names[3:], kept, strict=True))
+            for marks in found.keys() - self.schema.names:
+                name = marks.removesuffix(NULL_MARKS)
+                found[name] = pc.if_else(found.pop(marks).cast(pa.bool_()), None, found[name])
+            yield pa.table({"id": ids, "label": labels[taken], "distance": distances} | found)
             if not wanted[low:high].any():
                 return

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 from hypothesis import given
@@ -55,6 +57,24 @@ def test_picks_by_distance_among_the_rows_that_dedup_keeps(
     expected = ranked[ranked.groupby("label").cumcount() < shares[ranked.label]].reset_index(drop=True)
     pd.testing.assert_frame_equal(picked()[expected.columns].fillna(""), expected.fillna(""))
     assert names_in("out") == ["run.json", "sample.parquet"]
+
+
+def test_kept_columns_get_their_nulls_and_types_back_from_zarr(command):
+    kept = {
+        "count": [2**62 + 1, None, 0],
+        "flag": [True, False, None],
+        "key": ["a", None, ""],
+        "raw": [b"\xff", b"", None],
+        "age": [30, 41, 52],
+        "age_is_null": [False, True, False],  # the user's own column
+    }
+    pq.write_table(pa.table({"x": [0.0, 1.0, 3.0], **kept}), "in.parquet")
+    flags = "--columns", "x", "--keep", ",".join(kept), "-o", "result"
+    command("predict", saved(np.zeros((1, 1))), "in.parquet", *flags).succeeded()
+    command("sample", "result", "--size", 3, "--pick", "nearest", "-o", "out").succeeded()
+    found = pq.read_table("out/sample.parquet").drop_columns(["id", "label", "distance"])
+    assert found.to_pydict() == kept
+    assert found.schema.field("flag").type == pa.bool_()
 
 
 def test_a_random_pick_follows_its_seed_alone(command, monkeypatch):

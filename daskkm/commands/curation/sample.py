@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from daskkm.commands.curation.dedup import DUPLICATES
 from daskkm.commands.curation.workspace import CommandWorkspace
 from daskkm.commands.frame import Command, CommandRun
 from daskkm.commands.record import Record
-from daskkm.curation.balance import LabelledRows, Pick, balanced_sample
+from daskkm.curation.balance import NULL_MARKS, LabelledRows, Pick, balanced_sample
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.locations import Location
@@ -41,13 +43,15 @@ class SampleCommand(Command):
         self._job = job
         result = job.locate(job.result)
         record = _read_record(result, ("fit", "predict"))
-        labels = _open_labels(result)
+        labels, kept = _open_labels(result, record["parameters"].get("keep") or ())
         n_rows = labels.values.shape[0]
         if job.size > n_rows:
             raise InputError(f"size is {job.size:,}, but {result} has only {n_rows:,} rows")
         verdicts = None if job.exclude is None else _open_verdicts(job.locate(job.exclude), n_rows)
         distance_dtype = center_dtype(record["input"]["dtype"])
-        self._labelled = LabelledRows(labels, record["parameters"]["n_clusters"], distance_dtype, verdicts)
+        self._labelled = LabelledRows(
+            labels, kept, record["parameters"]["n_clusters"], distance_dtype, verdicts
+        )
 
         self.inputs = [job.locate(path) for path in (job.result, job.exclude) if path]
         fingerprint = digest(labels.values.fingerprint(), verdicts and verdicts.fingerprint())
@@ -83,13 +87,14 @@ def _read_record(folder: Location, commands: tuple[str, ...]) -> Record:
     return record
 
 
-def _open_labels(result: Location) -> Dataset:
-    """The labels and distances as two features, with the ids and whatever columns were kept."""
+def _open_labels(result: Location, asked_for: Collection[str]) -> tuple[Dataset, list[pa.Field]]:
+    """The labels and distances as two features, with the ids and the kept columns; and those columns."""
     names = result.names()
     if "labels.parquet" in names:
         folder = result / "labels.parquet"
         kept = [name for name in _column_names(folder) if name not in ("id", "label", "distance", *TOP_NAMES)]
-        return open_data(folder, columns=["label", "distance"], keep=kept or None)
+        dataset = open_data(folder, columns=["label", "distance"], keep=kept or None)
+        return dataset, list(dataset.row_columns.schema)[1:]
     if "labels.zarr" in names:
         import zarr
 
@@ -101,7 +106,14 @@ def _open_labels(result: Location) -> Dataset:
         kept = sorted(
             name for name, array in arrays.items() if array.shape == labels.shape and name not in ours
         )
-        return open_data(folder, variables=["labels", "distances"], keep=kept or None, decode=False)
+        dataset = open_data(folder, variables=["labels", "distances"], keep=kept or None, decode=False)
+        # Zarr has no nulls, and its booleans are read as bytes.
+        marks = {name + NULL_MARKS for name in kept} - set(asked_for)
+        return dataset, [
+            field.with_type(pa.bool_()) if arrays[name].dtype == bool else field
+            for name, field in zip(kept, list(dataset.row_columns.schema)[1:], strict=True)
+            if name not in marks
+        ]
     raise InputError(f"{result} holds neither labels.parquet nor labels.zarr")
 
 
