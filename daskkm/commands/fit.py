@@ -23,6 +23,7 @@ from daskkm.inputs.dataset import open_data
 from daskkm.inputs.paths import path_exists
 from daskkm.job import FitJob, FitOptions
 from daskkm.outputs.checkpoint import read_checkpoint
+from daskkm.outputs.folder import RECORD
 from daskkm.outputs.model import Model, save_model
 from daskkm.passes.checks import Check
 from daskkm.protocols import Preparation
@@ -50,7 +51,9 @@ class FitCommand(Command):
             self._parameters, self.inputs = parameters_of(job), self._dataset.locations
         elif not path_exists(file):
             raise InputError(f"init must be one of {', '.join(METHODS)}, or a file; there is no {file}")
-        elif file.name.lower().endswith(".npz") or (not file.stat() and (file / "model.npz").exists()):
+        elif file.name.lower().endswith(".npz") or (
+            not file.stat() and any((file / name).exists() for name in ("model.npz", RECORD))
+        ):
             self._start_from_model(job.init or "")
         else:
             self._start_from_centers(file)

@@ -26,6 +26,8 @@ def open_model_and_input(
     location = job.locate(path)
     if location.name.lower().endswith(".npy"):
         model = _model_of_centers(location, metric or "euclidean")
+    elif not location.stat() and (location / "sweep.parquet").exists():
+        raise InputError(f"{location} holds a model for each k of a sweep; give one, as {location / 'k-N'}")
     else:
         model = read_model(location)
         if metric not in (None, model.metric):

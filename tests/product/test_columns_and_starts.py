@@ -116,6 +116,14 @@ def test_the_model_chooses_the_columns(command, table):
     command("predict", "fitted", "table.parquet", "-o", "new", "--metric", "cosine").refused("euclidean")
 
 
+def test_a_result_without_a_model_is_not_read_as_centres(command, data):
+    command("sweep", data, "-k", "2,3", "--max-iter", 0, "-o", "sweep").succeeded()
+    command("partition", "sweep/k-2", data, "-o", "lists").succeeded()
+    command("fit", data, "--init", "lists", "-o", "out").refused("no model file", "lists")
+    command("fit", data, "--init", "sweep", "-o", "out").refused("a model for each k", "sweep/k-N")
+    command("predict", "sweep", data, "-o", "out").refused("a model for each k", "sweep/k-N")
+
+
 def test_a_warm_start_carries_standardised_centres_over_to_new_rows(command, rows):
     np.save("monday.npy", rows * 100 + 5000)
     command("fit", "monday.npy", "-k", 4, "-o", "monday", "--standardize", "--seed", 0).succeeded()
