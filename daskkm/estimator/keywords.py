@@ -15,7 +15,7 @@ import numpy as np
 
 from daskkm.engine import current_client
 from daskkm.errors import InputError
-from daskkm.fitting import Parameters
+from daskkm.fitting import Parameters, Progress
 from daskkm.fitting.parameters import require_choice
 
 if TYPE_CHECKING:
@@ -111,3 +111,12 @@ def _seed(random_state: object) -> int | None:
             f"random_state must be a whole number, a NumPy generator or None, not {random_state!r}"
         )
     return random_state  # type: ignore[return-value]  # Parameters makes an int of it
+
+
+def print_progress(progress: Progress) -> None:
+    if progress.inertia is not None:
+        print(f"Iteration {progress.iteration}, inertia {progress.inertia:.9g}, shift {progress.shift:.3g}.")
+    elif progress.phase == "seeding":
+        print(f"Seeding: {progress.iteration} of {progress.total} centres.")
+    elif progress.phase == "iterating":
+        print("Initialization complete.")

@@ -23,17 +23,17 @@ from daskkm.estimator.keywords import (
     check_foreign_keywords,
     is_foreign,
     parameters_of,
+    print_progress,
 )
 from daskkm.estimator.labels import LABELS, KeptLabels
-from daskkm.estimator.predictor import Predictor, as_table
-from daskkm.fitting import Progress, fit, label, open_engine_for
+from daskkm.estimator.predictor import Predictor, as_table, open_rows
+from daskkm.fitting import fit, label, open_engine_for
 from daskkm.fitting.frames import label_frame, to_pandas
 from daskkm.fitting.incremental import add_rows
 from daskkm.fitting.labelling import check_top, warn_of_zero_rows
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.summary import summary_table
-from daskkm.inputs.arrays import ArraySource
-from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.inputs.dataset import Dataset
 from daskkm.inputs.opened import is_instance
 from daskkm.outputs.checkpoint import remove_checkpoint
 from daskkm.outputs.model import METRICS, Model, bare_model, read_model, save_model
@@ -163,8 +163,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def fit(self, X: Data, y: object = None, sample_weight: Data = None) -> Self:
         """Find the centres. ``sample_weight`` is an array or a path, with one number for each row."""
         parameters = parameters_of(self)
-        dataset = _open(X).with_weights(sample_weight)
-        listener = _print_progress if self.verbose else None
+        dataset = open_rows(X).with_weights(sample_weight)
+        listener = print_progress if self.verbose else None
         with open_engine_for(dataset, parameters, backend=self.backend) as engine:
             kept = KeptLabels(engine, dataset)
             result = fit(
@@ -303,7 +303,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return predictor
 
     def _open_like(self, model: Model, X: Data) -> Dataset:
-        dataset = _open(X, model.feature_names, stacklevel=4)
+        dataset = open_rows(X, model.feature_names, stacklevel=4)
         if (dataset.feature_names is None) == hasattr(self, "feature_names_in_"):
             has, was = (
                 ("does not have valid", "with") if dataset.feature_names is None else ("has", "without")
@@ -374,30 +374,6 @@ def load_model(path: str | os.PathLike[str]) -> KMeans:
     return estimator
 
 
-def _open(X: Data, fitted_names: tuple[str, ...] | None = None, stacklevel: int = 3) -> Dataset:
-    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
-        return Dataset(ArraySource(X), "NumPy array")  # open_data would take a third of a one-row call
-    dataset = open_data(X, _fitted_names=fitted_names)
-    absent = dataset.survey()
-    if absent.count:
-        warnings.warn(
-            f"{absent.count} chunk(s) of {dataset.description} are absent and read as the fill value; "
-            f"the first is {absent.first_key}",
-            UserWarning,
-            stacklevel=stacklevel,
-        )
-    return dataset
-
-
 def _warn_of_zero_rows(model: Model, dataset: Dataset, labels: Array, stacklevel: int = 4) -> None:
     if model.metric == "cosine" and model.nan_policy == "raise" and dataset.in_memory:
         warn_of_zero_rows(int((labels == OMITTED).sum()), stacklevel)
-
-
-def _print_progress(progress: Progress) -> None:
-    if progress.inertia is not None:
-        print(f"Iteration {progress.iteration}, inertia {progress.inertia:.9g}, shift {progress.shift:.3g}.")
-    elif progress.phase == "seeding":
-        print(f"Seeding: {progress.iteration} of {progress.total} centres.")
-    elif progress.phase == "iterating":
-        print("Initialization complete.")

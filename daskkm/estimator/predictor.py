@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,7 +13,8 @@ from daskkm.engine.cache import NoMemo
 from daskkm.errors import InputError
 from daskkm.fitting import check_features, open_engine_for
 from daskkm.fitting.labelling import check_for, locating_bad_rows
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.dataset import Dataset, open_data
 from daskkm.inputs.opened import check_feature_order
 from daskkm.kernels import create_backend
 from daskkm.outputs.model import Model
@@ -96,3 +98,18 @@ def as_table(centers: object) -> np.ndarray:
     """Centres as the user left them, in C order and in float32 or float64. Usually that takes no copy."""
     array = np.asarray(centers)
     return np.ascontiguousarray(array, center_dtype(array.dtype))
+
+
+def open_rows(X: object, fitted_names: tuple[str, ...] | None = None, stacklevel: int = 3) -> Dataset:
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
+        return Dataset(ArraySource(X), "NumPy array")  # open_data would take a third of a one-row call
+    dataset = open_data(X, _fitted_names=fitted_names)
+    absent = dataset.survey()
+    if absent.count:
+        warnings.warn(
+            f"{absent.count} chunk(s) of {dataset.description} are absent and read as the fill value; "
+            f"the first is {absent.first_key}",
+            UserWarning,
+            stacklevel=stacklevel,
+        )
+    return dataset
