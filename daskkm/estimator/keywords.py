@@ -28,6 +28,8 @@ _WITHOUT_EFFECT = (
     *("init_max_iter", "precompute_distances", "n_jobs"),
     *("max_samples_per_batch", "device_buffer_samples", "handle"),
 )
+# In method calls. Types are always converted, output is lazy if the input is, and weights change no label.
+_CALL_KEYWORDS = ("convert_dtype", "delayed", "sample_weight", "normalize_weights")
 # The values that ask for what daskkm does anyway.
 _HARMLESS_VALUES = {"output_type": (None, "input"), "init_size": (None, 0), "compute_labels": (True,)}
 _MINI_BATCHES = "every iteration takes all rows; use sample_size to fit on fewer, or partial_fit for a stream"
@@ -66,6 +68,12 @@ def check_foreign_keywords(keywords: Mapping[str, object], own: Collection[str])
         similar = difflib.get_close_matches(name, own, 1)
         hint = f"did you mean {similar[0]!r}?" if similar else f"it takes {', '.join(own)}"
         raise TypeError(f"KMeans got an unexpected keyword argument {name!r}; {hint}")
+
+
+def check_call_keywords(keywords: Mapping[str, object]) -> None:
+    for name in keywords:
+        if name not in _CALL_KEYWORDS:
+            raise TypeError(f"this method of KMeans got an unexpected keyword argument {name!r}")
 
 
 def is_foreign(name: str) -> bool:

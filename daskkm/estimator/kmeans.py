@@ -20,6 +20,7 @@ from sklearn.utils.validation import check_is_fitted
 from daskkm.errors import InputError
 from daskkm.estimator.keywords import (
     accepts_foreign_keywords,
+    check_call_keywords,
     check_foreign_keywords,
     is_foreign,
     parameters_of,
@@ -160,8 +161,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         check_foreign_keywords(foreign, _DEFAULTS)
         return super().set_params(**params)
 
-    def fit(self, X: Data, y: object = None, sample_weight: Data = None) -> Self:
+    def fit(self, X: Data, y: object = None, sample_weight: Data = None, **foreign: object) -> Self:
         """Find the centres. ``sample_weight`` is an array or a path, with one number for each row."""
+        check_call_keywords(foreign)
         parameters = parameters_of(self)
         dataset = open_rows(X).with_weights(sample_weight)
         listener = print_progress if self.verbose else None
@@ -200,16 +202,19 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.labels_ = labels
         return self
 
-    def fit_predict(self, X: Data, y: object = None, sample_weight: Data = None) -> Array:
+    def fit_predict(self, X: Data, y: object = None, sample_weight: Data = None, **foreign: object) -> Array:
         """``fit``, then ``labels_``."""
-        return self.fit(X, sample_weight=sample_weight).labels_
+        return self.fit(X, sample_weight=sample_weight, **foreign).labels_
 
-    def fit_transform(self, X: Data, y: object = None, sample_weight: Data = None) -> Array:
+    def fit_transform(
+        self, X: Data, y: object = None, sample_weight: Data = None, **foreign: object
+    ) -> Array:
         """``fit``, then ``transform``."""
-        return self.fit(X, sample_weight=sample_weight).transform(X)
+        return self.fit(X, sample_weight=sample_weight, **foreign).transform(X)
 
-    def predict(self, X: Data) -> Array:
+    def predict(self, X: Data, **foreign: object) -> Array:
         """The index of each row's nearest centre: the lowest in a tie, and -1 for an omitted row."""
+        check_call_keywords(foreign)
         predictor = self._predictor()
         dataset = self._open_like(predictor.model, X)
         (labels,) = predictor.map(dataset, Labels, LABELS, self.backend)
@@ -243,16 +248,18 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             frame.index = X.index  # type: ignore[attr-defined]  # so that its columns align with those of X
         return frame
 
-    def transform(self, X: Data) -> Array:
+    def transform(self, X: Data, **foreign: object) -> Array:
         """Each row's distance, not squared, to every centre. NaN for an omitted row."""
+        check_call_keywords(foreign)
         predictor = self._predictor()
         dataset = self._open_like(predictor.model, X)
         outputs = [(center_dtype(dataset.values.dtype), (len(predictor.model.centers),))]
         (distances,) = predictor.map(dataset, Distances, outputs, self.backend)
         return dataset.shape_output(distances, "distances")
 
-    def score(self, X: Data, y: object = None, sample_weight: Data = None) -> float:
+    def score(self, X: Data, y: object = None, sample_weight: Data = None, **foreign: object) -> float:
         """The inertia of ``X``, negated so that higher is better."""
+        check_call_keywords(foreign)
         model = self._predictor().model
         dataset = self._open_like(model, X).with_weights(sample_weight)
         with open_engine_for(dataset, model, backend=self.backend) as engine:

@@ -172,6 +172,16 @@ def test_pipelines_and_searches():
     assert search.best_params_ == {"kmeans__n_clusters": 4}
 
 
+@pytest.mark.parametrize("method", ["fit_predict", "fit_transform", "predict", "transform", "score"])
+def test_methods_take_the_keywords_of_other_libraries(method):
+    rows = column(0, 1, 10, 11)
+    call = getattr(KMeans(2, random_state=0).fit(rows, convert_dtype=True), method)
+    found = call(rows, convert_dtype=False, delayed=True, sample_weight=np.ones(4))
+    np.testing.assert_array_equal(found, call(rows))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'weights'"):
+        call(rows, weights=np.ones(4))
+
+
 def test_assigned_centers_take_effect():
     fitted, fresh = KMeans(2).fit(column(0, 1, 10, 11)), KMeans(2)
     with pytest.raises(NotFittedError):
