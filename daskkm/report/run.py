@@ -107,5 +107,6 @@ def _figures(record: Mapping[str, Any], model: Model, labelling: Labelling) -> l
         now, fitted = labelling.inertia / weight, model.inertia / fitted_weight
         change = f" ({now / fitted - 1:+.1%})" if fitted else ""
         figures.append(Figure("Inertia a row", rounded(now), f"against {rounded(fitted)} in the fit{change}"))
-    labelled = charts.short_number(int(labelling.sizes.sum()))
+    n_labelled = int(labelling.sizes.sum())
+    labelled = f"{n_labelled:,}" if n_labelled < 10**6 else charts.short_number(n_labelled)
     return [*figures, Figure("Labelled rows", labelled, f"{labelling.n_omitted:,} omitted")]

@@ -1,6 +1,7 @@
 """Duplicates against a float64 brute force."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -165,6 +166,14 @@ def test_pandas_and_dask_read_large_ids_of_matches_unrounded(command, first):
     for rows in (pd.read_parquet(path), dd.read_parquet(path).compute(scheduler="sync")):
         assert rows.duplicate_of.dropna().tolist() == [int(first)]
         assert rows.id.tolist() == ids.tolist()
+
+
+def test_the_report_puts_a_match_below_its_duplicate(command):
+    vectors = [[1.0, 0.0], [0.0, 1.0], [24.0, 7.0]]
+    pd.DataFrame({"id": list("abc"), "vector": vectors, "text": list("xyz")}).to_parquet("in.parquet")
+    command("dedup", "in.parquet", "--threshold", 0.9, "--keep", "text", "-o", "out").succeeded()
+    pairs = Path("out/report.html").read_text().partition("Example pairs")[2].partition("</table>")[0]
+    assert re.findall(r">([^<]+)</td>", pairs) == ["0.96", "c", "z", "matches", "a", "x"]
 
 
 def test_the_result_aligns_with_a_pandas_frame():

@@ -13,6 +13,7 @@ from daskkm.curation.duplicates.query import DuplicateQuery
 from daskkm.curation.duplicates.results import DuplicateCounts, write_verdicts
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.job import Count, DataJob, Number, Text, Whole
+from daskkm.report.charts import short_number
 from daskkm.report.document import Figure, LinePlot, Listing, render_page
 
 DUPLICATES = "duplicates.parquet"
@@ -94,24 +95,24 @@ def _render(counts: DuplicateCounts, columns: RowColumns, record: Record) -> str
         Figure("Duplicates", f"{n_duplicates:,}", f"{n_duplicates / n_rows:.2%} of the rows, {method}"),
         Figure("Kept", f"{n_rows - n_duplicates:,}", f"{record['omitted_rows']:,} of them omitted or zero"),
         Figure("Threshold", repr(record["parameters"]["threshold"]), "cosine similarity"),
-        Figure("Comparisons", f"{search['comparisons']:.3g}", f"in {search['n_clusters']:,} cluster(s)"),
+        Figure("Comparisons", short_number(search["comparisons"]), f"in {search['n_clusters']:,} cluster(s)"),
     ]
     note = "To raise the threshold, filter duplicates.parquet by similarity. No new search is needed."
     dropped = [[repr(level), count, f"{count / n_rows:.2%}"] for level, count in counts.by_threshold.items()]
 
     names = columns.schema.names[:_SHOWN_COLUMNS]
     rows = columns.take([row for pair in counts.examples for row in pair[:2]]).select(names).to_pylist()
-    examples = [
-        [similarity, *(side[name] for name in names for side in rows[2 * at : 2 * at + 2])]
-        for at, (_, _, similarity) in enumerate(counts.examples)
-    ]
-    headings = ["Similarity", *(heading for name in names for heading in (name, f"{name} of the match"))]
+    # A match goes below its duplicate, since two texts side by side do not fit a phone.
+    leads = [lead for _, _, similarity in counts.examples for lead in (similarity, "matches")]
+    examples = [[lead, *row.values()] for lead, row in zip(leads, rows, strict=True)]
     hint = "" if len(names) > 1 else " Pass --keep to see their text."
     panels: list[LinePlot | Listing] = [
         LinePlot(
             "Rows dropped", note, list(counts.by_threshold), list(counts.by_threshold.values()), "Threshold"
         ),
         Listing("By threshold", "", ["Threshold", "Rows dropped", "Share"], dropped, wide=False),
-        Listing("Example pairs", f"From the least similar to the most.{hint}", headings, examples),
+        Listing(
+            "Example pairs", f"From the least similar to the most.{hint}", ["Similarity", *names], examples
+        ),
     ]
     return render_page("Duplicates", record, figures, panels if n_duplicates else [])
