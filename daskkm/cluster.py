@@ -232,8 +232,11 @@ def _start_slurm(config: ClusterConfig) -> SLURMCluster:
         raise InputError("a SLURM cluster needs dask-jobqueue: install daskkm's slurm extra")
     if shutil.which("sbatch") is None:
         raise InputError("a SLURM cluster needs the command sbatch, which is not on this machine's PATH")
+    on_interrupt = signal.getsignal(signal.SIGINT)
     from dask_jobqueue import SLURMCluster
 
+    if signal.getsignal(signal.SIGINT) != on_interrupt:  # its import makes Ctrl-C exit with status 0
+        signal.signal(signal.SIGINT, on_interrupt)
     if config.slurm and config.slurm.log_directory:
         Path(config.slurm.log_directory).mkdir(parents=True, exist_ok=True)
     scheduler = _scheduler_options(config) | ({"host": config.host} if config.host else {})

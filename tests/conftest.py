@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,5 +25,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    # A shell ignores Ctrl-C in background jobs, and importing dask_jobqueue makes it exit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if item.get_closest_marker("emulated") and not shutil.which("g++"):
         pytest.skip("the emulator needs g++")

@@ -297,6 +297,16 @@ def test_the_slurm_script_brings_a_worker_that_ends_with_the_cluster(sbatch):
     until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
+def test_slurm_leaves_the_handler_of_ctrl_c(sbatch, monkeypatch):
+    sbatch("exit 1")
+    for name in ("dask_jobqueue", "dask_jobqueue.runner", "dask_jobqueue.slurm"):
+        monkeypatch.delitem(sys.modules, name)
+    before = signal.getsignal(signal.SIGINT)
+    with pytest.raises(InputError), start_cluster(SLURM):
+        pass
+    assert signal.getsignal(signal.SIGINT) is before
+
+
 def test_a_job_that_slurm_refuses_or_never_starts(sbatch):
     sbatch("echo 'sbatch: error: invalid partition specified: gpu' >&2; exit 1")
     with pytest.raises(InputError, match="invalid partition"), start_cluster(SLURM):
