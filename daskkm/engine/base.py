@@ -139,7 +139,7 @@ class BaseEngine(ABC):
     def map(self, row_map: RowMap, outputs: Outputs, now: bool = False) -> tuple[Array, ...]:
         """One array for each ``(dtype, trailing shape)``: lazy, unless ``now`` or the rows are in memory."""
         if not (now or self._data.columns[0].in_memory):
-            per_thread = min(worker.limit // worker.threads for worker in self.plan.workers)
+            per_thread = min(worker.limit // worker.task_threads for worker in self.plan.workers)
             return map_lazily(
                 self._data, self._guard, self._options.make_backend, row_map, outputs, per_thread
             )

@@ -141,6 +141,7 @@ class WorkerPlan:
     readers: int  # that read meanwhile
     host: Budget
     device: Budget | None
+    task_threads: int  # on which Dask computes lazy results, however few the plan uses
 
     def chunks(self, needs: Needs) -> Budget:
         """The budget that holds the chunks of a Dask array."""
@@ -252,7 +253,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         row_state = min(2 * rows * capacity.per_row, least.total // 8, capacity.ceiling - least.total)
     resident = resident if needs.host_cache is None else needs.host_cache
     host = replace(least, resident=resident, read_ahead=read_ahead, row_state=row_state)
-    return WorkerPlan(capacity.name, capacity.limit, rows, threads, readers, host, None)
+    return WorkerPlan(capacity.name, capacity.limit, rows, threads, readers, host, None, capacity.threads)
 
 
 def _device_readers(needs: Needs, capacity: Capacity, usable: int) -> int:
@@ -316,7 +317,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
         resident = max(0, min(data, capacity.budget - host.total))
     host = replace(host, resident=resident if needs.host_cache is None else needs.host_cache)
-    return WorkerPlan(capacity.name, capacity.limit, rows, 1, readers, host, device)
+    return WorkerPlan(capacity.name, capacity.limit, rows, 1, readers, host, device, capacity.threads)
 
 
 def plan_worker(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
