@@ -16,7 +16,13 @@ from daskkm.files.locations import Location
 from daskkm.files.shards import ShardSource
 from daskkm.inputs.anndata import open_anndata
 from daskkm.inputs.arrays import SlicedSource, holds_vectors, open_array, per_row_array, slice_features
-from daskkm.inputs.cube.xarray_objects import check_like, flatten_like, open_xarray, shape_like
+from daskkm.inputs.cube.xarray_objects import (
+    check_like,
+    flatten_like,
+    open_xarray,
+    shape_like,
+    weightless_nodata,
+)
 from daskkm.inputs.grid import total_absent
 from daskkm.inputs.hdf5 import open_h5py
 from daskkm.inputs.opened import (
@@ -108,6 +114,7 @@ class Dataset(OpenedInput):
                 raise InputError("one weight for all rows needs a Dask array of known length")
             data = np.broadcast_to(float(data), n_rows)
         if is_instance(data, "xarray", "DataArray"):
+            data = weightless_nodata(data) if role == "weights" else data
             data = data.data if self.cube is None else flatten_like(self.cube, data, f"the {role}")
         if stored := _open_stored(data, Selection(per_row=role), storage_options):
             column, locations = stored.values, locations + stored.locations

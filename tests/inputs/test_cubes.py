@@ -135,6 +135,12 @@ def test_weights_in_the_shape_of_the_cube():
     assert read_all(dataset.with_weights(CUBE.x).weights)[:, 0].tolist() == CUBE.x.values.tolist() * 9
 
 
+def test_the_nodata_value_of_a_dataarray_of_weights_weighs_nothing():
+    weights = xr.ones_like(CUBE[0], np.uint16).assign_attrs(_FillValue=65535)
+    weights[0, 1] = 65535
+    assert read_all(open_data(CUBE, weights=weights).weights)[:3, 0].tolist() == [1, 0, 1]
+
+
 def test_a_zarr_table_with_named_dimensions_stays_a_table(tmp_path):
     zarr.create_array(tmp_path, data=table(), dimension_names=("row", "feature"))
     assert open_data(tmp_path).cube is None

@@ -105,6 +105,12 @@ def _grid_mapping(array: Any) -> str | None:
     return array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
 
 
+def weightless_nodata(weights: Any) -> Any:
+    """A DataArray of weights, with 0 in place of the no-data values that it declares."""
+    marks = Decoding.declared(weights.attrs, weights.dtype, None).nodata
+    return weights.where(~weights.isin(marks), 0) if marks else weights
+
+
 def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
     """A DataArray over some of the cube's dimensions, such as area weights, spread over all in its order."""
     for dim, wanted in dimension_coordinates(cube).items():
