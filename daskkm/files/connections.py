@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import dask.config
-from dask.utils import parse_timedelta
-
 from daskkm.errors import InputError
 from daskkm.files.damage import one_line
 from daskkm.files.failures import ForbiddenError, RequestError, Verdict, judge, retrying, status_of, within
@@ -170,6 +167,9 @@ class Connections:
 
 
 def _configured_limits() -> tuple[float | None, int | None]:
+    import dask.config
+    from dask.utils import parse_timedelta
+
     timeout = dask.config.get("daskkm.request-timeout", None)
     retries = dask.config.get("daskkm.request-retries", None)
     try:
