@@ -71,4 +71,4 @@ def warn_of_input_units(init: object, preparation: Preparation) -> None:
             "init looks to be in the units of the input, but with standardize it is taken as standardised; "
             "pass (init - mean) / standard deviation"
         )
-        warnings.warn(message, UserWarning, stacklevel=5)
+        warnings.warn(message, UserWarning, stacklevel=6)

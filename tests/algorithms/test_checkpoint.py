@@ -48,12 +48,13 @@ def assert_same(model, expected):
 )
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
 def test_a_resumed_fit_repeats_no_iteration_and_gives_the_same_bits(path, where, n_left, error):
-    stop(path, where, error=error, tol=0)
+    options = OPTIONS | {"init": "k-means++", "tol": 0}  # from the default start, runs end too soon
+    stop(path, where, error=error, **options)
     events = []
-    result, _ = run_fit(ROWS, 8, checkpoint=path, on_progress=events.append, tol=0, **OPTIONS)
+    result, _ = run_fit(ROWS, 8, checkpoint=path, on_progress=events.append, **options)
     assert result.resumed
     assert sum(event.inertia is not None for event in events) == n_left
-    assert_same(result.model, run_fit(ROWS, 8, tol=0, **OPTIONS)[0].model)
+    assert_same(result.model, run_fit(ROWS, 8, **options)[0].model)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_slow_checkpoints_are_written_seldom(path, monkeypatch):
 
     monkeypatch.setattr(state, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(state, "write_checkpoint", write)
-    run_fit(ROWS, 8, checkpoint=path, on_progress=iterate, max_iter=13, tol=0, seed=0)
+    run_fit(ROWS, 8, checkpoint=path, on_progress=iterate, init="k-means++", max_iter=13, tol=0, seed=0)
     assert writes == [0, 21, 42, 55]  # after seeding, after each 20 times its cost, and at the end
 
 
@@ -124,7 +125,7 @@ def one_value_changed():
     [
         ({"n_clusters": 9}, "n_clusters was 8 and is now 9"),
         ({"random_state": 6}, "seed was 5 and is now 6"),
-        ({"init": "random"}, r"init was k-means\+\+ and is now random"),
+        ({"init": "random"}, "init was auto and is now random"),
         ({"tol": 0.5}, "tol was 0.0001 and is now 0.5"),
         ({"metric": "cosine"}, "metric was euclidean and is now cosine"),
         ({"X": ROWS[:-1]}, r"shape was \[20000, 16\] and is now \[19999, 16\]"),

@@ -97,13 +97,10 @@ def test_a_store_that_fits_is_read_once_and_blocks_keep_their_worker(client):
 def test_a_persisted_array_is_used_where_it_lies(client):
     pids = client.run(os.getpid)
     holders = [list(pids)[index % 2] for index in range(6)]
-    futures = [
-        client.scatter(ROWS[3 * index : 3 * index + 3], workers=[at]) for index, at in enumerate(holders)
-    ]
-    array = da.Array(
-        {("mine", index, 0): each for index, each in enumerate(futures)}, "mine", ((3,) * 6, (4,)), float
-    )
-    array = array.persist()
+    futures = {}
+    for index, at in enumerate(holders):  # under the array's own keys, since an alias may run anywhere
+        futures |= client.scatter({("mine", index, 0): ROWS[3 * index : 3 * index + 3]}, workers=[at])
+    array = da.Array(futures, "mine", ((3,) * 6, (4,)), float).persist()
     wait(array)
     with cpu(array) as engine:
         assert [pid for _, pid, _ in engine.reduce(Visits())] == [pids[at] for at in holders]
