@@ -36,6 +36,7 @@ from daskkm.inputs.opened import (
     OpenedInput,
     Selection,
     Values,
+    check_known,
     is_instance,
     is_numeric,
     row_dtype,
@@ -322,7 +323,9 @@ class _DaskFrame(_PandasFrame):
             for column in columns
         ]
         meta = np.empty((0, sum(column.width or 0 for column in found)), common_dtype(found, role))
-        rows = self._select(columns).map_partitions(partial(_partition_rows, found, role, meta), meta=meta)
+        frame = self._select(columns)
+        read = partial(_partition_rows, list(frame.columns), found, role, meta)
+        rows = frame.map_partitions(read, meta=meta)
         return rows if role == "features" else rows[:, 0]
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
@@ -338,9 +341,12 @@ class _DaskFrame(_PandasFrame):
 
 
 def _partition_rows(
-    columns: Sequence[Column], role: str, meta: np.ndarray, frame: pd.DataFrame
+    labels: list[Hashable], columns: Sequence[Column], role: str, meta: np.ndarray, frame: pd.DataFrame
 ) -> np.ndarray:
     subject = "a partition of the Dask frame"
+    if len(frame) and list(frame.columns) != labels:  # Dask does not hold a partition to its metadata
+        check_known([str(label) for label in labels], list(map(str, frame.columns)), "column", subject)
+        frame = frame[labels]
     out = np.empty((len(frame), meta.shape[1]), meta.dtype)
     parts = (
         _rows(_cells(series), column.width, role, refusal(column, subject, 0))

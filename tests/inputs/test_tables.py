@@ -338,3 +338,15 @@ def test_a_dask_frame_on_a_cluster_keeps_each_id_with_its_row():
             assert sorted(rows) == list(range(40))
             np.testing.assert_array_equal(found["label"], assign(rows[:, None], fitted.cluster_centers_)[0])
             np.testing.assert_array_equal(found["b"], rows % 7)
+
+
+@pytest.mark.parametrize("columns", [None, ["a", "b", "c"]])
+def test_the_columns_of_each_dask_partition_are_taken_by_name(columns):
+    whole = pd.DataFrame(X[:5], columns=["a", "b", "c"]).assign(d=0.0)
+
+    def opened(*parts):
+        return open_data(dd.from_map(lambda names: whole[list(names)], parts), columns=columns)
+
+    np.testing.assert_array_equal(rows_of(opened("abc", "cab", "dbca")), np.tile(X[:5], (3, 1)))
+    with pytest.raises(InputError, match="partition of the Dask frame has no column 'c'"):
+        rows_of(opened("abc", "abd"))
