@@ -180,7 +180,8 @@ def arrow_rows(
         width = common_length(_values(cells.value_lengths()), width, refuse)
         return arrow_rows(cells.flatten(), 1, role, refuse).reshape(len(cells), width)
     if pa.types.is_decimal(cells.type):
-        cells = cells.cast(pa.string() if role == "ids" else pa.float64())
+        cells = cells.cast(pa.string())  # Arrow's direct cast does not give the nearest float
+        cells = cells if role == "ids" else cells.cast(pa.float64())
     if width not in (None, 1) and len(cells):
         raise refuse(0, "is not a vector")
     return _values(cells)[:, None]

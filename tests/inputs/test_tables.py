@@ -350,3 +350,10 @@ def test_the_columns_of_each_dask_partition_are_taken_by_name(columns):
     np.testing.assert_array_equal(rows_of(opened("abc", "cab", "dbca")), np.tile(X[:5], (3, 1)))
     with pytest.raises(InputError, match="partition of the Dask frame has no column 'c'"):
         rows_of(opened("abc", "abd"))
+
+
+def test_a_decimal_is_the_nearest_float(hold):
+    prices = [Decimal(tenths) / 10 for tenths in range(-99, 100)] + [Decimal("1E-9")]
+    for cells in (prices, prices[:-1]):
+        dataset = open_data(hold({"price": cells}), columns="price")
+        assert rows_of(dataset)[:, 0].tolist() == list(map(float, cells))
