@@ -129,6 +129,8 @@ def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.Chunk
         return cells
     if hasattr(cells, "sparse"):
         cells = cells.sparse.to_dense()
+    if not getattr(cells.dtype, "isnative", True):  # Arrow refuses these, as FITS and HDF5 files give them
+        cells = cells.astype(cells.dtype.newbyteorder("="))
     try:
         return pa.array(cells, kind, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):

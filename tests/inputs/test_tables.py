@@ -357,3 +357,8 @@ def test_a_decimal_is_the_nearest_float(hold):
     for cells in (prices, prices[:-1]):
         dataset = open_data(hold({"price": cells}), columns="price")
         assert rows_of(dataset)[:, 0].tolist() == list(map(float, cells))
+
+
+def test_a_big_endian_kept_column_stays_numbers():
+    frame = pd.DataFrame({"a": [1.0, 2.0], "size": np.array([3, 4], ">i4")})
+    assert on_worker(open_data(frame, keep="size")).read(0, 2)["size"].to_pylist() == [3, 4]
