@@ -91,8 +91,21 @@ def holds_vectors(cells: Any) -> bool:
     ):
         return False
     return all(
-        value is None or (np.isscalar(value) and is_numeric(np.asarray(value).dtype)) for value in first[0]
+        value is None or (np.isscalar(value) and is_numeric(np.asarray(value).dtype))
+        for value in (np.asarray(first[0]) if isinstance(first[0], np.ndarray) else first[0])  # no mask
     )
+
+
+def unmasked(vector: Any) -> np.ndarray:
+    """``np.asarray``, but with NaN for masked values and not the numbers that lie under the mask."""
+    if is_instance(vector, "numpy.ma", "MaskedArray") and np.ma.is_masked(vector):
+        return vector.astype(center_dtype(vector.dtype)).filled(np.nan)
+    return np.asarray(vector)
+
+
+def _has_masked_rows(data: object) -> bool:
+    kinds = set(map(type, data)) if isinstance(data, list | tuple) else ()
+    return any(kind.__module__.startswith("numpy.ma") for kind in kinds)
 
 
 def first_cell(cells: np.ndarray) -> np.ndarray:
@@ -245,13 +258,15 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
             raise InputError(f"{subject} is a {kind.__name__} on a GPU: pass cupy.asarray of it")
         return data
     if is_instance(data, "numpy.ma", "MaskedArray"):
-        return data
+        if text and np.ma.is_masked(data):
+            raise InputError(f"{subject} has masked values, but every row needs an id")
+        return data.data if text else data  # floats, which make room for NaN, would merge long ids
     if isinstance(data, list | tuple) and data and all(isinstance(item, str) for item in data) and not text:
         raise InputError(
             f"{subject} is a list of strings ({listed(data[:2])}); for files, pass a folder or glob"
         )
     try:
-        array = np.asarray(data)
+        array = np.asarray(list(map(unmasked, data)) if _has_masked_rows(data) and not text else data)
         if text and isinstance(data, list | tuple) and array.dtype.kind == "f":
             return np.array(data, object)  # NumPy rounds whole numbers that no one integer type holds
         return array.astype(np.float64) if array.dtype == object and not text else array

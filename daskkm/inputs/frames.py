@@ -16,7 +16,14 @@ from dask.utils import key_split
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.shards import even_edges
-from daskkm.inputs.arrays import SAMPLED_VALUES, digest_sample, first_cell, holds_vectors, sample_slices
+from daskkm.inputs.arrays import (
+    SAMPLED_VALUES,
+    digest_sample,
+    first_cell,
+    holds_vectors,
+    sample_slices,
+    unmasked,
+)
 from daskkm.inputs.columns import (
     Column,
     Refusal,
@@ -151,7 +158,7 @@ def _described(column: Column, cells: Cells, role: str, subject: str) -> Column:
         return replace(column, has_nulls=bool(pd.isna(getattr(cells, "fill_value", 0))))
     present, dtypes = np.flatnonzero(~pd.isna(cells)), set()
     for row in present.tolist():
-        vector = np.asarray(cells[row])
+        vector = unmasked(cells[row])
         if vector.shape != (column.width,):
             raise InputError(
                 f"row {row} of the input is not a vector of {column.width} values, as the first is"
@@ -183,7 +190,7 @@ def _rows(cells: Cells, width: int | None, role: str, refuse: Refusal) -> np.nda
 
 
 def _stacked(cells: np.ndarray, width: int | None, refuse: Refusal) -> np.ndarray:
-    vectors = [np.asarray(cell) for cell in cells]
+    vectors = [unmasked(cell) for cell in cells]
     for row, vector in enumerate(vectors):
         if vector.ndim != 1 or vector.dtype.kind in "SUTcMm":
             raise refuse(row, "is not a vector of numbers")

@@ -173,3 +173,16 @@ print(*{"zarr", "dask", "xarray", "pandas", "pyarrow", "h5py", "fsspec"} & set(s
     source = pickle.dumps(open_data(tmp_path / "x.zarr").values)
     run = subprocess.run([sys.executable, "-c", script], input=source, capture_output=True, check=True)
     assert run.stdout.split() == []
+
+
+@pytest.mark.parametrize("hold", [list, lambda rows: pd.Series(list(rows))])
+def test_masked_rows_keep_their_masks(hold):
+    rows = np.ma.masked_equal(np.array([[1, -99], [3, 4], [-99, 6]], "int16"), -99)
+    np.testing.assert_array_equal(read_all(open_data(hold(rows)).values), [[1, np.nan], [3, 4], [np.nan, 6]])
+
+
+@pytest.mark.parametrize("ids", [[2**60, 2**60 + 1], ["01", "1"]])
+def test_ids_in_a_masked_array_keep_their_values(ids):
+    assert open_data(X[:2], ids=np.ma.array(ids)).row_columns.read(0, 2)["id"].to_pylist() == ids
+    with pytest.raises(InputError, match="masked values"):
+        open_data(X[:2], ids=np.ma.array(ids, mask=[False, True]))
