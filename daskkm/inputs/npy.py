@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _LONGEST_HEADER = 4096
 _STEP_BYTES = 8 * 2**20  # of rows that are converted, or requested from an object store, at a time
 _COLUMNS_AT_ONCE = 16  # of a Fortran-order file: enough to fill a cache line of each row
 _BFLOAT16 = np.dtype("V2")
+_CUT_ALONG_COLUMNS = re.compile(rb"axis.{1,5}K\x01u\.\Z", re.DOTALL)  # a pickled dict that ends in axis=1
 
 
 class _Header(NamedTuple):
@@ -125,8 +127,19 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
     return _Header(shape[0], shape[1], dtype, fortran and min(shape) > 1, stream.tell())
 
 
+def _refuse_column_stack(files: FileSet) -> None:
+    """``dask.array.to_npy_stack`` notes in a pickle along which axis it cut. That is searched, not loaded."""
+    if len(files) > 1 and files.keys[:2] == ["0.npy", "1.npy"]:
+        info = (files.root / "info").if_present(Location.stat)
+        if info and _CUT_ALONG_COLUMNS.search(files.root.fetch("info", max(0, info.size - 32)).tobytes()):
+            raise InputError(
+                f"the files of {files} hold columns, not rows; pass dask.array.from_npy_stack of the folder"
+            )
+
+
 def open_npy(files: FileSet, selection: Selection) -> OpenedInput:
     selection.allow(".npy files")
+    _refuse_column_stack(files)
     values = NpySource(files, selection.per_row)
     check_table_shape(values.shape, str(files))
     return OpenedInput(

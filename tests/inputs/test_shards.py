@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -287,3 +288,11 @@ def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, module, name, 
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"daskkm\[{extra}\]"):
         open_data(tmp_path / name)
+
+
+def test_a_dask_stack_of_columns_is_not_taken_for_rows(tmp_path):
+    for axis in (0, 1):
+        da.to_npy_stack(tmp_path / str(axis), da.from_array(X[:4, :4], chunks=2), axis)
+    np.testing.assert_array_equal(read_all(open_data(tmp_path / "0").values), X[:4, :4])
+    with pytest.raises(InputError, match="from_npy_stack"):
+        open_data(tmp_path / "1")
