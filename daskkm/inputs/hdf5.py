@@ -165,7 +165,8 @@ class Hdf5Grid:
         part.out[...] = self._cache.take(part.chunk, part.chunk_size, part.out.size, decode)[part.box]
 
     def _values(self, dataset: h5py.Dataset, box: Box) -> np.ndarray:
-        return dataset.asstr("utf-8")[box] if self.dtype.kind in "OS" else dataset[box]
+        # Latin-1 names and binary keys are no damage, and with escapes they stay distinct.
+        return dataset.asstr("utf-8", "backslashreplace")[box] if self.dtype.kind in "OS" else dataset[box]
 
     def overhead_bytes(self, box: Shape) -> int:
         chunks = 3 * self._chunk_bytes

@@ -107,3 +107,9 @@ source.read(0, 1)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(source))  # never freed, as by a daemon thread
 """
     assert subprocess.run([sys.executable, "-c", script, save(tmp_path / "x.h5")]).returncode == 0
+
+
+def test_ids_that_are_not_utf8_are_escaped(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"], file["ids"] = X[:2], np.array(["é".encode("latin-1"), "è".encode("latin-1")])
+    assert open_data(tmp_path / "x.h5").row_columns.read(0, 2)["id"].to_pylist() == [r"\xe9", r"\xe8"]
