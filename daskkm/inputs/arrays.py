@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from daskkm.inputs.opened import (
     row_dtype,
 )
 from daskkm.protocols import Array, Source, center_dtype
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 SAMPLED_VALUES = 4096
 _SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
@@ -208,6 +211,23 @@ def _sample_digest(array: Array) -> str:
     return digest_sample(array.shape, array[sample_slices(array.shape)])
 
 
+def named_as(plain: da.Array, checked: da.Array) -> da.Array:
+    """A checked conversion under the name of Dask's own, which gives the same values for sound data.
+
+    Checkpoints know a Dask array by its name, which must not change with the code of the checks.
+    """
+    from dask.array import blockwise
+
+    axes = tuple(range(checked.ndim))
+    return blockwise(
+        _unchanged, axes, checked, axes, name=plain.name, meta=chunk_like(checked), align_arrays=False
+    )
+
+
+def _unchanged(chunk: Array) -> Array:
+    return chunk
+
+
 def open_array(data: Any, selection: Selection) -> OpenedInput:
     selection.allow("an array")
     array = _as_array(data, "the input")
@@ -216,9 +236,8 @@ def open_array(data: Any, selection: Selection) -> OpenedInput:
     nodata = as_stored(selection.nodata, dtype)
     if is_dask(array):
         if array.dtype != dtype:
-            array = array.map_blocks(
-                cast_exactly, dtype, "a Dask chunk", meta=chunk_like(array).astype(dtype)
-            )
+            cast = array.map_blocks(cast_exactly, dtype, "a Dask chunk", meta=chunk_like(array).astype(dtype))
+            array = named_as(array.astype(dtype), cast)
         return OpenedInput(array, "Dask array", nodata=nodata)
     names = getattr(data, "columns", None)  # frames of other libraries
     return OpenedInput(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -21,6 +21,7 @@ from daskkm.inputs.arrays import (
     digest_sample,
     first_cell,
     holds_vectors,
+    named_as,
     sample_slices,
     unmasked,
 )
@@ -44,6 +45,7 @@ from daskkm.inputs.opened import (
     Selection,
     Values,
     check_known,
+    is_dask,
     is_instance,
     is_numeric,
     row_dtype,
@@ -74,6 +76,8 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
         return open_table(_ArrowFrame(frame), selection)
     opened = open_table(table, selection)
     names = opened.feature_names
+    if is_dask(opened.values) and names == tuple(map(str, frame.columns)) and not selection.per_row:
+        opened = _as_released(opened, frame, frame.dtypes)
     if names and not {label for label in frame.columns if isinstance(label, str)}.issuperset(names):
         # As in scikit-learn, only text is a name.
         return replace(opened, feature_names=None, feature_coords={"column": list(names)})
@@ -89,7 +93,23 @@ def open_series(series: Any, selection: Selection) -> OpenedInput:
     opened = open_frame(frame, selection)
     if opened.feature_names and not selection.per_row:
         raise InputError("the input must be 2-D (rows × features), but is one column. Reshape your data")
+    if is_dask(opened.values) and selection.per_row:
+        return _as_released(opened, series, [series.dtype])
     return opened
+
+
+def _as_released(
+    opened: OpenedInput, whole: dd.DataFrame | dd.Series, dtypes: Iterable[object]
+) -> OpenedInput:
+    """Version 0.1.0 read a Dask frame through ``to_dask_array``, and its checkpoints hold that name."""
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
+        return opened
+    plain = whole.to_dask_array()
+    return (
+        replace(opened, values=named_as(plain, opened.values))
+        if plain.dtype == opened.values.dtype
+        else opened
+    )
 
 
 class FrameSource:
@@ -133,7 +153,9 @@ class FrameSource:
                 self.shape, self.dtype.str, [list(each.array[every]) for each in self.pandas_columns]
             )
         rows, features = sample_slices(self.shape)
-        return digest_sample(self.shape, self._read(rows)[:, features])
+        sample = self._read(rows)[:, features]
+        is_boolean = sample.dtype == np.uint8 and all(str(each.type) == "bool" for each in self._columns)
+        return digest_sample(self.shape, sample.view(bool) if is_boolean else sample)
 
     def close(self) -> None:
         """A frame holds nothing open."""
@@ -264,6 +286,9 @@ class _PandasFrame:
             columns = [_describe_series(columns[0].name, chosen[0])]
         source = FrameSource(columns, [_cells(series) for series in chosen], role, str(self))
         source.pandas_columns = chosen if role == "features" else ()
+        is_boxed = any(each.dtype == object for each in chosen) and not any(each.is_list for each in columns)
+        if is_boxed and role != "ids":
+            source.dtype = np.dtype(np.float64)  # as checkpoints have it, whatever the objects' own types
         return source
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:

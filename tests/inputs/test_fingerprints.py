@@ -1,5 +1,7 @@
 """A checkpoint holds its input's fingerprint, so these must stay what version 0.1.0 computed."""
 
+import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -19,6 +21,10 @@ SOURCES = {
     "vectors": lambda: open_data(pd.DataFrame({"v": list(X)})).values,
     "weights by name": lambda: open_data(FRAME, weights="w").weights,
     "weights in a series": lambda: open_data(X, weights=FRAME.b).weights,
+    "objects": lambda: open_data(FRAME.astype("int64").astype(object)).values,
+    "boolean objects": lambda: open_data((FRAME > 500).astype(object)).values,
+    "boolean weights": lambda: open_data(X, weights=FRAME.b > 500).weights,
+    "boolean polars": lambda: open_data(pl.from_pandas(FRAME > 500)).values,
     "polars": lambda: open_data(pl.from_pandas(FRAME)).values,
     "arrow": lambda: open_data(pa.table(FRAME)).values,
     "cube": lambda: open_data(CUBE.assign_attrs(nodata=5)).values,
@@ -33,6 +39,10 @@ RELEASED = {
     "vectors": "329687c1f1ed6884048d419b18b30396",
     "weights by name": "1e7370a3c9b0d582d97be820fe20455e",
     "weights in a series": "8723b0e35335a5cfaa5b9bba398dd0ac",
+    "objects": "6bb1903bbafe58e8bae2efec01cea3a8",
+    "boolean objects": "b0b33b211cb6321337218ba066d32310",
+    "boolean weights": "bda5f38227cfb45f59da4865f7872d1d",
+    "boolean polars": "de46440556eba545e8a2b1d0616a607b",
     "polars": "5e9b17ed8102e28e1365141ff9d732fd",
     "arrow": "5e9b17ed8102e28e1365141ff9d732fd",
     "cube": "40acaba63acbf4616375c7d92f5e094c",
@@ -43,3 +53,13 @@ RELEASED = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_fingerprint_is_the_released_one(name):
     assert SOURCES[name]().fingerprint() == RELEASED[name]
+
+
+def test_a_dask_input_has_its_released_name():
+    frame, flags = dd.from_pandas(FRAME, npartitions=3), da.from_array(X > 500)
+    dataset = open_data(frame, weights=frame.b)
+    assert dataset.values.name == frame.to_dask_array().name
+    assert dataset.weights.name == frame.b.to_dask_array().name
+    assert open_data(flags).values.name == flags.astype("uint8").name
+    np.testing.assert_array_equal(dataset.values.compute(), X)
+    assert open_data(frame, columns=["w", "b", "a"]).values.name != dataset.values.name
