@@ -129,8 +129,9 @@ def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.Chunk
         return cells
     if hasattr(cells, "sparse"):
         cells = cells.sparse.to_dense()
-    if not getattr(cells.dtype, "isnative", True):  # Arrow refuses these, as FITS and HDF5 files give them
-        cells = cells.astype(cells.dtype.newbyteorder("="))
+    dtype = getattr(cells, "dtype", None)
+    if isinstance(dtype, np.dtype) and not dtype.isnative:  # as from FITS or HDF5; Arrow refuses these
+        cells = cells.astype(dtype.newbyteorder("="))
     try:
         return pa.array(cells, kind, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
