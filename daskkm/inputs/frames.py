@@ -355,9 +355,7 @@ class _DaskFrame(_PandasFrame):
             for column in columns
         ]
         meta = np.empty((0, sum(column.width or 0 for column in found)), common_dtype(found, role))
-        frame = self._select(columns)
-        read = partial(_partition_rows, list(frame.columns), found, role, meta)
-        rows = frame.map_partitions(read, meta=meta)
+        rows = self._select(columns).map_partitions(partial(_partition_rows, found, role, meta), meta=meta)
         return rows if role == "features" else rows[:, 0]
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
@@ -373,12 +371,13 @@ class _DaskFrame(_PandasFrame):
 
 
 def _partition_rows(
-    labels: list[Hashable], columns: Sequence[Column], role: str, meta: np.ndarray, frame: pd.DataFrame
+    columns: Sequence[Column], role: str, meta: np.ndarray, frame: pd.DataFrame
 ) -> np.ndarray:
     subject = "a partition of the Dask frame"
-    if len(frame) and list(frame.columns) != labels:  # Dask does not hold a partition to its metadata
-        check_known([str(label) for label in labels], list(map(str, frame.columns)), "column", subject)
-        frame = frame[labels]
+    wanted, found = [column.name for column in columns], list(map(str, frame.columns))
+    if len(frame) and found != wanted:  # Dask does not hold a partition to its metadata
+        check_known(wanted, found, "column", subject)
+        frame = frame.iloc[:, list(map(found.index, wanted))]
     out = np.empty((len(frame), meta.shape[1]), meta.dtype)
     parts = (
         _rows(_cells(series), column.width, role, refusal(column, subject, 0))
