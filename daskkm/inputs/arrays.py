@@ -276,6 +276,8 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         if kind.__module__.partition(".")[0] in ("torch", "cudf", "numba", "jax", "jaxlib"):
             raise InputError(f"{subject} is a {kind.__name__} on a GPU: pass cupy.asarray of it")
         return data
+    if text and hasattr(getattr(data, "dtype", None), "na_value") and data.isna().any():
+        raise InputError(f"{subject} has nulls, but every row needs an id")  # NumPy would round the others
     if is_instance(data, "numpy.ma", "MaskedArray"):
         if text and np.ma.is_masked(data):
             raise InputError(f"{subject} has masked values, but every row needs an id")
