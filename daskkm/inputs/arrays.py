@@ -33,6 +33,7 @@ from daskkm.protocols import Array, Source, center_dtype
 if TYPE_CHECKING:
     import dask.array as da
 
+CHECKED = "daskkm-checked-"
 SAMPLED_VALUES = 4096
 _SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
 
@@ -212,16 +213,15 @@ def _sample_digest(array: Array) -> str:
 
 
 def named_as(plain: da.Array, checked: da.Array) -> da.Array:
-    """A checked conversion under the name of Dask's own, which gives the same values for sound data.
+    """A checked conversion named after Dask's own, which gives the same values for sound data.
 
-    Checkpoints know a Dask array by its name, which must not change with the code of the checks.
+    Checkpoints know a Dask array by its name, which must not change with the code of the checks. The prefix
+    keeps its keys apart from those of ``plain``, which may be on the same scheduler.
     """
     from dask.array import blockwise
 
-    axes = tuple(range(checked.ndim))
-    return blockwise(
-        _unchanged, axes, checked, axes, name=plain.name, meta=chunk_like(checked), align_arrays=False
-    )
+    axes, name = tuple(range(checked.ndim)), CHECKED + plain.name
+    return blockwise(_unchanged, axes, checked, axes, name=name, meta=chunk_like(checked), align_arrays=False)
 
 
 def _unchanged(chunk: Array) -> Array:

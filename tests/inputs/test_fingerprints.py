@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 from daskkm import open_data
+from daskkm.inputs.arrays import CHECKED
 
 X = (np.arange(30_000).reshape(-1, 3) % 997).astype("float32")
 FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1].astype("int64"), "w": X[:, 2]})
@@ -55,11 +56,11 @@ def test_a_fingerprint_is_the_released_one(name):
     assert SOURCES[name]().fingerprint() == RELEASED[name]
 
 
-def test_a_dask_input_has_its_released_name():
+def test_a_dask_input_is_named_after_its_released_form():
     frame, flags = dd.from_pandas(FRAME, npartitions=3), da.from_array(X > 500)
     dataset = open_data(frame, weights=frame.b)
-    assert dataset.values.name == frame.to_dask_array().name
-    assert dataset.weights.name == frame.b.to_dask_array().name
-    assert open_data(flags).values.name == flags.astype("uint8").name
+    assert dataset.values.name == CHECKED + frame.to_dask_array().name
+    assert dataset.weights.name == CHECKED + frame.b.to_dask_array().name
+    assert open_data(flags).values.name == CHECKED + flags.astype("uint8").name
     np.testing.assert_array_equal(dataset.values.compute(), X)
     assert open_data(frame, columns=["w", "b", "a"]).values.name != dataset.values.name
