@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 from daskkm import open_data
+from daskkm.engine.arrays.chunks import Chunked
 from daskkm.inputs.arrays import CHECKED
 
 X = (np.arange(30_000).reshape(-1, 3) % 997).astype("float32")
@@ -64,3 +65,10 @@ def test_a_dask_input_is_named_after_its_released_form():
     assert open_data(flags).values.name == CHECKED + flags.astype("uint8").name
     np.testing.assert_array_equal(dataset.values.compute(), X)
     assert open_data(frame, columns=["w", "b", "a"]).values.name != dataset.values.name
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(">f4", 3), ("<f4", 2)])
+def test_the_fingerprint_of_a_dask_array_is_the_released_one(dtype, width):
+    array = da.from_array(X.astype(dtype), chunks=(5000, width))
+    released = array.astype("float32").rechunk({1: -1})
+    assert Chunked(open_data(array).values).fingerprint() == f"{released.name}:{X.shape}"

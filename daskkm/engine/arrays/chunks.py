@@ -13,6 +13,7 @@ import numpy as np
 
 from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
+from daskkm.inputs.arrays import CHECKED, named_as
 from daskkm.inputs.opened import cast_exactly
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
@@ -43,7 +44,8 @@ class Chunked:
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()  # it works in place
         if array.ndim == 2 and array.numblocks[1] > 1:  # joining would cast them all to the first one's type
-            array = array.map_blocks(cast_exactly, array.dtype, "a Dask chunk", meta=array).rechunk({1: -1})
+            cast = array.map_blocks(cast_exactly, array.dtype, "a Dask chunk", meta=array)
+            array = named_as(array.rechunk({1: -1}), cast.rechunk({1: -1}))
         self.array = array
         self.shape = (int(array.shape[0]), int(array.shape[1]) if array.ndim == 2 else 1)
         self.dtype = array.dtype.newbyteorder("=")
@@ -105,7 +107,7 @@ class Chunked:
                 self._graph = tasks
 
     def fingerprint(self) -> str:
-        return f"{self.array.name}:{self.shape}"
+        return f"{self.array.name.removeprefix(CHECKED)}:{self.shape}"
 
 
 class EvaluatedChunks:
