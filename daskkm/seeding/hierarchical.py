@@ -25,7 +25,7 @@ from daskkm.seeding.swaps import ClusterCosts, measure_costs, swapped
 
 COARSE_STEPS = 4
 ROUNDS = ("move", "swap", "move", "move", "swap", "move", "move", "move")
-MOST_ROWS_PER_CENTER = 128  # with twice as many, the rounds take a sample of each block
+ROWS_PER_CENTER = (28,) * 5 + (128,) * 3  # with twice as many, a round takes a sample of each block
 MOST_SWAPPED_SHARE = 0.15
 # Lloyd's steps are short and keep their direction, so going this much further saves about a third of them.
 OVERSHOOT = 0.8
@@ -120,9 +120,9 @@ def hierarchical(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
     if len(centers) < n_clusters:  # the other rows lie on coarse centres
         centers = np.concatenate([centers, coarse])[:n_clusters]
 
-    share = MOST_ROWS_PER_CENTER * n_clusters / table.engine.shape[0]
-    share = share if share <= 0.5 else 1
     for number, kind in enumerate(ROUNDS):
+        share = ROWS_PER_CENTER[number] * n_clusters / table.engine.shape[0]
+        share = share if share <= 0.5 else 1
         yield centers[: len(centers) * (number + 1) // (len(ROUNDS) + 1)]  # only to show the progress
         if kind == "move":
             overshoot = OVERSHOOT if 0 < number < len(ROUNDS) - 1 else 0.0

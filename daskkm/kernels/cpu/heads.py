@@ -18,8 +18,8 @@ SAMPLE_CENTERS, SAMPLE_ROWS = 2048, 48
 HEAD_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 5 / 16, 3 / 8, 1 / 2)
 
 # Work in centres of a plain scan.
-CANDIDATE_COST = 8  # a candidate's features come from memory, for one row alone
-WORTHWHILE_SHARE = 0.4 if HAS_VNNI else 0.75  # of the plain scan, which has the integer grid to help it
+CANDIDATE_COST = 16  # its features come from memory, and early thresholds let twice as many through
+WORTHWHILE_SHARE = 0.55 if HAS_VNNI else 0.75  # of the plain scan, which has the integer grid to help it
 
 
 def may_suit(n_clusters: int, n_features: int) -> bool:
