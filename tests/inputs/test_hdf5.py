@@ -113,3 +113,12 @@ def test_ids_that_are_not_utf8_are_escaped(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["x"], file["ids"] = X[:2], np.array(["é".encode("latin-1"), "è".encode("latin-1")])
     assert open_data(tmp_path / "x.h5").row_columns.read(0, 2)["id"].to_pylist() == [r"\xe9", r"\xe8"]
+
+
+def test_a_name_in_the_root_and_beside_the_features_must_be_given_in_full(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["test/x"], file["test/w"], file["w"] = np.eye(3), [1, 2, 3], [4, 5, 6]
+    with pytest.raises(InputError, match="both '/w' and 'test/w'"):
+        open_data(tmp_path / "x.h5/test/x", weights="w")
+    for name, weights in (("/w", [4, 5, 6]), ("test/w", [1, 2, 3])):
+        assert read_all(open_data(tmp_path / "x.h5/test/x", weights=name).weights).ravel().tolist() == weights

@@ -120,12 +120,8 @@ class Variables:
         )
         has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
         is_cube = as_cube or len(dims) > 1 or has_coordinate
-        weights, ids = (selection.weights or "").strip("/"), selection.ids or self._default_ids(names, shape)
-        per_row = {
-            role: name
-            for role, name in (("weights", weights), ("ids", (ids or "").strip("/")))
-            if name and name in self._arrays
-        }
+        wanted = {"weights": selection.weights, "ids": selection.ids or self._default_ids(names, shape)}
+        per_row = {role: path for role, name in wanted.items() if (path := self._beside(names[0], name))}
         check_known(selection.keep, [name for name in self._arrays if name], "array", self._subject)
         for name in (*names[1:], *per_row.values(), *selection.keep):
             self._check_same_grid(names[0], name, dims)
@@ -161,6 +157,15 @@ class Variables:
         from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
 
         return ArrayColumn(name, self._per_row(name, dims, shape, "keep", selection))
+
+    def _beside(self, features: str, name: str | None) -> str | None:
+        """The array of this name, which must not mean one in the features' group and another in the root."""
+        if not name or (path := name.strip("/")) not in self._arrays:
+            return None
+        sibling = f"{features.rpartition('/')[0]}/{name}"
+        if sibling in self._arrays:
+            raise InputError(f"{self._subject} holds both {'/' + path!r} and {sibling!r}; name one in full")
+        return path
 
     def _label(self, name: str) -> str:
         return f"{self._subject} ({name!r})" if name else self._subject
