@@ -254,11 +254,13 @@ def scan_rows(
     for place in range(count):
         start = element(members, place) * n_features
         label, best, second = 0, np.inf, np.inf
+        # The second half of the next tile, so that memory is not idle during the scan.
+        ahead = (element(members, 0) + count) * n_features + ((count + place) * n_features >> 1)
         for group in range(0, n_clusters, 3):
             s0 = s1 = s2 = t0 = t1 = t2 = zeros
             for feature in range(0, whole, 2 * lanes):
                 at = group * stride + feature
-                prefetch(rows, start + n_features + feature)
+                prefetch(rows, ahead + (feature >> 1))
                 part, following = (
                     load(zeros, rows, start + feature),
                     load(zeros, rows, start + feature + lanes),
