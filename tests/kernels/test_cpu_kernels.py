@@ -134,12 +134,14 @@ def test_compiled_code_is_reused_from_disk(native):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or compiler.VECTOR_UNIT == "128-bit", reason="needs AVX2")
+@pytest.mark.slow
 def test_avx2_gives_the_same_bits(native):
     narrow = probe(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma")
     assert narrow["kernels"] == "avx2"
     assert narrow["digest"] == native["digest"]
 
 
+@pytest.mark.slow
 def test_the_narrowest_vectors_are_exact():
     """These are the widths and loads that Arm uses. On x86 they also lack a fused multiply-add."""
     assert probe(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")["kernels"] == "128-bit"
