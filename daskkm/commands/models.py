@@ -10,7 +10,6 @@ from daskkm.commands.record import Record, digest
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.inputs.dataset import Dataset, open_data
-from daskkm.inputs.opened import check_feature_order
 from daskkm.job import DataJob
 from daskkm.outputs.model import Model, bare_model, model_bytes, read_model
 from daskkm.protocols import center_dtype
@@ -33,8 +32,7 @@ def open_model_and_input(
         if metric not in (None, model.metric):
             raise InputError(f"the model {location} has the metric {model.metric}, not {metric}")
     dataset = open_input(job, _fitted_names=model.feature_names)
-    fitting.check_features(model, dataset.n_features, dataset.feature_names)
-    check_feature_order(model.feature_coords, dataset.feature_coords)
+    fitting.check_features(model, dataset)
     return model, dataset, [*dataset.locations, location if location.stat() else location / "model.npz"]
 
 

@@ -15,7 +15,6 @@ from daskkm.fitting import check_features, open_engine_for
 from daskkm.fitting.labelling import check_for, locating_bad_rows
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import Dataset, open_data
-from daskkm.inputs.opened import check_feature_order
 from daskkm.kernels import create_backend
 from daskkm.outputs.model import Model
 from daskkm.passes.checks import Check
@@ -84,8 +83,7 @@ class Predictor:
         return is_quick and 0 < n_rows * dataset.n_features <= MAX_SMALL_VALUES
 
     def _map_here(self, dataset: Dataset, row_map: RowMap) -> tuple[np.ndarray, ...]:
-        check_features(self.model, dataset.n_features, dataset.feature_names)
-        check_feature_order(self.model.feature_coords, dataset.feature_coords)
+        check_features(self.model, dataset)
         rows = dataset.values.read(0, dataset.values.shape[0])
         if rows.dtype not in self._loaded:
             backend = create_backend("cpu")

@@ -173,6 +173,6 @@ def _warn_of_empty_clusters(sizes: np.ndarray) -> None:
 
     message = (
         f"Number of distinct clusters ({np.count_nonzero(sizes)}) is smaller than n_clusters "
-        f"({len(sizes)}): the data may have too few distinct rows"
+        f"({len(sizes)}): the data may have too few distinct rows, or the fit too few iterations"
     )
     warnings.warn(message, ConvergenceWarning, stacklevel=4)

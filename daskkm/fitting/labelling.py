@@ -32,7 +32,7 @@ def label(
     """Check, label and score all rows in one read. With ``top``, ``write`` gets so many nearest centres."""
     if top:
         check_top("top", top, model)
-    check_features(model, engine.shape[1], dataset.feature_names)
+    check_features(model, dataset)
     job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer, top)
     (on_progress or ignore)(Progress("labelling"))
     with locating_bad_rows(dataset):

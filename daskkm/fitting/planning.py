@@ -46,8 +46,7 @@ def open_engine_for(
     centers = centers_footprint(n_clusters, n_features, values.dtype, prepared)
     footprints = [centers + Footprint(partial=_SUMMARY_BYTES * n_clusters) + labelling, *passes]
     if isinstance(task, Model):
-        check_features(task, n_features, dataset.feature_names)
-        check_feature_order(task.feature_coords, dataset.feature_coords)
+        check_features(task, dataset)
     else:
         if math.isnan(n_rows) and isinstance(task.sample_size, float):
             with open_engine(values, dataset.weights, backend=backend, **options) as counting:
@@ -102,12 +101,17 @@ def check_init_shape(centers: np.ndarray, n_clusters: int, n_features: int) -> N
         )
 
 
-def check_features(model: Model, n_features: int, names: Sequence[str] | None) -> None:
+def check_features(model: Model, dataset: Dataset) -> None:
     """Refuse data whose features are not the model's. Names count only if both have them."""
-    expected = model.centers.shape[1]
+    expected, n_features, names = model.centers.shape[1], dataset.n_features, dataset.feature_names
     if n_features != expected:
         raise InputError(f"X has {n_features} features, but KMeans is expecting {expected} features as input")
     if names is None or model.feature_names is None:
+        # pandas's numbered columns are names once they have been through Arrow.
+        fitted_coords, coords = (
+            each.feature_coords or {"column": list(each.feature_names or ())} for each in (model, dataset)
+        )
+        check_feature_order(fitted_coords, coords)
         return
     for index, (name, fitted) in enumerate(zip(names, model.feature_names, strict=True)):
         if name != fitted:

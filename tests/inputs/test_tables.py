@@ -195,6 +195,15 @@ def test_numbered_columns_may_shift_but_not_change_places():
         fitted.predict(pd.DataFrame(X)[[2, 0, 1]])
 
 
+@pytest.mark.filterwarnings("ignore:X .* feature names")
+def test_numbered_columns_keep_their_places_through_arrow():
+    frame = pd.DataFrame(X)
+    with pytest.raises(InputError, match="feature 0 has the column 2"):
+        KMeans(3).fit(frame).predict(pa.table(frame[[2, 0, 1]]))
+    with pytest.raises(InputError, match="feature 0 has the column 2"):
+        KMeans(3).fit(pa.table(frame)).predict(frame[[2, 0, 1]])
+
+
 def test_a_shard_whose_column_is_all_null_is_a_gap(tmp_path):
     pd.DataFrame({"v": [None, None], "n": [None, None]}).to_parquet(tmp_path / "0.parquet")
     pd.DataFrame({"v": list(X[:2]), "n": [1, 2]}).to_parquet(tmp_path / "1.parquet")

@@ -55,7 +55,7 @@ class DuplicateQuery:
                 "the model is standardised, so its centres do not lie among the unit rows; "
                 "leave it out, and centres are fitted for the search"
             )
-        check_features(model, self.dataset.n_features, self.dataset.feature_names)
+        check_features(model, self.dataset)
 
     @property
     def check(self) -> Check:
