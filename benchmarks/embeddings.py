@@ -29,7 +29,6 @@ SCANNED_SHARE = 0.005
 
 
 def load(folder, name):
-
     if name == "glosses":
         return np.load(folder / "glosses.npy")
     tokens = np.load(folder / "tokens.npy", mmap_mode="r")
@@ -41,9 +40,13 @@ def load(folder, name):
 
 
 def timed(function, *arguments):
-    began = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - began, result
+    """The fastest of three calls, or of as many as begin within half a minute."""
+    times = []
+    while len(times) < 3 and sum(times) < 30:
+        began = time.perf_counter()
+        result = function(*arguments)
+        times.append(time.perf_counter() - began)
+    return min(times), result
 
 
 def fit_daskkm(rows, n_clusters, max_iter):

@@ -15,11 +15,14 @@ from daskkm.kernels.cpu.search import Filter
 FEATURES = range(48, 4097)
 FEWEST_CLUSTERS = 256
 SAMPLE_CENTERS, SAMPLE_ROWS = 2048, 48
-HEAD_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 5 / 16, 3 / 8, 1 / 2)
+HEAD_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 5 / 16, 3 / 8, 7 / 16, 1 / 2)
+# Axes suit the sample that they came from better than other centres, and too short a head costs dearly.
+TRUSTED_SHARE = 5 / 6
 
 # Work in centres of a plain scan.
-CANDIDATE_COST = 16  # its features come from memory, and early thresholds let twice as many through
-WORTHWHILE_SHARE = 0.55 if HAS_VNNI else 0.75  # of the plain scan, which has the integer grid to help it
+CANDIDATE_COST = 8  # a candidate's features come from memory, for one row alone
+# A head must take less than these. The integer grid finds only the one nearest centre.
+PLAIN_WORK, GRID_WORK = 0.8, (0.55 if HAS_VNNI else 0.75)
 
 
 def may_suit(n_clusters: int, n_features: int) -> bool:
@@ -67,14 +70,14 @@ def choose_axes(centers: np.ndarray, rows: np.ndarray, n: int) -> tuple[np.ndarr
     for count in {round_up(int(share * n_features), GROUP) for share in HEAD_SHARES}:
         roundings, slack = _margins(count, n_features, centers.dtype, 0.0)
         margin = 1.125 * roundings * np.finfo(centers.dtype).eps / 2 * (row_norms[:, None] + norms)
-        left, right = (
-            _with_tails(row_heads[:, :count], row_norms, slack),
-            _with_tails(heads[:, :count], norms, slack),
-        )
+        trusted = slice(round(TRUSTED_SHARE * count))
+        left = _with_tails(row_heads[:, trusted], row_norms, slack)
+        right = _with_tails(heads[:, trusted], norms, slack)
         survivors = np.mean(norms - 2 * left @ right.T - margin <= nth[:, -1:])
         works[count] = count / n_features + count / n_clusters + CANDIDATE_COST * survivors
     count = min(works, key=works.__getitem__)
-    return (axes[:count].copy(), float(works[count])) if works[count] < WORTHWHILE_SHARE else None
+    rival = GRID_WORK if n == 1 else PLAIN_WORK
+    return (axes[:count].copy(), float(works[count])) if works[count] < rival else None
 
 
 def _margins(n_head: int, n_features: int, dtype: np.dtype, skew: float) -> tuple[float, float]:
