@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -132,7 +132,9 @@ def open_anndata(
     paths = [f"{folder}/{name}" for folder in _FOLDERS for name in getattr(data, folder) if name is not None]
     paths += ["raw/X"] * (data.raw is not None)
     # A view makes a copy of X each time that it is asked for it.
-    matrix = data.X if selection.array in (None, "X") and (not data.isbacked or "X" in data.file) else None
+    matrix: Any = (
+        data.X if selection.array in (None, "X") and (not data.isbacked or "X" in data.file) else None
+    )
     paths += ["X"] * (matrix is not None)
     path = _choose(selection.array, paths, lambda: paths, subject)
     folder, _, name = path.partition("/")
