@@ -29,7 +29,7 @@ def _fit_daskkm_timing_seeding(data, n_clusters, iterations):
 
     dataset, parameters, began = (
         open_data(data),
-        Parameters(n_clusters, max_iter=iterations, tol=0, seed=0),
+        Parameters(n_clusters, init="k-means++", max_iter=iterations, tol=0, seed=0),
         {},
     )
 

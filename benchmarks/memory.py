@@ -124,7 +124,7 @@ CASES = {
     "resident": [("Zarr that fits", write_zarr, 0.4e9, False)],
     "tenfold": [("Zarr", write_zarr, 1.2e9, False), ("Zarr, ten times the rows", write_zarr, 12e9, False)],
     "parquet": [("Parquet shards", write_parquet, 4e9, False)],
-    "seeded": [("Zarr, k-means++", write_zarr, 2e9, True)],
+    "seeded": [("Zarr, default start", write_zarr, 2e9, True)],
 }
 
 

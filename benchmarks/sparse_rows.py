@@ -1,6 +1,6 @@
 """Ten Lloyd iterations on sparse rows against scikit-learn, from the same start and on the same cores.
 
-python -m benchmarks.sparse [--rows 200000] [--features 100000] [-k 100] [--repeats 1]
+python -m benchmarks.sparse_rows [--rows 200000] [--features 100000] [-k 100] [--repeats 1]
 """
 
 import argparse
