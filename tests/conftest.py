@@ -1,9 +1,7 @@
 import shutil
 import signal
 
-import dask
 import pytest
-from distributed.client import _current_client, _get_global_client
 from hypothesis import HealthCheck, settings
 
 from daskkm.kernels.cuda import why_unavailable
@@ -26,16 +24,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(can_run, items)
 
 
-def forget_closed_clients():
-    """Fixtures of different scopes close clients out of order, and Dask then restores one that is gone."""
-    if (client := _current_client.get()) is not None and client.status != "running":
-        _current_client.set(None)
-    if _get_global_client() is None and dask.config.get("scheduler", None) == "dask.distributed":
-        del dask.config.config["scheduler"]
-
-
 def pytest_runtest_setup(item):
-    forget_closed_clients()
     # A shell ignores Ctrl-C in background jobs, and importing dask_jobqueue makes it exit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if item.get_closest_marker("emulated") and not shutil.which("g++"):

@@ -189,7 +189,6 @@ def test_a_version_1_checkpoint_resumes(path):
     assert result.model.inertia == pytest.approx(expected)
 
 
-@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_bits_and_can_resume(path, tmp_path):
     rows = blobs(70_000, 3, 12, spread=1.5, dtype=np.float32)
     store = to_zarr(tmp_path / "x", rows, 5000)
