@@ -128,7 +128,7 @@ class Dataset(OpenedInput):
             if self.cube is not None and stored.cube is not None:
                 check_like(self.cube, stored.cube, stored.description)
         elif _is_series(data):
-            from daskkm.inputs.frames import open_series
+            from daskkm.inputs.frames.opening import open_series
 
             stored = open_series(data, Selection(per_row=role))
             column = stored.values
@@ -271,7 +271,7 @@ def _open_held(data: Any, selection: Selection) -> OpenedInput:
     if is_instance(data, "xarray", "DataArray", "Dataset"):
         return open_xarray(data, selection)
     if _is_frame(data) or _is_series(data) or holds_vectors(data):
-        from daskkm.inputs.frames import open_frame, open_series  # pandas and Arrow are slow to load
+        from daskkm.inputs.frames.opening import open_frame, open_series  # pandas is slow to load
 
         return (open_frame if _is_frame(data) else open_series)(data, selection)
     return open_array(data, selection)

@@ -1,0 +1,1 @@
+"""Data frames and their columns: pandas, Polars, Arrow and Dask."""

@@ -1,0 +1,50 @@
+"""Arrow tables and Polars frames."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from daskkm.errors import InputError
+from daskkm.inputs.columns import Column, cells_at, describe_schema
+from daskkm.inputs.frames.source import FrameSource
+from daskkm.inputs.opened import ColumnReader
+from daskkm.inputs.row_columns import FrameColumns
+
+
+class ArrowFrame:
+    """An Arrow table or record batch, or a Polars frame."""
+
+    is_stored = False
+
+    def __init__(self, frame: Any) -> None:
+        self._is_polars = hasattr(frame, "to_arrow")
+        if self._is_polars:
+            import polars as pl
+
+            wide = [name for name, kind in frame.schema.items() if str(kind).endswith("Int128")]
+            frame = frame.cast(
+                dict.fromkeys(wide, pl.Decimal(38, 0)), strict=False
+            )  # Arrow has no such integer
+        self._frame = frame
+        self.columns = list(describe_schema((frame.head(0).to_arrow() if self._is_polars else frame).schema))
+
+    def __str__(self) -> str:
+        return "the data frame"
+
+    def _cells(self, column: Column) -> pa.Array | pa.ChunkedArray:
+        name = column.path[0]
+        if self._is_polars:  # only the chosen columns are converted, and numbers without a copy
+            return cells_at(pa.table({name: self._frame.get_column(name).to_arrow()}), column.path)
+        if len(self._frame.schema.get_all_field_indices(name)) > 1:
+            raise InputError(f"{self} has several columns called {name!r}")
+        return cells_at(self._frame, column.path)
+
+    def values(self, columns: Sequence[Column], role: str) -> FrameSource:
+        return FrameSource(columns, [self._cells(column) for column in columns], role, str(self))
+
+    def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
+        cells = {column.name: self._cells(column) for column in columns}
+        return [FrameColumns(cells, list(cells))]

@@ -1,0 +1,68 @@
+"""Opening a frame or a single column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from daskkm.errors import InputError
+from daskkm.inputs.arrays import named_as
+from daskkm.inputs.frames.arrow_frame import ArrowFrame
+from daskkm.inputs.frames.dask_frame import DaskFrame
+from daskkm.inputs.frames.pandas_frame import PandasFrame
+from daskkm.inputs.opened import OpenedInput, Selection, is_dask, is_instance
+from daskkm.inputs.tables import TableInput, open_table
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+
+
+def open_frame(frame: Any, selection: Selection) -> OpenedInput:
+    table: TableInput
+    if isinstance(frame, pd.DataFrame):
+        table = PandasFrame(frame)
+    elif is_instance(frame, "dask.dataframe", "DataFrame"):
+        table = DaskFrame(frame, selection)
+    else:
+        return open_table(ArrowFrame(frame), selection)
+    opened = open_table(table, selection)
+    names = opened.feature_names
+    if is_dask(opened.values) and names == tuple(map(str, frame.columns)) and not selection.per_row:
+        opened = _as_released(opened, frame, frame.dtypes)
+    if names and not {label for label in frame.columns if isinstance(label, str)}.issuperset(names):
+        # As in scikit-learn, only text is a name.
+        return replace(opened, feature_names=None, feature_coords={"column": list(names)})
+    return opened
+
+
+def open_series(series: Any, selection: Selection) -> OpenedInput:
+    """A column by itself: of vectors, or of the weights or ids that ``selection.per_row`` says."""
+    name = selection.per_row or "vectors"
+    if isinstance(series, np.ndarray):
+        series = pd.Series(series, dtype=object)
+    frame = series.to_frame(name) if hasattr(series, "to_frame") else pa.table({name: series})
+    opened = open_frame(frame, selection)
+    if opened.feature_names and not selection.per_row:
+        raise InputError("the input must be 2-D (rows × features), but is one column. Reshape your data")
+    if is_dask(opened.values) and selection.per_row:
+        return _as_released(opened, series, [series.dtype])
+    return opened
+
+
+def _as_released(
+    opened: OpenedInput, whole: dd.DataFrame | dd.Series, dtypes: Iterable[object]
+) -> OpenedInput:
+    """Version 0.1.0 read a Dask frame through ``to_dask_array``, and its checkpoints hold that name."""
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
+        return opened
+    plain = whole.to_dask_array()
+    return (
+        replace(opened, values=named_as(plain, opened.values))
+        if plain.dtype == opened.values.dtype
+        else opened
+    )
