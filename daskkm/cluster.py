@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
@@ -274,8 +274,11 @@ def _connect(config: ClusterConfig) -> Client:
 
     if config.scheduler_file and not Path(config.scheduler_file).is_file():
         raise InputError(f"the scheduler file {config.scheduler_file} does not exist")
+    connect = partial(Client, config.address, scheduler_file=config.scheduler_file, timeout=_CONNECT_SECONDS)
     try:
-        return Client(config.address, scheduler_file=config.scheduler_file, timeout=_CONNECT_SECONDS)
+        # A default client that fails to connect may stay the default, and later fits would wait for it.
+        connect(set_as_default=False).close()
+        return connect()
     except TypeError as error:
         if "ssl_context" not in str(error):
             raise

@@ -22,6 +22,7 @@ from daskkm.cluster import (
     start_cluster,
 )
 from daskkm.config import SlurmConfig
+from daskkm.engine import current_client
 from daskkm.errors import ClusterError, InputError
 from tests.engine.helpers import until
 
@@ -172,12 +173,13 @@ def test_tls_without_certificates_is_refused(tmp_path, key):
         unused.bind(("127.0.0.1", 0))
         address, file = f"tls://127.0.0.1:{unused.getsockname()[1]}", tmp_path / "scheduler.json"
         file.write_text(json.dumps({"address": address}))
-        config = {key: address if key == "address" else str(file)}
+        config, before = {key: address if key == "address" else str(file)}, current_client()
         with (
             pytest.raises(InputError, match=r"no certificates.*distributed\.comm\.tls"),
             start_cluster(config),
         ):
             pass
+    assert current_client() is before
 
 
 def test_gpu_workers_need_a_gpu(monkeypatch):
