@@ -243,8 +243,14 @@ class Runner:
                 yield pending.popleft().result()
         finally:
             stop.set()
-            started = [future for future in pending if not future.cancel()]
-            for future in wait(started).done:
-                if discard and not future.exception():
-                    discard(future.result())
+            _drain(pending, discard)
             self.loader.stop = None
+
+
+def _drain(pending: deque[Future[Item]], discard: Callable[[Item], None] | None) -> None:
+    """Empties the queue: a failed future's traceback leads back to it, and the cycle would hold blocks."""
+    started = [future for future in pending if not future.cancel()]
+    pending.clear()
+    for future in wait(started).done:
+        if discard and not future.exception():
+            discard(future.result())

@@ -1,5 +1,6 @@
 """Residency and streaming, on a pretended device."""
 
+import gc
 import threading
 import weakref
 from types import SimpleNamespace
@@ -54,11 +55,17 @@ def test_a_resident_pass_needs_no_other_thread(monkeypatch):
 
 
 def test_running_out_of_device_memory_shrinks_the_cache():
-    device, source = FakeDevice(200 * BLOCK, hidden_bytes=160 * BLOCK), Stored(10_000, 100)
-    with on(device, source) as engine:
-        np.testing.assert_array_equal(engine.reduce(Sum()), cpu_sum(Stored(10_000, 100)))
-        assert 0 < device.used < 40 * BLOCK
-    assert (device.used, device.n_borrowed) == (0, 0)
+    expected = cpu_sum(Stored(10_000, 100))
+    gc.disable()  # a failed upload must leave no block in a cycle, whichever threads meet it
+    try:
+        for _ in range(60):
+            device = FakeDevice(200 * BLOCK, hidden_bytes=160 * BLOCK)
+            with on(device, Stored(10_000, 100)) as engine:
+                np.testing.assert_array_equal(engine.reduce(Sum()), expected)
+                assert 0 < device.used < 40 * BLOCK
+            assert (device.used, device.n_borrowed) == (0, 0)
+    finally:
+        gc.enable()
 
 
 def test_a_device_with_no_room_at_all_is_an_error():
