@@ -30,6 +30,7 @@ class DictMemo(dict):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["k-means++", "k-means||"])
 def test_seeding_on_pools_is_as_good_as_greedy_seeding_on_all_rows(method):
     rows = blobs(60_000, 3, 40, spread=3)

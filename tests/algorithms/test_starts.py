@@ -69,6 +69,7 @@ def test_no_iterations_still_refuse_a_bad_row():
         KMeans(3, init=rows[:3], max_iter=0).fit(rows)
 
 
+@pytest.mark.slow
 def test_the_hierarchical_start_nearly_finds_many_blobs_in_as_many_passes_as_few():
     rng = np.random.default_rng(0)
     means = 3 * rng.standard_normal((600, 24), np.float32)
@@ -80,6 +81,7 @@ def test_the_hierarchical_start_nearly_finds_many_blobs_in_as_many_passes_as_few
     assert stats.passes == few_stats.passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_clusters", [20, 520])  # on a sample of each block, and routed
 def test_the_hierarchical_start_has_the_same_bits_on_any_workers(n_clusters, tmp_path):
     store = to_zarr(tmp_path / "rows.zarr", blobs(20_000, 16, 50, dtype=np.float32) + 1, 4096)

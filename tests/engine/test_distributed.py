@@ -107,6 +107,7 @@ def test_a_persisted_array_is_used_where_it_lies(client):
     np.testing.assert_array_equal(array.compute(), ROWS[:18])
 
 
+@pytest.mark.slow
 def test_a_lazy_array_that_does_not_fit_stays_in_its_budget(client):
     array = da.random.default_rng(0).random((40_000, 4), chunks=(1000, 4))
     centred, held = array - array.mean(axis=0), []
@@ -212,6 +213,7 @@ def test_workers_choose_the_back_end_and_a_fallback_warns_once(client):
     assert "it will not compile" in str(warning.message)
 
 
+@pytest.mark.slow
 def test_fits_leave_nothing_behind_and_two_can_share_the_cluster(client, tmp_path):
     def fit(path, seed):
         return KMeans(5, max_iter=4, random_state=seed, backend="cpu").fit(path).cluster_centers_

@@ -75,6 +75,7 @@ def workers(client):
     return client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "n_calls"),
     [slow("draw", 2), slow("greedy", 1), ("step", 6), slow("update", 3), slow("assign", 2)],

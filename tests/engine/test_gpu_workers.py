@@ -47,7 +47,8 @@ def with_stand_ins(**variables):
     }
 
 
-@pytest.mark.parametrize("kind", ["local-cuda", pytest.param("local", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["local-cuda", "local"])
 def test_workers_start_under_mig_in_a_container(kind):
     variables = with_stand_ins(STAND_IN_MIG="1", CUDA_VISIBLE_DEVICES="MIG-0b1c")
     (line, visible), _ = first_lines({"kind": kind, "workers": 1}, **variables)

@@ -24,6 +24,7 @@ def n_spills():
     return len(spill._spills)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sample_size"), [("zarr", 500), ("zarr", 0.7), ("memory", 0.3), ("dask", 0.3)]
 )

@@ -92,6 +92,7 @@ def test_every_format_gives_the_same_bits(inputs, expected):
     check_all(inputs, expected)
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_bits_on_workers(inputs, expected):
     with start_cluster({"kind": "local", "workers": 2, "threads": 1}):
         check_all(inputs, expected)

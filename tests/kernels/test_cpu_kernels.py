@@ -84,6 +84,7 @@ def test_a_pool_too_large_to_keep_transposed(monkeypatch):
     assert_array_equal(CpuBackend().greedy(*problem, 0.0), plain_greedy(*problem, 0.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
 @pytest.mark.parametrize(
     "shape", [(100_000, 2, 600), (4000, 1000, 3), (3000, 128, 2000), (50_000, 20, 50)], ids=str
@@ -129,6 +130,7 @@ def native():
     return probe()
 
 
+@pytest.mark.slow
 def test_compiled_code_is_reused_from_disk(native):
     assert probe()["n_compiled"] == 0
 

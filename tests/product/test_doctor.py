@@ -5,6 +5,7 @@ from daskkm.commands import doctor
 from daskkm.kernels import create_backend
 
 
+@pytest.mark.slow
 def test_doctor_reports_each_worker(on_cluster):
     out = on_cluster("doctor").succeeded()
     assert all(f"  {package} " in out for package in ("python", "daskkm", "distributed", "zarr", "numba"))

@@ -57,15 +57,16 @@ def assert_all_end(processes):
     pytest.fail(f"still running: {processes}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "send", "workers"),
     [
         (signal.SIGINT, os.killpg, 0),  # Ctrl-C, on the command's own threads
-        pytest.param(signal.SIGKILL, os.killpg, 3, marks=pytest.mark.slow),
-        pytest.param(signal.SIGKILL, os.kill, 1, marks=pytest.mark.slow),
-        pytest.param(signal.SIGINT, os.killpg, 1, marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, os.kill, 1, marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, os.killpg, 1, marks=pytest.mark.slow),  # a batch system
+        (signal.SIGKILL, os.killpg, 3),
+        (signal.SIGKILL, os.kill, 1),
+        (signal.SIGINT, os.killpg, 1),
+        (signal.SIGTERM, os.kill, 1),
+        (signal.SIGTERM, os.killpg, 1),  # a batch system
     ],
 )
 def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_path, number, send, workers):
@@ -155,6 +156,7 @@ def limit_file_size(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_write_labels_leave_only_the_checkpoint(on_cluster, client, data):
     on_cluster("fit", data, "-k", 4, "--seed", 0, "-o", "whole").succeeded()
     client.run(limit_file_size, 200)

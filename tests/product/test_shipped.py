@@ -53,6 +53,7 @@ def test_everything_shipped_has_a_test():
         assert f"def test_{path.stem}(" in tests
 
 
+@pytest.mark.slow
 def test_demo(pipeline, tmp_path):
     SAMPLE_DATA["photographs"](tmp_path / "demo/photographs.zarr")
     pipeline("demo")

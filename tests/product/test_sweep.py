@@ -71,6 +71,7 @@ def test_nine_values_share_their_reads_and_have_the_bits_of_single_fits(command,
     assert record("labels")["inertia"] == table["inertia"][2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--init k-means||", "--sample-size 40% --n-init 2 --init random"])
 def test_weights_omitted_rows_and_preparation_on_workers(on_cluster, rows, flags):
     rows[7] = np.nan
