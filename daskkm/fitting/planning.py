@@ -107,11 +107,7 @@ def check_features(model: Model, dataset: Dataset) -> None:
     if n_features != expected:
         raise InputError(f"X has {n_features} features, but KMeans is expecting {expected} features as input")
     if names is None or model.feature_names is None:
-        # pandas's numbered columns are names once they have been through Arrow.
-        fitted_coords, coords = (
-            each.feature_coords or {"column": list(each.feature_names or ())} for each in (model, dataset)
-        )
-        check_feature_order(fitted_coords, coords)
+        check_feature_order(_labels_of(model), _labels_of(dataset))
         return
     for index, (name, fitted) in enumerate(zip(names, model.feature_names, strict=True)):
         if name != fitted:
@@ -119,3 +115,9 @@ def check_features(model: Model, dataset: Dataset) -> None:
                 "The feature names should match those that were passed during fit, in the same order: "
                 f"feature {index} is {name!r}, not {fitted!r}"
             )
+
+
+def _labels_of(side: Model | Dataset) -> dict[str, list[str]]:
+    """Names stand in for labels that lose their kind: numbered columns in Arrow, or NetCDF's characters."""
+    names = list(side.feature_names or ())
+    return {"column": names, "coordinate": names} | (side.feature_coords or {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,6 @@ from daskkm.protocols import Array, Source, center_dtype
 if TYPE_CHECKING:
     import dask.array as da
 
-CHECKED = "daskkm-checked-"
 SAMPLED_VALUES = 4096
 _SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
 
@@ -220,8 +220,13 @@ def named_as(plain: da.Array, checked: da.Array) -> da.Array:
     """
     from dask.array import blockwise
 
-    axes, name = tuple(range(checked.ndim)), CHECKED + plain.name
+    axes, name = tuple(range(checked.ndim)), f"daskkm-checked-{checked.dtype.name}-{plain.name}"
     return blockwise(_unchanged, axes, checked, axes, name=name, meta=chunk_like(checked), align_arrays=False)
+
+
+def released_name(array: da.Array) -> str:
+    """Its name without the prefix of ``named_as``."""
+    return re.sub(r"^daskkm-checked-\w+-", "", array.name)
 
 
 def _unchanged(chunk: Array) -> Array:
@@ -257,7 +262,20 @@ def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Valu
         array = array.reshape(-1)
     if array.ndim != 1:
         raise InputError(f"{role} must be 1-D, with one value for each row, but have shape {array.shape}")
-    return array if is_dask(array) else ArraySource(array, text)
+    if is_dask(array):
+        return array
+    if text and array.dtype == object:
+        check_distinct_as_text(array)
+    return ArraySource(array, text)
+
+
+def check_distinct_as_text(ids: np.ndarray) -> None:
+    """Ids of mixed types are written as text."""
+    if len(kinds := set(map(type, ids))) > 1 and any(issubclass(kind, str) for kind in kinds):
+        others = {str(each): each for each in ids if not isinstance(each, str)}
+        for each in ids:
+            if isinstance(each, str) and each in others:
+                raise InputError(f"the ids hold both {others[each]!r} and {each!r}; give them one type")
 
 
 def _as_array(data: Any, subject: str, text: bool = False) -> Array:
@@ -288,8 +306,8 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         )
     try:
         array = np.asarray(list(map(unmasked, data)) if _has_masked_rows(data) and not text else data)
-        if text and isinstance(data, list | tuple) and array.dtype.kind == "f":
-            return np.array(data, object)  # NumPy rounds whole numbers that no one integer type holds
+        if text and isinstance(data, list | tuple) and array.dtype.kind in "fSU":
+            return np.array(data, object)  # NumPy would round long numbers, and make text of them beside text
         return array.astype(np.float64) if array.dtype == object and not text else array
     except (TypeError, ValueError) as error:
         raise InputError(f"{subject} is not an array of numbers: {one_line(error)}") from None

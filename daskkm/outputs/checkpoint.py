@@ -45,6 +45,8 @@ def read_checkpoint(path: PathLike, identity: dict[str, Any]) -> Checkpoint | No
         saved = saved | {"default_init": identity["default_init"]}
         if saved.get("init") == "k-means++" and identity["init"] == identity["default_init"]:
             saved, state = saved | {"init": identity["init"]}, state | {"began_with": "k-means++"}
+    if "dtype" in identity and saved.get("fingerprint") == identity.get("fingerprint"):
+        saved = saved | {"dtype": identity["dtype"]}  # a Dask frame's integers were once read as integers
     differences = [
         "the data has changed, or is other data"
         if name == "fingerprint"

@@ -3,7 +3,9 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 
 from daskkm import KMeans, start_cluster
@@ -189,6 +191,7 @@ def test_a_version_1_checkpoint_resumes(path):
     assert result.model.inertia == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_bits_and_can_resume(path, tmp_path):
     rows = blobs(70_000, 3, 12, spread=1.5, dtype=np.float32)
     store = to_zarr(tmp_path / "x", rows, 5000)
@@ -212,3 +215,13 @@ def test_any_number_of_workers_gives_the_same_bits_and_can_resume(path, tmp_path
             assert results() == expected
             stop(path, ("iterating", n_workers - 1, 4), store)
     assert_same(run_fit(store, 8, checkpoint=path, **OPTIONS)[0].model, undisturbed)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int16", "bool"])
+def test_a_dask_frame_resumes_what_began_on_its_integers(path, dtype):
+    """Version 0.1.0 read a Dask frame as ``to_dask_array`` gives it."""
+    frame = dd.from_pandas(pd.DataFrame(np.maximum(ROWS * 4, 0).astype(dtype)), npartitions=3)
+    stop(path, data=frame.to_dask_array())
+    result, _ = run_fit(frame, 8, checkpoint=path, **OPTIONS)
+    assert result.resumed
+    np.testing.assert_allclose(result.model.centers, run_fit(frame, 8, **OPTIONS)[0].model.centers, rtol=1e-5)

@@ -275,3 +275,36 @@ def test_unsigned_storage_of_signed_numbers(hold):
     stored = np.array([[[1, 127, 128, 255]]], "uint8")
     cube = xr.DataArray(stored, dims=("band", "y", "x"), attrs={"_Unsigned": "false", "missing_value": 128})
     np.testing.assert_array_equal(with_nan(open_data(hold(cube)))[:, 0], [1, 127, np.nan, -1])
+
+
+@pytest.mark.parametrize("suffix", ["nc", "zarr"])
+@pytest.mark.filterwarnings("ignore:The data type")
+def test_bands_that_are_named_in_bytes_must_stand_where_they_did(tmp_path, suffix):
+    """NetCDF stores such names as rows of characters."""
+    named = CUBE.assign_coords(band=np.array([b"red", b"green", b"nir"]))
+    paths = [tmp_path / f"{name}.{suffix}" for name in ("same", "turned")]
+    for cube, path in zip((named, named[::-1]), paths, strict=True):
+        cube.to_netcdf(path, engine="h5netcdf") if suffix == "nc" else cube.to_zarr(path)
+    for source in (paths[0], named, CUBE.assign_coords(band=["red", "green", "nir"])):
+        fitted = KMeans(3, random_state=0).fit(source)
+        np.testing.assert_array_equal(fitted.predict(paths[0]), fitted.labels_)
+        with pytest.raises(InputError, match="feature 0 has the coordinate nir"):
+            fitted.predict(paths[1])
+
+
+def test_stacked_features_must_stand_where_they_did(hold):
+    series = xr.concat([CUBE, CUBE * 2], xr.DataArray([10, 20], dims="month", name="month"))
+    same, swapped = (series.stack(feature=levels) for levels in (("month", "band"), ("band", "month")))
+    fitted = KMeans(3, random_state=0).fit(same)
+    np.testing.assert_array_equal(fitted.predict(hold(same.reset_index("feature"))), fitted.labels_)
+    for data in (swapped, hold(swapped.reset_index("feature"))):
+        with pytest.raises(InputError, match="feature 1 has the coordinate 1 20"):
+            fitted.predict(data)
+
+
+def test_wavelengths_tell_the_order_of_bands_that_have_no_coordinate(hold):
+    cube = CUBE.drop_vars("band").assign_coords(wavelength=("band", [490, 560, 665]))
+    fitted = KMeans(3, random_state=0).fit(cube)
+    np.testing.assert_array_equal(fitted.predict(hold(cube)), fitted.labels_)
+    with pytest.raises(InputError, match="feature 0 has the coordinate 665"):
+        fitted.predict(hold(cube[::-1]))

@@ -11,7 +11,7 @@ import xarray as xr
 
 from daskkm import open_data
 from daskkm.engine.arrays.chunks import Chunked
-from daskkm.inputs.arrays import CHECKED
+from daskkm.inputs.arrays import released_name
 
 X = (np.arange(30_000).reshape(-1, 3) % 997).astype("float32")
 FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1].astype("int64"), "w": X[:, 2]})
@@ -28,6 +28,7 @@ SOURCES = {
     "boolean weights": lambda: open_data(X, weights=FRAME.b > 500).weights,
     "boolean polars": lambda: open_data(pl.from_pandas(FRAME > 500)).values,
     "polars": lambda: open_data(pl.from_pandas(FRAME)).values,
+    "polars vectors": lambda: open_data(pl.Series(X)).values,
     "arrow": lambda: open_data(pa.table(FRAME)).values,
     "cube": lambda: open_data(CUBE.assign_attrs(nodata=5)).values,
     "packed cube": lambda: (
@@ -46,6 +47,7 @@ RELEASED = {
     "boolean weights": "bda5f38227cfb45f59da4865f7872d1d",
     "boolean polars": "de46440556eba545e8a2b1d0616a607b",
     "polars": "5e9b17ed8102e28e1365141ff9d732fd",
+    "polars vectors": "00939daf8b1700ea9ee19f89d7f26c95",
     "arrow": "5e9b17ed8102e28e1365141ff9d732fd",
     "cube": "40acaba63acbf4616375c7d92f5e094c",
     "packed cube": "f09bb3ca0180033db055ed48d8ded8d1",
@@ -60,9 +62,9 @@ def test_a_fingerprint_is_the_released_one(name):
 def test_a_dask_input_is_named_after_its_released_form():
     frame, flags = dd.from_pandas(FRAME, npartitions=3), da.from_array(X > 500)
     dataset = open_data(frame, weights=frame.b)
-    assert dataset.values.name == CHECKED + frame.to_dask_array().name
-    assert dataset.weights.name == CHECKED + frame.b.to_dask_array().name
-    assert open_data(flags).values.name == CHECKED + flags.astype("uint8").name
+    assert released_name(dataset.values) == frame.to_dask_array().name != dataset.values.name
+    assert released_name(dataset.weights) == frame.b.to_dask_array().name
+    assert released_name(open_data(flags).values) == flags.astype("uint8").name
     np.testing.assert_array_equal(dataset.values.compute(), X)
     assert open_data(frame, columns=["w", "b", "a"]).values.name != dataset.values.name
 

@@ -371,3 +371,23 @@ def test_a_decimal_is_the_nearest_float(hold):
 def test_a_big_endian_kept_column_stays_numbers():
     frame = pd.DataFrame({"a": [1.0, 2.0], "size": np.array([3, 4], ">i4")})
     assert on_worker(open_data(frame, keep="size")).read(0, 2)["size"].to_pylist() == [3, 4]
+
+
+@pytest.mark.parametrize("cells", [[True, 0.5, 3], [2**70, 1, None], [0.5, np.True_, Decimal("0.1")]])
+def test_an_object_column_of_any_numbers_is_those_numbers(cells):
+    frame = pd.DataFrame({"a": pd.Series(cells, dtype=object), "b": [1.0, 2.0, 3.0]})
+    expected = [np.nan if cell is None else float(cell) for cell in cells]
+    with dask.config.set({"dataframe.convert-string": False}):
+        for held in (frame, dd.from_pandas(frame, npartitions=2)):
+            np.testing.assert_array_equal(rows_of(open_data(held))[:, 0], expected)
+
+
+@pytest.mark.parametrize("wrap", [list, pd.Series, lambda ids: np.array(ids, object)])
+def test_ids_that_differ_only_in_type_are_refused(wrap):
+    with pytest.raises(InputError, match="the ids hold both 1 and '1'"):
+        open_data(X[:3], ids=wrap([1, "1", "a"]))
+    assert open_data(X[:3], ids=wrap([1, "2", "a"])).row_columns.read(0, 3)["id"].to_pylist() == [
+        "1",
+        "2",
+        "a",
+    ]

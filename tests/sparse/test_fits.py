@@ -204,3 +204,10 @@ def test_refusals():
         broken.indices[5] = 10**6
         with pytest.raises(InputError, match=r"ind(ex|ices)"):
             open_data(broken)
+
+
+def test_a_repeated_index_among_booleans_counts_once(tmp_path):
+    flags = sp.csr_array((np.ones(3, bool), [0, 0, 1], [0, 2, 3]), shape=(2, 2))
+    sp.save_npz(tmp_path / "x.npz", flags)
+    for data in (flags, tmp_path / "x.npz"):
+        assert open_data(data).values.read(0, 2).toarray().tolist() == [[1, 0], [0, 1]]

@@ -240,9 +240,16 @@ def test_a_nodata_value_that_is_the_least_float_rounded(tmp_path, dtype, nodata)
 @pytest.mark.filterwarnings("ignore:Offsets differ")
 def test_a_rioxarray_object_is_never_half_scaled(tmp_path):
     path = write(tmp_path / "x.tif", attributes={"scales": (0.5,) * 3, "offsets": (1, 2, 3)})
-    with pytest.raises(InputError, match="mask_and_scale=True"):
-        open_data(rioxarray.open_rasterio(path))
+    scene = rioxarray.open_rasterio(path)
+    for changed in (scene[:2], scene[::-1], scene.astype("float32")):
+        with pytest.raises(InputError, match="mask_and_scale=True"):
+            open_data(changed)
+    scene.to_dataset(name="scene").to_zarr(tmp_path / "x.zarr")
+    scene.to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
+    for stored in ("x.zarr", "x.nc"):
+        np.testing.assert_array_equal(rows_of(open_data(tmp_path / stored)), pixels(BANDS) * 0.5 + [1, 2, 3])
     for data, decode, expected in [
+        (scene, None, pixels(BANDS) * 0.5 + [1, 2, 3]),
         (rioxarray.open_rasterio(path, mask_and_scale=True), None, pixels(BANDS) * 0.5 + [1, 2, 3]),
         (rioxarray.open_rasterio(path), False, pixels(BANDS)),
     ]:
@@ -255,3 +262,10 @@ def test_bands_keep_their_order_between_a_file_and_its_object(tmp_path):
     for fitted, other in [(open_data(path, variables=["3", "2", "1"]), scene), (scene[::-1], path)]:
         with pytest.raises(InputError, match="order of the fit"):
             KMeans(3, max_iter=1).fit(fitted).predict(other)
+
+
+def test_a_model_of_named_bands_refuses_them_reordered_by_rioxarray(tmp_path):
+    path = write(tmp_path / "x.tif", attributes={"descriptions": ("red", "green", "nir")})
+    fitted = KMeans(3, random_state=0).fit(path)
+    with pytest.raises(InputError, match="feature 0 has the coordinate 3"):
+        fitted.predict(rioxarray.open_rasterio(path)[::-1])

@@ -13,7 +13,7 @@ import numpy as np
 
 from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
-from daskkm.inputs.arrays import CHECKED, named_as
+from daskkm.inputs.arrays import named_as, released_name
 from daskkm.inputs.opened import cast_exactly
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
@@ -107,7 +107,7 @@ class Chunked:
                 self._graph = tasks
 
     def fingerprint(self) -> str:
-        return f"{self.array.name.removeprefix(CHECKED)}:{self.shape}"
+        return f"{released_name(self.array)}:{self.shape}"
 
 
 class EvaluatedChunks:

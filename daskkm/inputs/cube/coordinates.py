@@ -39,7 +39,10 @@ def with_stored_coordinates(
 def coordinate_values(name: str, variable: Variable) -> np.ndarray:
     """All of a 1-D coordinate, with times as times."""
     loaded = variable.load()
-    values = loaded.compute(scheduler="synchronous") if is_dask(loaded) else _Sliced(loaded)[(slice(None),)]
+    whole = (slice(None),) * len(variable.shape)
+    values = loaded.compute(scheduler="synchronous") if is_dask(loaded) else _Sliced(loaded)[whole]
+    if values.ndim == 2:  # NetCDF's characters
+        return np.array(["".join(as_labels(row)).rstrip().encode() for row in values], object)
     if values.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units")):
         return _decode(require("xarray", "xarray", f"the times in {name!r}"), name, variable, values).values
     return values
@@ -53,7 +56,9 @@ def as_labels(values: np.ndarray) -> list[str]:
         values = values / np.timedelta64(1, "s")
     if values.dtype.kind == "f":
         return [str(int(value) if value.is_integer() else np.float32(value)) for value in values.tolist()]
-    return list(map(str, values))
+    return [
+        each.decode(errors="backslashreplace") if isinstance(each, bytes) else str(each) for each in values
+    ]
 
 
 def positions_along(dim: str, wanted: np.ndarray, found: np.ndarray, subject: str) -> np.ndarray | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -33,6 +33,7 @@ from daskkm.inputs.opened import (
 
 FEATURE_DIMS = ("band", "channel", "feature")
 _MAP_DIMS = ("x", "lon", "longitude")
+_BAND_TERMS = {"scales": "scale_factor", "offsets": "add_offset"}
 _DASK_BLOCK_BYTES = 32 * 2**20
 
 
@@ -102,11 +103,7 @@ class Variables:
             is_cube = bool(chosen[0].dims and (prod(shape[1:]) > 1 or self._coordinate(names[0], dims[0])))
             return OpenedInput(column, self._subject, cube=Cube(dims, shape) if is_cube else None)
         feature_dim = self._feature_dim(names, selection, as_cube)
-        sizes = {
-            dim: length
-            for dim, length in zip(_dims(chosen[0]), chosen[0].shape, strict=True)
-            if dim != feature_dim
-        }
+        sizes = {dim: length for dim, length in _sizes(chosen[0]).items() if dim != feature_dim}
         dims, shape = tuple(sizes), tuple(sizes.values())
         if not dims:
             check_table_shape(chosen[0].shape, self._label(names[0]))
@@ -116,7 +113,12 @@ class Variables:
         for name, variable in zip(names, chosen, strict=True):
             row_dtype(variable.dtype, self._label(name))
         decodings, nodata = share_nodata(
-            [_decoding(each, selection, selection.nodata, width // len(chosen)) for each in chosen]
+            [
+                _decoding(
+                    self._with_band_scales(name, selection), selection, selection.nodata, width // len(names)
+                )
+                for name in names
+            ]
         )
         has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
         is_cube = as_cube or len(dims) > 1 or has_coordinate
@@ -153,6 +155,23 @@ class Variables:
                 found[leaf] = variable
         return found
 
+    def _with_band_scales(self, name: str, selection: Selection) -> Variable:
+        """Scales and offsets that differ are, in rioxarray, those of all the file's bands in its order."""
+        variable, path = self._arrays[name], self._coordinate(name, "band")
+        attrs = variable.attrs if "band" in (*_dims(variable), *self._coordinates) else {}
+        terms = {ours: np.ravel(attrs[its]) for its, ours in _BAND_TERMS.items() if its in attrs}
+        if selection.decode is False or all(len(set(each)) <= 1 for each in terms.values()):
+            return variable
+        numbers = as_labels(coordinate_values("band", self._arrays[path])) if path else []
+        is_whole = all(numbers == [str(at + 1) for at in range(len(each))] for each in terms.values())
+        if not is_whole or selection.feature_dim not in (None, "band") or variable.dtype.kind == "f":
+            raise InputError(
+                f"{self._label(name)} has rioxarray's scales or offsets for each band of a file, and may "
+                "have been changed since; open that file with mask_and_scale=True, or take the values as "
+                "they are with decode=False (--no-decode)"
+            )
+        return replace(variable, attrs={**variable.attrs, **terms})
+
     def _kept(self, name: str, dims: Sequence[str], shape: Shape, selection: Selection) -> ColumnReader:
         from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
 
@@ -174,9 +193,10 @@ class Variables:
         """The array that labels a dimension of another: the nearest of that name in its group or above."""
         folders = name.split("/")[:-1]
         paths = ("/".join([*folders[:depth], dim]) for depth in range(len(folders), -1, -1))
-        length = dict(zip(_dims(self._arrays[name]), self._arrays[name].shape, strict=True)).get(dim)
-        fitting = (path for path in paths if path in self._arrays and self._arrays[path].shape == (length,))
-        return next((path for path in fitting if self._arrays[path].dtype.kind in "iufMmOSTU"), None)
+        length = _sizes(self._arrays[name]).get(dim)
+        return next(
+            (path for path in paths if path in self._arrays and _labels(self._arrays[path], length)), None
+        )
 
     def _check_same_grid(self, first: str, other: str, dims: Sequence[str]) -> None:
         """Arrays in different groups have coordinates of their own."""
@@ -194,16 +214,29 @@ class Variables:
             return tuple(names), None
         coords: dict[str, list[str]] = {"variable": [], "coordinate": []}
         for name in names:
-            variable, path = self._arrays[name], self._coordinate(name, dim)
-            coords["variable"] += [name] * dict(zip(_dims(variable), variable.shape, strict=True)).get(dim, 1)
-            if path:
-                values = coordinate_values(dim, self._arrays[path])
-                if len(values) == width and all(isinstance(value, str) for value in values):
-                    return tuple(map(str, values)), None
-                coords["coordinate"] += as_labels(values)
+            path = self._coordinate(name, dim)
+            coords["variable"] += [name] * _sizes(self._arrays[name]).get(dim, 1)
+            values = coordinate_values(dim, self._arrays[path]) if path else np.empty(0)
+            if len(values) == width and all(isinstance(value, str) for value in values):
+                return tuple(map(str, values)), None
+            is_stacked = len(values) and isinstance(values[0], tuple)
+            coords["coordinate"] += as_labels(values) if path and not is_stacked else self._levels(name, dim)
         return None, {
             kind: each for kind, each in coords.items() if len(each) == width and len(set(each)) > 1
         } or None
+
+    def _levels(self, name: str, dim: str) -> list[str]:
+        """Labels from the other coordinates along a dimension: a stacked one's levels, or wavelengths."""
+        length = _sizes(self._arrays[name]).get(dim)
+        folder = name.rpartition("/")[0]
+        levels = [
+            as_labels(coordinate_values(path, variable))
+            for path, variable in sorted(self._arrays.items())
+            if path.rpartition("/")[0] == folder and _dims(variable)[:1] == (dim,)
+            if _labels(variable, length) and (path in self._coordinates or variable.dtype.kind == "S")
+            if path.rpartition("/")[2] != dim
+        ]
+        return [" ".join(labels) for labels in zip(*levels, strict=True)]
 
     def _default_ids(self, names: Sequence[str], shape: Shape) -> str | None:
         folder, slash, _ = names[0].rpartition("/")
@@ -272,6 +305,16 @@ def _decoding(
 def _dims(variable: Variable) -> tuple[str, ...]:
     """An array's dimensions, under xarray's default names if it has none."""
     return variable.dims or tuple(f"dim_{axis}" for axis in range(len(variable.shape)))
+
+
+def _sizes(variable: Variable) -> dict[str, int]:
+    return dict(zip(_dims(variable), variable.shape, strict=True))
+
+
+def _labels(variable: Variable, length: int | None) -> bool:
+    """Whether it has one label for each of so many positions. NetCDF may store text as rows of characters."""
+    shape = variable.shape[:1] if variable.dtype == "S1" and len(variable.shape) == 2 else variable.shape
+    return shape == (length,) and variable.dtype.kind in "iufMmOSTU"
 
 
 def _feature_dims(variable: Variable, wanted: str | None) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,12 +56,6 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
     )
     names = variables.choose(selection)
     table = variables.open(names, selection, as_cube=True)
-    # rioxarray keeps these for the file's bands, whichever of them the object still holds.
-    if selection.decode is not False and any(_has_band_scales(arrays[name].attrs) for name in names):
-        raise InputError(
-            f"{subject} has rioxarray's scales or offsets, which differ between bands; open it with "
-            "mask_and_scale=True, or pass open_data(..., decode=False) to take the values as they are"
-        )
     for name in (*names, selection.weights) if selection.decode is None else ():
         if name in arrays and arrays[name].dtype.kind == "f":
             n_features = table.values.shape[1] // len(names) if name in names else 1
@@ -73,10 +66,6 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
                 values = _load(arrays[name].variable, subject, lazy) if lazy else arrays[name].values
                 check_not_decoded(values, declared, f"{subject} ({name!r})" if name else subject)
     return _with_coordinates(table, arrays[names[0]])
-
-
-def _has_band_scales(attrs: Mapping[str, object]) -> bool:
-    return any(len(np.unique(np.asarray(attrs.get(name, ())))) > 1 for name in ("scales", "offsets"))
 
 
 def _load(variable: Any, subject: str, lazy: bool) -> Any:

@@ -84,7 +84,8 @@ class DaskFrame(PandasFrame):
         # Any partition may have nulls, and pandas then hands over floats where integers were declared.
         found = [
             replace(
-                described(column, cells_of(self._content[id(column)][1]), role, str(self)), has_nulls=None
+                described(column, cells_of(self._content[id(column)][1], role), role, str(self)),
+                has_nulls=None,
             )
             for column in columns
         ]
@@ -114,7 +115,7 @@ def _partition_rows(
         frame = frame.iloc[:, list(map(found.index, wanted))]
     out = np.empty((len(frame), meta.shape[1]), meta.dtype)
     parts = (
-        cell_rows(cells_of(series), column.width, role, refusal(column, subject, 0))
+        cell_rows(cells_of(series, role), column.width, role, refusal(column, subject, 0))
         for column, (_, series) in zip(columns, frame.items(), strict=True)
     )
     if len(frame):  # an empty partition's types mean nothing

@@ -11,11 +11,11 @@ import pandas as pd
 import pyarrow as pa
 
 from daskkm.errors import InputError
-from daskkm.inputs.arrays import named_as
+from daskkm.inputs.arrays import named_as, open_array
 from daskkm.inputs.frames.arrow_frame import ArrowFrame
 from daskkm.inputs.frames.dask_frame import DaskFrame
 from daskkm.inputs.frames.pandas_frame import PandasFrame
-from daskkm.inputs.opened import OpenedInput, Selection, is_dask, is_instance
+from daskkm.inputs.opened import OpenedInput, Selection, is_dask, is_instance, is_numeric, row_dtype
 from daskkm.inputs.tables import TableInput, open_table
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
 def open_series(series: Any, selection: Selection) -> OpenedInput:
     """A column by itself: of vectors, or of the weights or ids that ``selection.per_row`` says."""
     name = selection.per_row or "vectors"
+    if is_instance(getattr(series, "dtype", None), "polars", "Array") and not (
+        selection.per_row or series.has_nulls()
+    ):
+        return open_array(series, selection)  # it is a 2-D array, and checkpoints know it as one
     if isinstance(series, np.ndarray):
         series = pd.Series(series, dtype=object)
     frame = series.to_frame(name) if hasattr(series, "to_frame") else pa.table({name: series})
@@ -58,11 +62,7 @@ def _as_released(
     opened: OpenedInput, whole: dd.DataFrame | dd.Series, dtypes: Iterable[object]
 ) -> OpenedInput:
     """Version 0.1.0 read a Dask frame through ``to_dask_array``, and its checkpoints hold that name."""
-    if not all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
-        return opened
     plain = whole.to_dask_array()
-    return (
-        replace(opened, values=named_as(plain, opened.values))
-        if plain.dtype == opened.values.dtype
-        else opened
-    )
+    if not all(isinstance(dtype, np.dtype) and is_numeric(dtype) for dtype in (*dtypes, plain.dtype)):
+        return opened
+    return replace(opened, values=named_as(plain.astype(row_dtype(plain.dtype, "")), opened.values))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from decimal import Decimal
+from numbers import Real
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from daskkm.inputs.arrays import first_cell, holds_vectors
+from daskkm.inputs.arrays import check_distinct_as_text, first_cell, holds_vectors
 from daskkm.inputs.columns import Column, describe_type
 from daskkm.inputs.frames.source import Cells, FrameSource
 from daskkm.inputs.opened import ColumnReader, Values, is_numeric, row_dtype
@@ -43,7 +45,9 @@ class PandasFrame:
         if role == "ids" and columns[0].is_list:  # tuples, such as a MultiIndex gives
             chosen = [chosen[0].map(str)]
             columns = [describe_series(columns[0].name, chosen[0])]
-        source = FrameSource(columns, [cells_of(series) for series in chosen], role, str(self))
+        if role == "ids" and chosen[0].dtype == object:
+            check_distinct_as_text(chosen[0].to_numpy())
+        source = FrameSource(columns, [cells_of(series, role) for series in chosen], role, str(self))
         source.pandas_columns = chosen if role == "features" else ()
         is_boxed = any(each.dtype == object for each in chosen) and not any(each.is_list for each in columns)
         if is_boxed and role != "ids":
@@ -75,12 +79,22 @@ def describe_series(name: str, series: pd.Series) -> Column:
     if holds_vectors(first):
         return Column((name,), series.dtype, np.dtype(np.float64), is_list=True, width=len(first[0]))
     column = describe_type((name,), to_arrow(first).type)
+    if column.type == pa.string() and _are_numbers(pd.Series(first, dtype=object)):
+        return Column((name,), series.dtype, np.dtype(np.float64))
     return replace(column, type=series.dtype) if column.type == pa.string() else column
 
 
-def cells_of(series: pd.Series) -> Cells:
+def cells_of(series: pd.Series, role: str) -> Cells:
     if _holds_numbers(series):
         return series.array if isinstance(series.dtype, pd.SparseDtype) else series.to_numpy()
     if series.dtype == object and holds_vectors(series.to_numpy()):
         return series.to_numpy()
-    return to_arrow(series)
+    cells = to_arrow(series)
+    # Arrow has no one type for booleans beside floats, nor for integers of over 64 bits.
+    if role != "ids" and series.dtype == object and cells.type == pa.string() and _are_numbers(series):
+        return series.to_numpy(np.float64, na_value=np.nan)
+    return cells
+
+
+def _are_numbers(series: pd.Series) -> bool:
+    return all(isinstance(cell, Real | Decimal | np.bool_) for cell in series.dropna())

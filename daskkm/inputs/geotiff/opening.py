@@ -203,7 +203,7 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
         subject,
         feature_names=None if names is None else tuple(names[at] for at in positions),
         # The numbers are also the coordinate of the same file as a DataArray.
-        feature_coords=None if names else {"band": numbers, "coordinate": numbers},
+        feature_coords={"band": numbers, "coordinate": numbers} if len(files) == 1 else None,
         nodata=nodata,
         cube=_cube(chosen[0].placement),
         locations=files.locations,

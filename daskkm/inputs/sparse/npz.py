@@ -68,7 +68,11 @@ class NpzMember:
             )
             (length,), _, self._stored = read(member)
             self._header_bytes = member.tell()
-        self.shape, self.dtype = (length, 1), row_dtype(self._stored, f"{name} in {files}")
+        self.shape = (length, 1)
+        # Booleans stay so, or a repeated index would count twice.
+        self.dtype = (
+            self._stored if self._stored.kind == "b" else row_dtype(self._stored, f"{name} in {files}")
+        )
         if self._info.file_size != self._header_bytes + length * self._stored.itemsize:
             raise ValueError(f"{name} is not as long as its header says")
         # The content follows a local header of 30 bytes, which ends with the lengths of two more fields.
