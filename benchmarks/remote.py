@@ -3,15 +3,16 @@
 python benchmarks/remote.py [--files 200] [--rows 1000] [--latency 0.05]
 
 Run as a script, it measures whichever daskkm PYTHONPATH leads to. The server is moto, in another process.
-Its answers to reads are replayed from memory, so that its own slowness stays out of the figures.
+Its answers to reads are replayed from memory, so that its own slowness stays out of the figures, and
+connections stay open, as S3's do.
 """
 
 import argparse
+import asyncio
 import io
-import logging
 import multiprocessing
 import os
-import threading
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,33 +26,34 @@ WIDTH = 32
 
 
 def serve(latency, ports, requests, peak):
+    from aiohttp import web
     from moto.server import DomainDispatcherApplication, create_backend_app
-    from werkzeug import Request, Response
-    from werkzeug.serving import make_server
+    from werkzeug.test import Client
 
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    store, answers, waiting = DomainDispatcherApplication(create_backend_app), {}, set()
+    store, answers, waiting = Client(DomainDispatcherApplication(create_backend_app)), {}, set()
 
-    @Request.application
-    def application(request):
-        if request.method not in ("GET", "HEAD"):
-            return store
-        key = request.method, request.full_path, request.headers.get("Range")
-        if key not in answers:
-            answer = Response.from_app(store, request.environ, buffered=True)
-            answers[key] = answer.get_data(), answer.status, list(answer.headers)
-        with requests.get_lock():
-            waiting.add(threading.get_ident())
+    async def handle(request):
+        key, is_read = (
+            (request.method, request.path_qs, request.headers.get("Range")),
+            request.method != "PUT",
+        )
+        if not is_read or key not in answers:
+            content, headers = await request.read(), dict(request.headers)
+            answers[key] = store.open(request.path_qs, method=request.method, headers=headers, data=content)
+        if is_read:
+            waiting.add(id(request))
             requests.value += 1
             peak.value = max(peak.value, len(waiting))
-        time.sleep(latency)
-        waiting.discard(threading.get_ident())
-        body, status, headers = answers[key]
-        return Response([body], status, headers)
+            await asyncio.sleep(latency)
+            waiting.remove(id(request))
+        answer = answers[key]
+        return web.Response(body=answer.data, status=answer.status_code, headers=dict(answer.headers))
 
-    server = make_server("127.0.0.1", 0, application, threaded=True)
-    ports.put(server.server_port)
-    server.serve_forever()
+    application = web.Application(client_max_size=2**40)
+    application.router.add_route("*", "/{path:.*}", handle)
+    listening = socket.create_server(("127.0.0.1", 0))
+    ports.put(listening.getsockname()[1])
+    web.run_app(application, sock=listening, print=None)
 
 
 def encode(kind, rows, chunk_rows=None):
