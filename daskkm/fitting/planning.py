@@ -14,7 +14,7 @@ from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.subsample import sampling_footprint
 from daskkm.inputs.dataset import Dataset
-from daskkm.inputs.opened import check_feature_order
+from daskkm.inputs.feature_order import FeatureLabels, check_feature_order
 from daskkm.outputs.model import Model
 from daskkm.passes.base import centers_footprint
 from daskkm.passes.steps import totals_footprint
@@ -117,7 +117,9 @@ def check_features(model: Model, dataset: Dataset) -> None:
             )
 
 
-def _labels_of(side: Model | Dataset) -> dict[str, list[str]]:
+def _labels_of(side: Model | Dataset) -> FeatureLabels:
     """Names stand in for labels that lose their kind: numbered columns in Arrow, or NetCDF's characters."""
-    names = list(side.feature_names or ())
-    return {"column": names, "coordinate": names} | (side.feature_coords or {})
+    labels = dict(side.feature_coords or {})
+    for kind in ("name", "column", "coordinate"):
+        labels.setdefault(kind, list(side.feature_names or ()))
+    return labels

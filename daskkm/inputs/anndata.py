@@ -140,6 +140,8 @@ def open_anndata(
     folder, _, name = path.partition("/")
     if path != "X":
         matrix = data.raw.X if folder == "raw" else getattr(data, folder)[name]
+    if hasattr(matrix, "columns") and hasattr(matrix, "to_memory"):  # a lazy object's data frame
+        matrix = matrix.to_memory()
 
     opened = open_matrix(matrix, Selection(column_slice=selection.column_slice, nodata=selection.nodata))
     opened = replace(opened, description=f"AnnData ({path!r})", cube=None)

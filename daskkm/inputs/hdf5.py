@@ -217,7 +217,7 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
                 raise InputError(f"{name!r} in {files} is a link to {link.filename}; open that file instead")
             paths += [name.strip("/")] if name in group else []  # visit follows no link
         arrays = {path: _variable(files, group[path]) for path in paths if _holds_values(group[path])}
-        variables = Variables(str(files), arrays, str(group.attrs.get("coordinates", "")).split())
+        variables = Variables(str(files), arrays, _attrs(group))
         names = variables.choose(selection)
         table = replace(variables.open(names, selection), locations=files.locations)
         found = variables.coordinates(names[0], table.cube)
@@ -244,20 +244,20 @@ def _dims(dataset: h5py.Dataset) -> tuple[str, ...] | None:
     return dims if all(dims) else None
 
 
-def _attrs(dataset: h5py.Dataset) -> dict[str, Any]:
+def _attrs(node: h5py.HLObject) -> dict[str, Any]:
     """The attributes that are numbers or text."""
     attrs: dict[str, Any] = {}
-    for name in dataset.attrs.keys() - _BOOKKEEPING:
+    for name in node.attrs.keys() - _BOOKKEEPING:
         try:
-            value = dataset.attrs[name]
+            value = node.attrs[name]
         except TypeError:  # a type that NumPy lacks
             continue
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if np.asarray(value).dtype.kind in "iufU":
             attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]
-    default = _NETCDF_FILLS.get(dataset.dtype.str[1:])
-    if default is not None and dataset.fillvalue == default:
-        attrs.setdefault("_FillValue", dataset.fillvalue)
+    default = _NETCDF_FILLS.get(node.dtype.str[1:]) if hasattr(node, "dtype") else None
+    if default is not None and node.fillvalue == default:
+        attrs.setdefault("_FillValue", node.fillvalue)
     return dict(sorted(attrs.items()))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.inputs.opened import Values, is_dask
+from daskkm.inputs.opened import Values, is_dask, listed
 from daskkm.protocols import center_dtype
 
 _NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
@@ -103,6 +104,22 @@ def as_stored(mark: float | None, dtype: np.dtype) -> float | None:
         with np.errstate(over="ignore"):
             mark = dtype.type(mark)
     return None if mark is None or not np.isfinite(float(mark)) else float(mark)
+
+
+def warn_of_group_attributes(attrs: Mapping[str, object], subject: str) -> None:
+    """``to_dataset("band")`` moves an array's attributes to the Dataset, where they describe no variable."""
+    neutral = dict.fromkeys(_NODATA_ATTRIBUTES) | {"scale_factor": 1, "scales": 1, "add_offset": 0}
+    found = [
+        name
+        for name, plain in neutral.items()
+        if any(each not in (None, plain) and np.isfinite(each) for each in _numbers(attrs, name))
+    ]
+    if found:
+        warnings.warn(
+            f"{listed(found)} of {subject} as a whole is not applied to its arrays; give them these "
+            "attributes, or pass 'nodata', or pass decode=False (--no-decode) if the values are right",
+            stacklevel=2,
+        )
 
 
 def check_not_decoded(values: Values, decoding: Decoding, subject: str) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from daskkm.errors import InputError, StoreError
 from daskkm.files.locations import Location
+from daskkm.inputs.feature_order import FeatureLabels
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -83,8 +84,7 @@ class OpenedInput:
     ids: Values | None = None
     id_type: pa.DataType | None = None  # if their NumPy type does not say it all
     feature_names: tuple[str, ...] | None = None
-    # Labels that may differ from the fit's but must not change places, by kind: one for each feature.
-    feature_coords: dict[str, list[str]] | None = None
+    feature_coords: FeatureLabels | None = None  # they may differ from the fit's, but not change places
     nodata: float | None = None
     cube: Cube | None = None
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
@@ -182,23 +182,6 @@ def cast_exactly(values: np.ndarray, dtype: np.dtype, subject: str) -> np.ndarra
         f"{subject} holds {values.dtype} values that its declared type, {dtype}, cannot hold; "
         "declare or convert it with astype"
     )
-
-
-def check_feature_order(
-    fitted: Mapping[str, list[str]] | None, found: Mapping[str, list[str]] | None
-) -> None:
-    """Refuse ``feature_coords`` in which one of the fit's stands at another position."""
-    for kind, labels in (found or {}).items():
-        expected = (fitted or {}).get(kind, [])
-        known = set(expected)
-        if kind == "column" and known != set(labels):
-            continue  # a frame's numbered columns shift when one is dropped
-        for position, (label, wanted) in enumerate(zip(labels, expected, strict=False)):
-            if label != wanted and label in known:
-                raise InputError(
-                    f"the features must be in the order of the fit: feature {position} has the {kind} "
-                    f"{label}, which was that of feature {expected.index(label)}"
-                )
 
 
 def check_table_shape(shape: tuple[int, ...], subject: str) -> None:

@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import dask.array as da
@@ -8,27 +9,12 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daskkm import KMeans, load_model
 from daskkm.errors import InputError
 from daskkm.inputs.dataset import open_data
 from tests.inputs.helpers import image_cube, pixels, read_all, rows_of, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
 CUBE = image_cube()
-
-
-@pytest.fixture(params=["memory", "dask", "lazy", "zarr2", "zarr3"])
-def hold(request, tmp_path):
-    """Puts an xarray object into one of the forms that a user may have it in."""
-
-    def convert(data):
-        if request.param in ("memory", "dask"):
-            return data if request.param == "memory" else data.chunk(y=4, x=3)
-        path = tmp_path / "a cubé [1].zarr"
-        data.chunk(y=4, x=3).to_zarr(path, mode="w", zarr_format=2 if request.param == "zarr2" else 3)
-        return xr.open_zarr(path, chunks=None, mask_and_scale=False) if request.param == "lazy" else path
-
-    return convert
 
 
 def with_nan(dataset):
@@ -211,38 +197,6 @@ def test_a_nodata_attribute_that_is_no_number_is_ignored(tmp_path):
     assert open_data(tmp_path).nodata == -9999
 
 
-def test_bands_must_stand_where_they_did_in_the_fit(hold, tmp_path):
-    KMeans(3, random_state=0).fit(CUBE.assign_coords(band=[2, 3, 4])).save(tmp_path / "model.npz")
-    fitted = load_model(tmp_path / "model.npz")
-    with pytest.raises(InputError, match="feature 0 has the coordinate 4, which was that of feature 2"):
-        fitted.predict(hold(CUBE.assign_coords(band=[4.0, 3.0, 2.0])))
-    for same in (CUBE.assign_coords(band=[2, 3, 8]), CUBE.drop_vars("band")):
-        np.testing.assert_array_equal(fitted.predict(hold(same)), fitted.predict(CUBE.drop_vars("band")))
-
-
-def test_variables_and_dates_must_stand_where_they_did_in_the_fit(hold):
-    def year(first_day, **options):
-        days = np.datetime64(first_day, "ns") + np.arange(3) * np.timedelta64(1, "D")
-        series = CUBE.rename(band="time").assign_coords(time=days)
-        return xr.Dataset({"rain": series, "heat": series * 2}).isel(options)
-
-    def opened(data, variables=("rain", "heat")):
-        return open_data(data, variables=variables, feature_dim="time")
-
-    fitted = KMeans(3, random_state=0).fit(opened(year("2023-01-01")))
-    np.testing.assert_array_equal(fitted.predict(opened(hold(year("2024-01-01")))), fitted.labels_)
-    with pytest.raises(InputError, match="has the variable heat"):
-        fitted.predict(opened(hold(year("2024-01-01")), ("heat", "rain")))
-    with pytest.raises(InputError, match="has the coordinate 2023-01-03"):
-        fitted.predict(opened(hold(year("2023-01-01", time=[2, 1, 0]))))
-
-
-def test_a_model_chooses_its_variables(hold):
-    bands = CUBE.assign_coords(band=["red", "green", "nir"]).to_dataset("band")
-    fitted = KMeans(3, random_state=0).fit(open_data(bands, variables=["nir", "red"]))
-    np.testing.assert_array_equal(fitted.predict(hold(bands)), fitted.labels_)
-
-
 @pytest.mark.parametrize("role", ["weights", "ids"])
 def test_weights_and_ids_are_matched_by_their_coordinates(role, tmp_path):
     band = CUBE[0].drop_vars("band")
@@ -278,33 +232,19 @@ def test_unsigned_storage_of_signed_numbers(hold):
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
-@pytest.mark.filterwarnings("ignore:The data type")
-def test_bands_that_are_named_in_bytes_must_stand_where_they_did(tmp_path, suffix):
-    """NetCDF stores such names as rows of characters."""
-    named = CUBE.assign_coords(band=np.array([b"red", b"green", b"nir"]))
-    paths = [tmp_path / f"{name}.{suffix}" for name in ("same", "turned")]
-    for cube, path in zip((named, named[::-1]), paths, strict=True):
-        cube.to_netcdf(path, engine="h5netcdf") if suffix == "nc" else cube.to_zarr(path)
-    for source in (paths[0], named, CUBE.assign_coords(band=["red", "green", "nir"])):
-        fitted = KMeans(3, random_state=0).fit(source)
-        np.testing.assert_array_equal(fitted.predict(paths[0]), fitted.labels_)
-        with pytest.raises(InputError, match="feature 0 has the coordinate nir"):
-            fitted.predict(paths[1])
-
-
-def test_stacked_features_must_stand_where_they_did(hold):
-    series = xr.concat([CUBE, CUBE * 2], xr.DataArray([10, 20], dims="month", name="month"))
-    same, swapped = (series.stack(feature=levels) for levels in (("month", "band"), ("band", "month")))
-    fitted = KMeans(3, random_state=0).fit(same)
-    np.testing.assert_array_equal(fitted.predict(hold(same.reset_index("feature"))), fitted.labels_)
-    for data in (swapped, hold(swapped.reset_index("feature"))):
-        with pytest.raises(InputError, match="feature 1 has the coordinate 1 20"):
-            fitted.predict(data)
-
-
-def test_wavelengths_tell_the_order_of_bands_that_have_no_coordinate(hold):
-    cube = CUBE.drop_vars("band").assign_coords(wavelength=("band", [490, 560, 665]))
-    fitted = KMeans(3, random_state=0).fit(cube)
-    np.testing.assert_array_equal(fitted.predict(hold(cube)), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the coordinate 665"):
-        fitted.predict(hold(cube[::-1]))
+def test_stored_times_and_gaps_in_ids_and_kept_arrays_are_read_as_xarray_does(tmp_path, suffix):
+    days = np.datetime64("2024-02-27", "ns") + np.arange(4) * np.timedelta64(1, "D")
+    sent = np.where([True, False, True, True], days + np.timedelta64(90, "m"), np.datetime64("NaT", "ns"))
+    columns = {"sent": sent, "depth": [1.5, np.nan, 2, 3]}
+    data = xr.Dataset({name: ("time", values) for name, values in columns.items()}, {"time": days})
+    data["x"] = ("time", "feature"), table(4)
+    data.depth.encoding["_FillValue"] = -9999.0
+    path = tmp_path / f"x.{suffix}"
+    data.to_netcdf(path, engine="h5netcdf") if suffix == "nc" else data.to_zarr(path)
+    dataset = open_data(path, ids="time", keep=["sent", "depth"])
+    found = pickle.loads(pickle.dumps(dataset.row_columns)).read(0, 4)
+    assert found.equals(open_data(data, ids="time", keep=["sent", "depth"]).row_columns.read(0, 4))
+    for name, values in {"id": days, **columns}.items():
+        np.testing.assert_array_equal(found[name].to_numpy(), values)
+    as_stored = open_data(path, ids="time", decode=False)
+    assert as_stored.row_columns.read(0, 4)["id"].to_pylist() == [0, 1, 2, 3]

@@ -208,3 +208,23 @@ def test_workers_give_the_bits_of_one_process(command, tmp_path):
         np.testing.assert_array_equal(model.labels_, oracle.assign(dense(data.X), model.cluster_centers_)[0])
         command("fit", "x.h5ad", "-k", 6, "-o", "out", "--scheduler", client.scheduler.address).succeeded()
     assert json.loads((tmp_path / "out/run.json").read_text())["plan"]["data_bytes"] < 30_000 * 100 * 2
+
+
+@pytest.mark.parametrize("store", ["cells.h5ad", "cells.zarr"])
+@pytest.mark.parametrize("inner", ["X", "obsm/X_pca", "obsm/scores", "layers/counts", "raw/X"])
+def test_a_path_into_a_store_keeps_the_names_of_cells_and_genes(folder, store, inner):
+    dataset, expected = open_data(folder / store / inner, keep="donor"), open_data(CELLS, array=inner)
+    np.testing.assert_array_equal(rows_of(dataset), rows_of(expected))
+    assert dataset.feature_names == expected.feature_names
+    assert dataset.row_columns.read(0, 300)["id"].to_pylist() == list(CELLS.obs_names)
+
+
+def test_a_frame_in_a_lazy_object(folder):
+    dataset = open_data(ad.experimental.read_lazy(folder / "cells.zarr"), array="scores")
+    np.testing.assert_array_equal(rows_of(dataset), CELLS.obsm["scores"])
+    assert dataset.feature_names == ("t", "b", "nk")
+
+
+def test_raw_by_itself_is_told_the_way_in():
+    with pytest.raises(InputError, match="array='raw'"):
+        open_data(CELLS.raw)

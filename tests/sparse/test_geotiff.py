@@ -241,7 +241,7 @@ def test_a_nodata_value_that_is_the_least_float_rounded(tmp_path, dtype, nodata)
 def test_a_rioxarray_object_is_never_half_scaled(tmp_path):
     path = write(tmp_path / "x.tif", attributes={"scales": (0.5,) * 3, "offsets": (1, 2, 3)})
     scene = rioxarray.open_rasterio(path)
-    for changed in (scene[:2], scene[::-1], scene.astype("float32")):
+    for changed in (scene[:2], scene[::-1], scene.astype("float32"), scene.rename(band="channel")):
         with pytest.raises(InputError, match="mask_and_scale=True"):
             open_data(changed)
     scene.to_dataset(name="scene").to_zarr(tmp_path / "x.zarr")
@@ -267,5 +267,48 @@ def test_bands_keep_their_order_between_a_file_and_its_object(tmp_path):
 def test_a_model_of_named_bands_refuses_them_reordered_by_rioxarray(tmp_path):
     path = write(tmp_path / "x.tif", attributes={"descriptions": ("red", "green", "nir")})
     fitted = KMeans(3, random_state=0).fit(path)
-    with pytest.raises(InputError, match="feature 0 has the coordinate 3"):
+    with pytest.raises(InputError, match="feature 0 has the band 3"):
         fitted.predict(rioxarray.open_rasterio(path)[::-1])
+
+
+def test_band_names_decide_between_rioxarray_objects(tmp_path):
+    def scene(bands, *names):
+        return rioxarray.open_rasterio(
+            write(tmp_path / f"{names[0]}.tif", bands, attributes={"descriptions": names})
+        )
+
+    fitted = KMeans(3, random_state=0).fit(scene(BANDS, "red", "green", "nir").load())
+    turned = scene(BANDS[::-1], "nir", "green", "red").load()
+    for data in (turned, tmp_path / "nir.tif"):
+        with pytest.raises(InputError, match="feature 0 has the name nir"):
+            fitted.predict(data)
+    np.testing.assert_array_equal(fitted.predict(turned[::-1]), fitted.labels_)
+
+
+def test_an_export_of_the_fitted_bands_is_matched_by_position(tmp_path):
+    path = write(tmp_path / "all.tif", np.concatenate([BANDS[:1] // 2, BANDS]))
+    fitted = KMeans(3, random_state=0).fit(open_data(path, variables=["2", "3", "4"]))
+    np.testing.assert_array_equal(fitted.predict(write(tmp_path / "export.tif")), fitted.labels_)
+    with pytest.raises(InputError, match="feature 1 has the coordinate 2"):
+        fitted.predict(open_data(path, variables=["1", "2", "3"]))
+
+
+@pytest.mark.parametrize(("dtype", "nodata"), [("uint16", 65535), ("float32", -9999), ("float32", np.nan)])
+def test_pixels_without_a_weight_weigh_nothing(tmp_path, dtype, nodata):
+    weights = write(tmp_path / "w.tif", np.where(BANDS[:1] > 50, 2, nodata).astype(dtype), nodata=nodata)
+    column = open_data(write(tmp_path / "x.tif"), weights=weights).weights
+    np.testing.assert_array_equal(column.read(0, column.shape[0]), pixels(BANDS[:1] > 50) * 2)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_attributes_that_to_dataset_took_from_the_bands_are_named(tmp_path):
+    def bands(**options):
+        scene = rioxarray.open_rasterio(write(tmp_path / "x.tif", **options)).load()
+        return scene.assign_coords(band=["r", "g", "b"]).to_dataset("band")
+
+    open_data(bands(), variables=["r", "g"])
+    bands(nodata=7).to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
+    for data in (bands(nodata=7), tmp_path / "x.nc"):
+        with pytest.warns(UserWarning, match="'_FillValue' of .* is not applied"):
+            open_data(data, variables=["r", "g"])
+        assert open_data(data, variables=["r", "g"], nodata=7).nodata == 7

@@ -11,7 +11,7 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.inputs.boxes import Box, Shape, block_shape, shape_of
-from daskkm.inputs.grid import Grid
+from daskkm.inputs.grid import Grid, GridSource
 from daskkm.inputs.opened import Cube, OpenedInput, Values, is_dask, require
 
 if TYPE_CHECKING:
@@ -43,9 +43,33 @@ def coordinate_values(name: str, variable: Variable) -> np.ndarray:
     values = loaded.compute(scheduler="synchronous") if is_dask(loaded) else _Sliced(loaded)[whole]
     if values.ndim == 2:  # NetCDF's characters
         return np.array(["".join(as_labels(row)).rstrip().encode() for row in values], object)
-    if values.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units")):
-        return _decode(require("xarray", "xarray", f"the times in {name!r}"), name, variable, values).values
-    return values
+    return _as_times(variable, values) if holds_times(variable) else values
+
+
+def holds_times(variable: Variable) -> bool:
+    return variable.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units"))
+
+
+def _as_times(variable: Variable, values: np.ndarray) -> np.ndarray:
+    xarray = require("xarray", "xarray", f"reading times in {variable.attrs['units']!r}")
+    return _decode(xarray, "", replace(variable, dims=("row",)), values).values
+
+
+class TimeColumn:
+    """A ``Source`` over a column that is stored as numbers, such as days since 2000."""
+
+    def __init__(self, numbers: GridSource, variable: Variable) -> None:
+        self._numbers = numbers
+        self._variable = replace(variable, load=tuple)  # a loader does not pickle
+        self.shape, self.row_shape, self.in_memory = numbers.shape, numbers.row_shape, numbers.in_memory
+        self.block_edges, self.read_overhead_bytes = numbers.block_edges, numbers.read_overhead_bytes
+        self.fingerprint, self.survey, self.close = numbers.fingerprint, numbers.survey, numbers.close
+        self.dtype = _as_times(variable, np.ones(1, numbers.dtype)).dtype
+
+    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty((stop - start, 1), self.dtype) if out is None else out
+        out[:, 0] = _as_times(self._variable, self._numbers.read(start, stop)[:, 0])
+        return out
 
 
 def as_labels(values: np.ndarray) -> list[str]:

@@ -11,9 +11,16 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.inputs.boxes import Shape, block_shape
-from daskkm.inputs.cube.coordinates import as_labels, check_same_order, coordinate_values
+from daskkm.inputs.cube.coordinates import (
+    TimeColumn,
+    as_labels,
+    check_same_order,
+    coordinate_values,
+    holds_times,
+)
+from daskkm.inputs.feature_order import FeatureLabels, labels_along
 from daskkm.inputs.grid import GridSource, Layer
-from daskkm.inputs.nodata import Decoding, share_nodata
+from daskkm.inputs.nodata import Decoding, share_nodata, warn_of_group_attributes
 from daskkm.inputs.opened import (
     ID_NAMES,
     ColumnReader,
@@ -51,10 +58,18 @@ class Variable:
 class Variables:
     """The arrays of one input, by name."""
 
-    def __init__(self, subject: str, arrays: Mapping[str, Variable], coordinates: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        subject: str,
+        arrays: Mapping[str, Variable],
+        attrs: Mapping[str, Any],
+        coordinates: Sequence[str] = (),
+    ) -> None:
+        """``attrs`` are those of the group that holds the arrays."""
         self._subject = subject
         self._arrays = arrays
-        self._coordinates = set(coordinates)
+        self._attrs = attrs
+        self._coordinates = set(coordinates) | set(str(attrs.get("coordinates", "")).split())
         for name, variable in arrays.items():
             folder, slash, leaf = name.rpartition("/")
             if variable.dims == (leaf,):
@@ -120,6 +135,8 @@ class Variables:
                 for name in names
             ]
         )
+        if nodata is None and selection.decode is None and set(decodings) == {Decoding()}:
+            warn_of_group_attributes(self._attrs, self._subject)
         has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
         is_cube = as_cube or len(dims) > 1 or has_coordinate
         wanted = {"weights": selection.weights, "ids": selection.ids or self._default_ids(names, shape)}
@@ -158,7 +175,10 @@ class Variables:
     def _with_band_scales(self, name: str, selection: Selection) -> Variable:
         """Scales and offsets that differ are, in rioxarray, those of all the file's bands in its order."""
         variable, path = self._arrays[name], self._coordinate(name, "band")
-        attrs = variable.attrs if "band" in (*_dims(variable), *self._coordinates) else {}
+        is_raster = "band" in (*_dims(variable), *self._coordinates) or all(
+            variable.attrs.keys() & pair for pair in _BAND_TERMS.items()
+        )
+        attrs = variable.attrs if is_raster else {}
         terms = {ours: np.ravel(attrs[its]) for its, ours in _BAND_TERMS.items() if its in attrs}
         if selection.decode is False or all(len(set(each)) <= 1 for each in terms.values()):
             return variable
@@ -208,35 +228,36 @@ class Variables:
 
     def _feature_labels(
         self, names: Sequence[str], dim: str | None, width: int
-    ) -> tuple[tuple[str, ...] | None, dict[str, list[str]] | None]:
+    ) -> tuple[tuple[str, ...] | None, FeatureLabels | None]:
         """The features' names if they have any, or else their coordinates."""
         if dim is None:
             return tuple(names), None
-        coords: dict[str, list[str]] = {"variable": [], "coordinate": []}
+        coords: FeatureLabels = {"variable": []}
         for name in names:
-            path = self._coordinate(name, dim)
-            coords["variable"] += [name] * _sizes(self._arrays[name]).get(dim, 1)
+            variable, path = self._arrays[name], self._coordinate(name, dim)
+            coords["variable"] += [name] * _sizes(variable).get(dim, 1) if len(names) > 1 else []
             values = coordinate_values(dim, self._arrays[path]) if path else np.empty(0)
             if len(values) == width and all(isinstance(value, str) for value in values):
                 return tuple(map(str, values)), None
-            is_stacked = len(values) and isinstance(values[0], tuple)
-            coords["coordinate"] += as_labels(values) if path and not is_stacked else self._levels(name, dim)
+            own = [] if len(values) and isinstance(values[0], tuple) else as_labels(values)
+            found = labels_along(dim, own, self._others_along(name, dim), variable.attrs.get("long_name"))
+            for kind, labels in found.items():
+                coords.setdefault(kind, []).extend(labels)
         return None, {
             kind: each for kind, each in coords.items() if len(each) == width and len(set(each)) > 1
         } or None
 
-    def _levels(self, name: str, dim: str) -> list[str]:
-        """Labels from the other coordinates along a dimension: a stacked one's levels, or wavelengths."""
+    def _others_along(self, name: str, dim: str) -> FeatureLabels:
+        """A dimension's other coordinates, such as wavelengths, or the levels of a stacked one."""
         length = _sizes(self._arrays[name]).get(dim)
         folder = name.rpartition("/")[0]
-        levels = [
-            as_labels(coordinate_values(path, variable))
+        return {
+            leaf: as_labels(coordinate_values(path, variable))
             for path, variable in sorted(self._arrays.items())
             if path.rpartition("/")[0] == folder and _dims(variable)[:1] == (dim,)
             if _labels(variable, length) and (path in self._coordinates or variable.dtype.kind == "S")
-            if path.rpartition("/")[2] != dim
-        ]
-        return [" ".join(labels) for labels in zip(*levels, strict=True)]
+            if (leaf := path.rpartition("/")[2]) != dim
+        }
 
     def _default_ids(self, names: Sequence[str], shape: Shape) -> str | None:
         folder, slash, _ = names[0].rpartition("/")
@@ -289,10 +310,13 @@ class Variables:
             axes = self._axes(name, dims, shape)
         # An id stays what it is, and a kept whole number too. A missing weight must not count as a number.
         decoding = Decoding() if role == "ids" else _decoding(variable, selection)
-        if role == "keep" and not decoding.is_packed:
+        if role == "keep" and not decoding.is_packed and variable.dtype.kind != "f":
             decoding = Decoding()
-        rows = _rows([variable.load()], [axes], [decoding], text=role != "weights")
-        return rows[:, 0] if is_dask(rows) else rows
+        is_time = role != "weights" and selection.decode is not False and holds_times(variable)
+        rows = _rows([variable.load()], [axes], [Decoding() if is_time else decoding], text=role != "weights")
+        if is_dask(rows):
+            return rows[:, 0]
+        return TimeColumn(rows, variable) if is_time else rows
 
 
 def _decoding(

@@ -52,6 +52,7 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
             )
             for name, array in arrays.items()
         },
+        data.attrs if is_instance(data, "xarray", "Dataset") else {},
         [str(name) for name in data.coords],
     )
     names = variables.choose(selection)

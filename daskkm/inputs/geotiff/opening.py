@@ -14,7 +14,7 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.shards import FileSet
-from daskkm.inputs.geotiff.raster import RasterGrid, open_raster
+from daskkm.inputs.geotiff.raster import RasterGrid, WeightGrid, open_raster
 from daskkm.inputs.grid import GridSource, Layer
 from daskkm.inputs.nodata import Decoding, share_nodata
 from daskkm.inputs.opened import Cube, OpenedInput, Selection, check_known, require, row_dtype
@@ -181,12 +181,13 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
                 "Files are taken as bands: choose with 'variables', or resample or join them with gdalwarp"
             )
 
-    decodings, nodata = share_nodata([band.decoding for band in chosen])
+    own, are_weights = [band.decoding for band in chosen], selection.per_row == "weights"
+    decodings, nodata = (own, None) if are_weights else share_nodata(own)
     layers = []
     for number, run in groupby(range(len(chosen)), lambda at: chosen[at].file):
         places = list(run)
         with open_raster(files[number], int(files.sizes[number])) as raster:
-            grid = RasterGrid(
+            grid = (WeightGrid if are_weights else RasterGrid)(
                 files,
                 number,
                 raster,
@@ -197,13 +198,15 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
                 share=len(places) / len(chosen),
             )
         layers.append(Layer(grid, (-1, 0, 1), Decoding()))
-    numbers = [str(at + 1) for at in positions]
+    # The numbers are also the coordinate of the same file as a DataArray. A whole file may be an export.
+    kinds = ("band",) if len(chosen) == sum(not band.is_alpha for band in bands) else ("band", "coordinate")
     return OpenedInput(
         GridSource(layers),
         subject,
         feature_names=None if names is None else tuple(names[at] for at in positions),
-        # The numbers are also the coordinate of the same file as a DataArray.
-        feature_coords={"band": numbers, "coordinate": numbers} if len(files) == 1 else None,
+        feature_coords={kind: [str(at + 1) for at in positions] for kind in kinds}
+        if len(files) == 1
+        else None,
         nodata=nodata,
         cube=_cube(chosen[0].placement),
         locations=files.locations,

@@ -155,3 +155,11 @@ class RasterGrid:
 
     def close(self) -> None:
         self._cache = ChunkCache()
+
+
+class WeightGrid(RasterGrid):
+    """A raster of weights, in which a pixel without a value weighs nothing."""
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        super().read(box, out)
+        out[np.isnan(out)] = 0

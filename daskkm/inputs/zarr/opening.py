@@ -26,6 +26,7 @@ from daskkm.inputs.zarr.folder import StoreFolder, location_of
 from daskkm.inputs.zarr.grid import ZarrGrid
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+_GROUP_FILES = ("zarr.json", ".zgroup")
 _BAD_METADATA = (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError, BadZipFile)
 _DIMENSIONS_V2 = "_ARRAY_DIMENSIONS"
 
@@ -45,16 +46,35 @@ def open_zarr_path(location: Location, selection: Selection) -> OpenedInput:
 def _open_path(location: Location, selection: Selection) -> OpenedInput:
     node = _open_node(location)
     is_folder = not (location.is_local and location.stat())
+    if is_folder and "encoding-type" in node.attrs and (cells := _within_anndata(location, selection)):
+        return cells
     names_given = selection.weights or selection.ids or selection.keep
     if is_folder and hasattr(node, "shape") and (names_given or _dims(node)) and not selection.array:
         # The array's coordinates, weights and ids lie beside it.
         parent = location.parent
         with suppress(PermissionError):
             is_below = parent.path != location.path
-            if is_below and is_zarr(parent, ("zarr.json", ".zgroup")) and not selection.variables:
+            if is_below and is_zarr(parent, _GROUP_FILES) and not selection.variables:
                 return open_zarr(_open_node(parent), replace(selection, array=location.name), parent)
     table = open_zarr(node, selection, location if is_folder else None)
     return replace(table, locations=(location,))
+
+
+def _within_anndata(location: Location, selection: Selection) -> OpenedInput | None:
+    """A matrix such as ``x.zarr/obsm/X_pca``, with the cells and genes of its store."""
+    is_nested = location.parent.name in ("obsm", "layers", "raw")
+    is_whole = not (selection.per_row or selection.array or selection.variables or selection.feature_dim)
+    if not (is_whole and (is_nested or location.name in ("X", "raw"))):
+        return None
+    root = location.parent.parent if is_nested else location.parent
+    path = f"{location.parent.name}/" * is_nested + location.name
+    with suppress(PermissionError):
+        if (
+            is_zarr(root, _GROUP_FILES)
+            and (group := _open_node(root)).attrs.get("encoding-type") == "anndata"
+        ):
+            return open_zarr(group, replace(selection, array=path), root)
+    return None
 
 
 def _open_node(location: Location) -> Any:
@@ -98,7 +118,7 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
     variables = Variables(
         subject,
         {name: _variable(array, root) for name, array in arrays.items()},
-        str(node.attrs.get("coordinates", "")).split(),
+        node.attrs if is_group else {},
     )
     names = variables.choose(selection)
     table = replace(variables.open(names, selection), locations=() if place is None else (place,))

@@ -1,0 +1,112 @@
+"""A model refuses a cube whose features have changed places, and takes one whose labels are only new."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from daskkm import KMeans, load_model, open_data
+from daskkm.errors import InputError
+from tests.inputs.helpers import image_cube
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
+CUBE = image_cube()
+
+
+def test_bands_must_stand_where_they_did_in_the_fit(hold, tmp_path):
+    KMeans(3, random_state=0).fit(CUBE.assign_coords(band=[2, 3, 4])).save(tmp_path / "model.npz")
+    fitted = load_model(tmp_path / "model.npz")
+    with pytest.raises(InputError, match="feature 0 has the band 4, which was that of feature 2"):
+        fitted.predict(hold(CUBE.assign_coords(band=[4.0, 3.0, 2.0])))
+    for same in (CUBE.assign_coords(band=[2, 3, 8]), CUBE.drop_vars("band")):
+        np.testing.assert_array_equal(fitted.predict(hold(same)), fitted.predict(CUBE.drop_vars("band")))
+
+
+def test_variables_and_dates_must_stand_where_they_did_in_the_fit(hold):
+    def year(first_day, **options):
+        days = np.datetime64(first_day, "ns") + np.arange(3) * np.timedelta64(1, "D")
+        series = CUBE.rename(band="time").assign_coords(time=days)
+        return xr.Dataset({"rain": series, "heat": series * 2}).isel(options)
+
+    def opened(data, variables=("rain", "heat")):
+        return open_data(data, variables=variables, feature_dim="time")
+
+    fitted = KMeans(3, random_state=0).fit(opened(year("2023-01-01")))
+    np.testing.assert_array_equal(fitted.predict(opened(hold(year("2024-01-01")))), fitted.labels_)
+    with pytest.raises(InputError, match="has the variable heat"):
+        fitted.predict(opened(hold(year("2024-01-01")), ("heat", "rain")))
+    with pytest.raises(InputError, match="has the time 2023-01-03"):
+        fitted.predict(opened(hold(year("2023-01-01", time=[2, 1, 0]))))
+
+
+def test_a_model_chooses_its_variables(hold):
+    bands = CUBE.assign_coords(band=["red", "green", "nir"]).to_dataset("band")
+    fitted = KMeans(3, random_state=0).fit(open_data(bands, variables=["nir", "red"]))
+    np.testing.assert_array_equal(fitted.predict(hold(bands)), fitted.labels_)
+
+
+@pytest.mark.parametrize("suffix", ["nc", "zarr"])
+@pytest.mark.filterwarnings("ignore:The data type", "ignore:X does not have valid feature names")
+def test_bands_that_are_named_in_bytes_must_stand_where_they_did(tmp_path, suffix):
+    """NetCDF stores such names as rows of characters."""
+    named = CUBE.assign_coords(band=np.array([b"red", b"green", b"nir"]))
+    paths = [tmp_path / f"{name}.{suffix}" for name in ("same", "turned")]
+    for cube, path in zip((named, named[::-1]), paths, strict=True):
+        cube.to_netcdf(path, engine="h5netcdf") if suffix == "nc" else cube.to_zarr(path)
+    for source in (paths[0], named, CUBE.assign_coords(band=["red", "green", "nir"])):
+        fitted = KMeans(3, random_state=0).fit(source)
+        np.testing.assert_array_equal(fitted.predict(paths[0]), fitted.labels_)
+        with pytest.raises(InputError, match=r"feature 0 has the (band|coordinate) nir"):
+            fitted.predict(paths[1])
+
+
+def test_stacked_features_must_stand_where_they_did(hold):
+    series = xr.concat([CUBE, CUBE * 2], xr.DataArray([10, 20], dims="month", name="month"))
+    same, swapped = (series.stack(feature=levels) for levels in (("month", "band"), ("band", "month")))
+    fitted = KMeans(3, random_state=0).fit(same)
+    np.testing.assert_array_equal(fitted.predict(hold(same.reset_index("feature"))), fitted.labels_)
+    for data in (swapped, hold(swapped.reset_index("feature"))):
+        with pytest.raises(InputError, match="feature 1 has the coordinate 1 20"):
+            fitted.predict(data)
+
+
+def test_wavelengths_tell_the_order_of_bands_that_have_no_coordinate(hold):
+    cube = CUBE.drop_vars("band").assign_coords(wavelength=("band", [490, 560, 665]))
+    fitted = KMeans(3, random_state=0).fit(cube)
+    np.testing.assert_array_equal(fitted.predict(hold(cube)), fitted.labels_)
+    with pytest.raises(InputError, match="feature 0 has the wavelength 665"):
+        fitted.predict(hold(cube[::-1]))
+
+
+def test_bands_may_be_counted_from_zero_or_from_one_but_not_shifted(hold):
+    fitted = KMeans(3, random_state=0).fit(CUBE.assign_coords(band=range(3)))
+    np.testing.assert_array_equal(fitted.predict(hold(CUBE)), fitted.labels_)
+    with pytest.raises(InputError, match="feature 0 has the coordinate 2"):
+        fitted.predict(hold(CUBE.assign_coords(band=[2, 3, 4])))
+
+
+def test_wavelengths_tell_the_order_of_bands_that_were_numbered_again(hold):
+    fitted = KMeans(3, random_state=0).fit(CUBE.assign_coords(wavelength=("band", [490, 560, 665])))
+    with pytest.raises(InputError, match="feature 0 has the wavelength 665"):
+        fitted.predict(hold(CUBE.assign_coords(wavelength=("band", [665, 560, 490]))))
+
+
+@pytest.mark.parametrize("cube", [CUBE, CUBE.drop_vars("band")])
+def test_a_quality_flag_tells_no_order(hold, cube):
+    fitted = KMeans(3, random_state=0).fit(cube.assign_coords(cloudy=("band", [0, 1, 0])))
+    other = hold(cube.assign_coords(cloudy=("band", [1, 0, 0])))
+    np.testing.assert_array_equal(fitted.predict(other), fitted.labels_)
+
+
+def test_stacked_variables_must_stand_where_they_did_also_with_new_dates():
+    def year(first):
+        series = CUBE.rename(band="time").assign_coords(time=first + np.arange(3))
+        return xr.Dataset({"rain": series, "heat": series * 2})
+
+    def stacked(data):
+        return data.to_dataarray().stack(feature=("variable", "time"))
+
+    for fit in (stacked(year(0)), open_data(year(0), variables=["rain", "heat"], feature_dim="time")):
+        fitted = KMeans(3, random_state=0).fit(fit)
+        np.testing.assert_array_equal(fitted.predict(stacked(year(10))), fitted.labels_)
+        with pytest.raises(InputError, match="feature 0 has the variable heat"):
+            fitted.predict(stacked(year(10)[["heat", "rain"]]))
