@@ -117,8 +117,8 @@ def first_cell(cells: np.ndarray) -> np.ndarray:
     import pandas as pd
 
     for row, cell in enumerate(cells):
-        is_sequence = isinstance(cell, list | tuple) or np.ndim(cell)
-        if len(cell) if is_sequence else not pd.isna(cell):
+        shape = (len(cell),) if isinstance(cell, list | tuple) else np.shape(cell)
+        if shape[0] if shape else not pd.isna(cell):
             return cells[row : row + 1]
     return cells[:0]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -196,6 +197,10 @@ def open_data(
         raise InputError(f"nodata must be a number, not {nodata!r}")
     if decode not in (None, True, False):
         raise InputError(f"decode must be True, False or None, not {decode!r}")
+    if isinstance(weights, Integral) and _is_frame(data) and weights in getattr(data, "axes", [[]])[-1]:
+        hint = f"for the column, pass weights='{weights}'"
+        warnings.warn(f"weights={weights} gives every row that weight; {hint}", stacklevel=2)
+    ids = str(ids) if isinstance(ids, Integral) and _is_frame(data) else ids  # a column's label
     column_slice = _checked_slice(columns) if isinstance(columns, slice) else None
     selection = Selection(
         array=array,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 import weakref
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
@@ -23,9 +24,9 @@ from daskkm.files.ranges import RangeReader
 from daskkm.files.shards import FileSet
 from daskkm.inputs.anndata import open_stored_anndata
 from daskkm.inputs.boxes import Box, Shape, cover, shape_of
-from daskkm.inputs.cube.coordinates import with_stored_coordinates
+from daskkm.inputs.cube.coordinates import as_labels, with_stored_coordinates
 from daskkm.inputs.cube.variables import Variable, Variables
-from daskkm.inputs.opened import Absent, OpenedInput, Selection, require
+from daskkm.inputs.opened import Absent, OpenedInput, Selection, listed, require
 from daskkm.inputs.reuse import ChunkCache, ChunkPart, chunk_parts, chunks_in_flight
 
 if TYPE_CHECKING:
@@ -220,8 +221,24 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
         variables = Variables(str(files), arrays, _attrs(group))
         names = variables.choose(selection)
         table = replace(variables.open(names, selection), locations=files.locations)
+        if names[0].endswith("_values") and "pandas_type" in group[names[0]].parent.attrs:
+            table = _with_pandas_columns(table, group[names[0]], is_chosen=selection.array is not None)
         found = variables.coordinates(names[0], table.cube)
         return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _with_pandas_columns(table: OpenedInput, block: h5py.Dataset, is_chosen: bool) -> OpenedInput:
+    """``to_hdf`` stores one block for the columns of each type, and pickles those of objects."""
+    items = block.parent.get(block.name.removesuffix("values") + "items")
+    is_plain = items is not None and items.shape == table.values.shape[1:] and items.dtype.kind in "Siuf"
+    columns = as_labels(items[()]) if is_plain else []
+    if block.parent.attrs.get("nblocks", 1) > 1 and not is_chosen:
+        warnings.warn(
+            f"{table.description} is only the columns of one type ({listed(columns)}) of a pandas frame; "
+            "to cluster others, pass pandas.read_hdf of the file",
+            stacklevel=2,
+        )
+    return replace(table, feature_coords={"column": columns} if columns else None)
 
 
 def _holds_values(node: h5py.HLObject) -> bool:

@@ -12,7 +12,15 @@ import pyarrow as pa
 
 from daskkm.files.digests import digest
 from daskkm.inputs.columns import kept_type
-from daskkm.inputs.opened import ColumnReader, Values, cast_exactly, is_dask, is_on_device, row_dtype
+from daskkm.inputs.opened import (
+    ColumnReader,
+    Values,
+    cast_exactly,
+    is_dask,
+    is_instance,
+    is_on_device,
+    row_dtype,
+)
 
 _OUR_NAMES = ("id", "label", "distance")
 
@@ -130,15 +138,16 @@ def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.Chunk
     if hasattr(cells, "sparse"):
         cells = cells.sparse.to_dense()
     dtype = getattr(cells, "dtype", None)
+    if is_instance(getattr(dtype, "categories", None), "pandas", "IntervalIndex", "PeriodIndex"):
+        cells = cells.astype(object)  # as from pandas.cut; Arrow cannot decode such categories
     if isinstance(dtype, np.dtype) and not dtype.isnative:  # as from FITS or HDF5; Arrow refuses these
         cells = cells.astype(dtype.newbyteorder("="))
     try:
         return pa.array(cells, kind, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
-        texts = [
-            None if cell is None or (isinstance(cell, float) and cell != cell) else str(cell)
-            for cell in cells
-        ]
+        import pandas as pd
+
+        texts = [None if pd.isna(cell) is True else str(cell) for cell in cells]
         return pa.array(texts, pa.string()).cast(kind or pa.string())
 
 

@@ -4,9 +4,11 @@ import sys
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
+from daskkm import KMeans
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.dataset import open_data
 from tests.inputs.helpers import image_cube, pixels, read_all, table, write_labels
@@ -122,3 +124,17 @@ def test_a_name_in_the_root_and_beside_the_features_must_be_given_in_full(tmp_pa
         open_data(tmp_path / "x.h5/test/x", weights="w")
     for name, weights in (("/w", [4, 5, 6]), ("test/w", [1, 2, 3])):
         assert read_all(open_data(tmp_path / "x.h5/test/x", weights=name).weights).ravel().tolist() == weights
+
+
+@pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
+def test_a_pandas_frame_keeps_its_order_and_says_what_is_left_out(tmp_path):
+    frame = pd.DataFrame(X[:, :3], columns=["a", "b", "c"])
+    frames = {"fit": frame, "turned": frame[["c", "a", "b"]], "mixed": frame[["a"]].assign(vector=list(X))}
+    for name, each in frames.items():
+        each.to_hdf(tmp_path / f"{name}.h5", key="rows")
+    fitted = KMeans(3, random_state=0).fit(tmp_path / "fit.h5")
+    np.testing.assert_array_equal(fitted.predict(X[:, :3]), fitted.labels_)
+    with pytest.raises(InputError, match="feature 0 has the column c"):
+        fitted.predict(tmp_path / "turned.h5")
+    with pytest.warns(UserWarning, match=r"only the columns of one type \('a'\).*read_hdf"):
+        open_data(tmp_path / "mixed.h5")

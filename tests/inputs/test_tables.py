@@ -13,8 +13,8 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.sparse as sp
 import zarr
-from distributed import Client
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -266,15 +266,6 @@ def test_a_dask_chunk_that_its_declared_type_cannot_hold_is_refused(declared, va
     assert KMeans(1).fit(wider).cluster_centers_.tolist() == [[1, 1]]
 
 
-def test_a_dask_frame_of_plain_columns_is_not_computed_when_opened():
-    def explode(partition):
-        raise AssertionError("computed")
-
-    frame = dd.from_pandas(pd.DataFrame({"a": [1, 2], "w": 1.0, "key": "k"}), npartitions=2)
-    dataset = open_data(frame.map_partitions(explode, meta=frame.head(0)), weights="w", ids="key")
-    assert (dataset.feature_names, dataset.in_memory) == (("a",), False)
-
-
 def test_arrays_beside_the_features_are_kept_and_any_input_is_sliced(tmp_path):
     group = zarr.create_group(tmp_path / "x.zarr")
     group["x"], group["year"], group["ids"] = X, np.arange(600), np.arange(600) * 2
@@ -315,52 +306,6 @@ def test_a_nodata_value_that_columns_round_differently_is_refused():
         open_data(frame, nodata=-9999.9)
 
 
-NUMBERED = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40) % 7, "key": np.arange(40).astype(str)})
-
-
-def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
-    """This rests on the names that Dask gives to its tasks."""
-    frame = dd.from_pandas(NUMBERED, npartitions=3)
-    with dask.config.set({"dataframe.shuffle.method": "disk"}):
-        shuffled = frame.shuffle("b")
-        assert open_data(shuffled, columns="a").feature_names == ("a",)
-        for options in ({"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
-            with pytest.raises(InputError, match="persist"):
-                open_data(shuffled, columns="a", **options)
-        assert open_data(shuffled.persist(scheduler="synchronous"), columns="a", ids="key").ids is not None
-    with dask.config.set({"dataframe.shuffle.method": "p2p"}):
-        for shuffled in (frame.shuffle("b"), frame.merge(frame[["a"]], broadcast=False)):
-            assert open_data(shuffled, columns="a", weights="b").weights is not None
-            with pytest.raises(InputError, match="persist"):
-                open_data(shuffled, columns="a", ids="key")
-
-
-@pytest.mark.slow
-def test_a_dask_frame_on_a_cluster_keeps_each_id_with_its_row():
-    with Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
-        frame = dd.from_pandas(NUMBERED, npartitions=3)
-        for held in (frame, frame.shuffle("b").persist()):
-            dataset = open_data(held, columns="a", ids="key", keep="b")
-            fitted = KMeans(2, random_state=0).fit(dataset)
-            found = fitted.predict_frame(dataset).compute()
-            rows = found["id"].astype(float).to_numpy()
-            assert sorted(rows) == list(range(40))
-            np.testing.assert_array_equal(found["label"], assign(rows[:, None], fitted.cluster_centers_)[0])
-            np.testing.assert_array_equal(found["b"], rows % 7)
-
-
-@pytest.mark.parametrize("columns", [None, ["a", "b", "c"]])
-def test_the_columns_of_each_dask_partition_are_taken_by_name(columns):
-    whole = pd.DataFrame(X[:5], columns=["a", "b", "c"]).assign(d=0.0)
-
-    def opened(*parts):
-        return open_data(dd.from_map(lambda names: whole[list(names)], parts), columns=columns)
-
-    np.testing.assert_array_equal(rows_of(opened("abc", "cab", "dbca")), np.tile(X[:5], (3, 1)))
-    with pytest.raises(InputError, match="partition of the Dask frame has no column 'c'"):
-        rows_of(opened("abc", "abd"))
-
-
 def test_a_decimal_is_the_nearest_float(hold):
     prices = [Decimal(tenths) / 10 for tenths in range(-99, 100)] + [Decimal("1E-9")]
     for cells in (prices, prices[:-1]):
@@ -391,3 +336,33 @@ def test_ids_that_differ_only_in_type_are_refused(wrap):
         "2",
         "a",
     ]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_bins_and_periods_are_kept_and_serve_as_ids(lazy):
+    months = pd.period_range("2024-11", periods=3, freq="M")
+    frame = pd.DataFrame({"a": [1.0, 2.0, 9.0], "month": months, "due": months.where([True, False, True])})
+    frame["bin"] = pd.cut(frame.a, [0, 1, 5])
+    held = dd.from_pandas(frame, npartitions=2) if lazy else frame
+    found = on_worker(open_data(held, columns="a", keep=["bin", "due"])).read(0, 3).to_pandas()
+    assert found["bin"].tolist() == ["(0, 1]", "(1, 5]", None]
+    assert found["due"].map(str, na_action="ignore").dropna().to_dict() == {0: "2024-11", 2: "2025-01"}
+    ids = open_data(frame, columns="a", ids="month").row_columns.read(0, 3)["id"]
+    assert ids.to_pylist() == ["2024-11", "2024-12", "2025-01"]
+
+
+def test_a_number_as_weights_or_ids_of_numbered_columns():
+    frame = pd.DataFrame(X)
+    with pytest.warns(UserWarning, match="every row that weight.*weights='2'"):
+        assert set(read_all(open_data(frame, weights=2).weights).flat) == {2}
+    np.testing.assert_array_equal(read_all(open_data(frame, weights="2").weights), X[:, 2:])
+    np.testing.assert_array_equal(read_all(open_data(frame, ids=2).ids), X[:, 2:])
+
+
+def test_a_polars_series_of_structs_is_its_fields():
+    np.testing.assert_array_equal(rows_of(open_data(pl.DataFrame(X).to_struct())), X)
+
+
+def test_a_column_of_sparse_rows_is_refused():
+    with pytest.raises(InputError, match="cannot be features"):
+        open_data(pd.Series(list(sp.csr_matrix(X[:3]))))

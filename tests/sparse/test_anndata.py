@@ -228,3 +228,8 @@ def test_a_frame_in_a_lazy_object(folder):
 def test_raw_by_itself_is_told_the_way_in():
     with pytest.raises(InputError, match="array='raw'"):
         open_data(CELLS.raw)
+
+
+def test_a_sparse_x_is_taken_and_not_the_only_dense_array(tmp_path):
+    ad.AnnData(CELLS.X, obsm={"spatial": CELLS.obsm["spatial"]}).write_h5ad(tmp_path / "x.h5ad")
+    np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x.h5ad")), dense(CELLS.X))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from dask.utils import key_split
 
 from daskkm.errors import InputError
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 _UNORDERED = ("shuffle-partition",)
 # Those of its shuffle between workers, which cannot be run for a few rows at a time.
 _ON_WORKERS = ("shuffle-transfer", "hash-join-transfer")
+# Partitions of a given size hold other rows for other columns, which a later merge gives another order.
+_BY_SIZE = ("repartitionsize",)
 
 
 class DaskFrame(PandasFrame):
@@ -35,6 +38,9 @@ class DaskFrame(PandasFrame):
         from dask.dataframe.utils import make_meta
 
         self._frame, meta = frame, make_meta(frame)
+        if (selection.weights or selection.ids or selection.keep) and _has_tasks(frame, _BY_SIZE):
+            # Dask cannot move a choice of columns ahead of a function.
+            self._frame = frame.map_partitions(_unchanged, meta=meta, enforce_metadata=False)
         named = (
             *(selection.columns or map(str, meta.columns)),
             selection.weights,
@@ -66,7 +72,7 @@ class DaskFrame(PandasFrame):
     def _check_order(self, role: str) -> None:
         """Weights, ids and kept columns are computed apart from the features, and matched by position."""
         shuffles = _UNORDERED if role == "weights" else _UNORDERED + _ON_WORKERS
-        if any(key_split(key).startswith(shuffles) for key in self._frame.optimize().__dask_graph__()):
+        if _has_tasks(self._frame, shuffles):
             raise InputError(
                 f"the Dask frame is shuffled, sorted or merged, so its {role} cannot be matched to its rows; "
                 "persist() it first"
@@ -99,10 +105,25 @@ class DaskFrame(PandasFrame):
             ArrayColumn(
                 column.name,
                 self._select([column]).map_partitions(_partition_objects, meta=np.empty(0, object)),
-                kept_type(to_arrow(self._content[id(column)][1]).type),
+                _kept_type(self._content[id(column)][1]),
             )
             for column in columns
         ]
+
+
+def _kept_type(series: pd.Series) -> pa.DataType:
+    """Cells arrive as objects, from which Arrow makes no periods or intervals."""
+    is_span = isinstance(series.dtype, pd.PeriodDtype | pd.IntervalDtype)
+    kind = kept_type(to_arrow(series).type)
+    return pa.string() if is_span else kind
+
+
+def _has_tasks(frame: dd.DataFrame, names: tuple[str, ...]) -> bool:
+    return any(key_split(key).startswith(names) for key in frame.optimize().__dask_graph__())
+
+
+def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame
 
 
 def _partition_rows(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import dask.config
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -16,21 +17,21 @@ from daskkm.inputs.frames.arrow_frame import ArrowFrame
 from daskkm.inputs.frames.dask_frame import DaskFrame
 from daskkm.inputs.frames.pandas_frame import PandasFrame
 from daskkm.inputs.opened import OpenedInput, Selection, is_dask, is_instance, is_numeric, row_dtype
-from daskkm.inputs.tables import TableInput, open_table
+from daskkm.inputs.tables import open_table
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
 
 
 def open_frame(frame: Any, selection: Selection) -> OpenedInput:
-    table: TableInput
     if isinstance(frame, pd.DataFrame):
-        table = PandasFrame(frame)
+        opened = open_table(PandasFrame(frame), selection)
     elif is_instance(frame, "dask.dataframe", "DataFrame"):
-        table = DaskFrame(frame, selection)
+        # Tuning joins more partitions for fewer columns, and a merge then gives their rows another order.
+        with dask.config.set({"optimization.tune.active": False}):
+            opened = open_table(DaskFrame(frame, selection), selection)
     else:
         return open_table(ArrowFrame(frame), selection)
-    opened = open_table(table, selection)
     names = opened.feature_names
     if is_dask(opened.values) and names == tuple(map(str, frame.columns)) and not selection.per_row:
         opened = _as_released(opened, frame, frame.dtypes)
@@ -43,7 +44,7 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
 def open_series(series: Any, selection: Selection) -> OpenedInput:
     """A column by itself: of vectors, or of the weights or ids that ``selection.per_row`` says."""
     name = selection.per_row or "vectors"
-    if is_instance(getattr(series, "dtype", None), "polars", "Array") and not (
+    if is_instance(getattr(series, "dtype", None), "polars", "Array", "Struct") and not (
         selection.per_row or series.has_nulls()
     ):
         return open_array(series, selection)  # it is a 2-D array, and checkpoints know it as one

@@ -42,8 +42,9 @@ class PandasFrame:
 
     def values(self, columns: Sequence[Column], role: str) -> Values:
         chosen = [self._content[id(column)][1] for column in columns]
-        if role == "ids" and columns[0].is_list:  # tuples, such as a MultiIndex gives
-            chosen = [chosen[0].map(str)]
+        # Tuples, such as a MultiIndex gives, and periods.
+        if role == "ids" and (columns[0].is_list or isinstance(chosen[0].dtype, pd.PeriodDtype)):
+            chosen = [chosen[0].map(str, na_action="ignore")]
             columns = [describe_series(columns[0].name, chosen[0])]
         if role == "ids" and chosen[0].dtype == object:
             check_distinct_as_text(chosen[0].to_numpy())

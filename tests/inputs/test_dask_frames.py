@@ -1,0 +1,99 @@
+"""Dask frames stay lazy, and their weights, ids and kept columns stay with their rows."""
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client
+
+from daskkm import KMeans, open_data
+from daskkm.errors import InputError
+from tests.inputs.helpers import rows_of, table
+from tests.oracle import assign
+
+X = table(600, 3)
+NUMBERED = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40) % 7, "key": np.arange(40).astype(str)})
+
+
+def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
+    """This rests on the names that Dask gives to its tasks."""
+    frame = dd.from_pandas(NUMBERED, npartitions=3)
+    with dask.config.set({"dataframe.shuffle.method": "disk"}):
+        shuffled = frame.shuffle("b")
+        assert open_data(shuffled, columns="a").feature_names == ("a",)
+        for options in ({"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
+            with pytest.raises(InputError, match="persist"):
+                open_data(shuffled, columns="a", **options)
+        assert open_data(shuffled.persist(scheduler="synchronous"), columns="a", ids="key").ids is not None
+    with dask.config.set({"dataframe.shuffle.method": "p2p"}):
+        for shuffled in (frame.shuffle("b"), frame.merge(frame[["a"]], broadcast=False)):
+            assert open_data(shuffled, columns="a", weights="b").weights is not None
+            with pytest.raises(InputError, match="persist"):
+                open_data(shuffled, columns="a", ids="key")
+
+
+@pytest.mark.slow
+def test_a_dask_frame_on_a_cluster_keeps_each_id_with_its_row():
+    with Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
+        frame = dd.from_pandas(NUMBERED, npartitions=3)
+        for held in (frame, frame.shuffle("b").persist()):
+            dataset = open_data(held, columns="a", ids="key", keep="b")
+            fitted = KMeans(2, random_state=0).fit(dataset)
+            found = fitted.predict_frame(dataset).compute()
+            rows = found["id"].astype(float).to_numpy()
+            assert sorted(rows) == list(range(40))
+            np.testing.assert_array_equal(found["label"], assign(rows[:, None], fitted.cluster_centers_)[0])
+            np.testing.assert_array_equal(found["b"], rows % 7)
+
+
+@pytest.mark.parametrize("columns", [None, ["a", "b", "c"]])
+def test_the_columns_of_each_dask_partition_are_taken_by_name(columns):
+    whole = pd.DataFrame(X[:5], columns=["a", "b", "c"]).assign(d=0.0)
+
+    def opened(*parts):
+        return open_data(dd.from_map(lambda names: whole[list(names)], parts), columns=columns)
+
+    np.testing.assert_array_equal(rows_of(opened("abc", "cab", "dbca")), np.tile(X[:5], (3, 1)))
+    with pytest.raises(InputError, match="partition of the Dask frame has no column 'c'"):
+        rows_of(opened("abc", "abd"))
+
+
+def test_a_dask_frame_of_plain_columns_is_not_computed_when_opened():
+    def explode(partition):
+        raise AssertionError("computed")
+
+    frame = dd.from_pandas(pd.DataFrame({"a": [1, 2], "w": 1.0, "key": "k"}), npartitions=2)
+    dataset = open_data(frame.map_partitions(explode, meta=frame.head(0)), weights="w", ids="key")
+    assert (dataset.feature_names, dataset.in_memory) == (("a",), False)
+
+
+GROUPS = pd.DataFrame({"group": [4, 2, 0, 1, 3], "size": 1})
+STEPS = {
+    "drop_duplicates": lambda frame: frame.drop_duplicates("key"),
+    "merge": lambda frame: dd.from_pandas(GROUPS, 1).merge(frame, on="group"),
+    "broadcast": lambda frame: frame.merge(dd.from_pandas(GROUPS, 2), on="group", broadcast=True),
+    "sort": lambda frame: frame.sort_values("group"),
+    "by size": lambda frame: frame.repartition(partition_size="10kB").merge(GROUPS, on="group", how="right"),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_the_columns_of_a_reordered_frame_have_one_order(tmp_path, step):
+    """Dask reads each choice of columns in partitions of its own."""
+    keys, features = np.arange(400), list("abcdefgh")
+    whole = pd.DataFrame(dict.fromkeys([*features, "w"], keys * 1.0)).assign(
+        key=keys, group=keys % 5, name="x"
+    )
+    dd.from_pandas(whole, npartitions=10).to_parquet(tmp_path)
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+        frame = STEPS[step](dd.read_parquet(tmp_path))
+        dataset = open_data(frame, columns=features, weights="w", ids="key", keep="group")
+        rows, beside = rows_of(dataset)[:, 0], dataset.row_columns.read(0, 400)
+        assert sorted(rows) == list(keys)
+        for column in (dataset.weights.compute(), beside["id"]):
+            np.testing.assert_array_equal(column, rows)
+        np.testing.assert_array_equal(beside["group"], rows % 5)
+        if step != "by size":
+            apart = open_data(frame[features], weights=frame.w)
+            np.testing.assert_array_equal(apart.weights.compute(), rows_of(apart)[:, 0])
