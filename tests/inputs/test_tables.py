@@ -73,6 +73,28 @@ def test_the_same_table_gives_the_same_fit(hold):
         fitted.predict(open_data(hold(columns), columns=["a", "b", "c"]))
 
 
+def test_nulls_in_a_dask_frame_of_integers_are_omitted(tmp_path):
+    """Dask declares int64, and gives floats for the partition that has the nulls."""
+    counts, gaps = X[:, :2].astype("int64"), np.arange(600) % 60 == 59
+    file = write_parquet(tmp_path / "x.parquet", {"a": counts[:, 0], "b": pa.array(counts[:, 1], mask=gaps)})
+    fitted = KMeans(3, nan_policy="omit", random_state=0).fit(dd.read_parquet(file))
+    assert fitted.cluster_centers_.min() >= 1
+    expected = np.where(gaps, -1, assign(counts, fitted.cluster_centers_)[0])
+    np.testing.assert_array_equal(fitted.labels_, expected)
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow", "dask", "dask parquet"])
+def test_the_columns_of_a_frame_must_stand_where_they_did_in_the_fit(kind, tmp_path_factory):
+    def frame(names):
+        columns = {name: X[:, "abc".index(name)] for name in names}
+        return held_as(kind, columns, tmp_path_factory.mktemp("table"))
+
+    fitted = KMeans(3, random_state=0).fit(frame("abc"))
+    np.testing.assert_array_equal(fitted.predict(frame("abc")), assign(X, fitted.cluster_centers_)[0])
+    with pytest.raises(InputError, match="feature 0 is 'c', not 'a'"):
+        fitted.predict(frame("cab"))
+
+
 def test_the_one_column_of_vectors_is_taken_and_a_missing_vector_is_a_gap(hold):
     vectors = pa.array([None if row in (0, 7) else X[row] for row in range(9)], pa.list_(pa.float32()))
     dataset = open_data(hold({"text": list("abcdefghi"), "n": range(9), "v": vectors}))
