@@ -95,6 +95,11 @@ def test_the_columns_of_a_frame_must_stand_where_they_did_in_the_fit(kind, tmp_p
         fitted.predict(frame("cab"))
 
 
+@pytest.mark.parametrize("lists", ["fixed", "list", "large"])
+def test_a_table_of_nothing_but_vectors_has_a_row_for_each(hold, lists):
+    np.testing.assert_array_equal(rows_of(open_data(hold({"v": list_column(X, lists)}))), X, strict=True)
+
+
 def test_the_one_column_of_vectors_is_taken_and_a_missing_vector_is_a_gap(hold):
     vectors = pa.array([None if row in (0, 7) else X[row] for row in range(9)], pa.list_(pa.float32()))
     dataset = open_data(hold({"text": list("abcdefghi"), "n": range(9), "v": vectors}))
@@ -162,6 +167,10 @@ def test_by_default_a_frame_is_all_features(kind):
     dataset = open_data(frame, keep="truth")
     assert dataset.feature_names == ("id", "a")
     assert dataset.row_columns.read(2, 4).to_pydict() == {"id": [2, 3], "truth": [2, 3]}
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow", "dask"])
+def test_a_time_column_that_nobody_chose_is_refused(kind):
     with pytest.raises(InputError, match="column 'day' holds"):
         open_data(held_as(kind, {"a": [1.0], "day": [datetime(2024, 1, 1)]}, None))
 
