@@ -78,6 +78,40 @@ def test_a_scheduler_with_other_code_is_named(tmp_path):
         assert scheduler.poll() is None
 
 
+@pytest.mark.slow
+def test_a_scheduler_without_daskkm_is_named(tmp_path):
+    file = tmp_path / "scheduler.json"
+    arguments = ("scheduler", "--port", 0, "--scheduler-file", file)
+    with (
+        dask_process(*arguments, code=WITHOUT_DASKKM, folder=tmp_path),
+        Client(scheduler_file=file) as client,
+    ):
+        with pytest.raises(InputError, match="the scheduler cannot import daskkm; install"):
+            column_sums(client)
+        assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [("raise ModuleNotFoundError", "cannot import daskkm"), ("", "has daskkm 0.0.1, but the client has")],
+)
+def test_a_refused_worker_and_its_nanny_live_on(threaded_client, tmp_path, code, words):
+    for name, text in [("daskkm/__init__.py", code), ("daskkm-0.0.1.dist-info/METADATA", "Version: 0.0.1")]:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    client = threaded_client(0)
+    scheduler = client.cluster.scheduler
+    with dask_process("worker", scheduler.address, "--nworkers", 1, folder=tmp_path) as nanny:
+        until(lambda: scheduler.running)
+        before = client.run(os.getpid)
+        with dask.config.set({"daskkm.worker-wait": "20s"}), pytest.raises(InputError, match=words):
+            column_sums(client)
+        assert scheduler.n_tasks == 0
+        assert client.run(os.getpid) == before
+        assert nanny.poll() is None
+
+
 def test_another_version_is_named():
     _, digest = ours = make_probe()()
     assert mismatch("worker 1", ours, ours) is None
