@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -30,14 +31,14 @@ def undisturbed(tmp_path_factory, client):
 
 
 @contextmanager
-def fit_under_way(*arguments):
+def fit_under_way(*arguments, shown="iterating 3/"):
     """A fit in a process group of its own, and the processes that it started."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         [*COMMAND, "fit", *map(str, arguments)], start_new_session=True, **pipes
     ) as process:
         try:
-            assert any(line.startswith("iterating 3/") for line in process.stdout), process.stderr.read()
+            assert any(line.startswith(shown) for line in process.stdout), process.stderr.read()
             yield process, psutil.Process(process.pid).children(recursive=True)
         finally:
             with suppress(ProcessLookupError):
@@ -94,6 +95,29 @@ def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_pat
         assert resumed["centers"].tobytes() == whole["centers"].tobytes()
     inertias = [[step["inertia"] for step in record(each)["history"]] for each in (output, expected)]
     assert inertias[0] == inertias[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_a_long_seeding_frees_the_workers(client, tmp_path, number):
+    np.save(tmp_path / "noise.npy", np.random.default_rng(0).standard_normal((100_000, 64), np.float32))
+    flags = (
+        "-k",
+        20_000,
+        "--init",
+        "k-means++",
+        "-o",
+        tmp_path / "out",
+        "--scheduler",
+        client.scheduler.address,
+    )
+    with fit_under_way(tmp_path / "noise.npy", *flags, shown="seeding 1/") as (process, _):
+        time.sleep(3)  # for the pool to be drawn
+        process.send_signal(number)
+        process.wait(30)
+        Outcome(process.returncode, *process.communicate()).failed(1, number.name)
+    for worker in client.nthreads():
+        client.submit(os.getpid, workers=[worker], pure=False).result(30)
 
 
 def test_a_complete_result_is_replaced_only_on_request(command, data, tmp_path):
