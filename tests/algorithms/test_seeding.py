@@ -1,3 +1,8 @@
+import os
+import signal
+import threading
+import time
+
 import numpy as np
 import pytest
 from sklearn.cluster import kmeans_plusplus
@@ -13,7 +18,7 @@ from daskkm.protocols import Block, Preparation
 from daskkm.seeding import Streams, seed_centers
 from daskkm.seeding.pool import importance_weights, pool_rows
 from tests import oracle
-from tests.algorithms.helpers import SEEDINGS, blobs, column, to_zarr
+from tests.algorithms.helpers import SEEDINGS, blobs, column, run_fit, to_zarr
 
 
 def seeded(data, n_clusters, method, seed=0, weights=None, **options):
@@ -144,3 +149,37 @@ def test_parallel_seeding_strands_no_center_in_many_dimensions(seed):
 )
 def test_the_pool_has_its_documented_size(n_clusters, row_bytes, expected):
     assert pool_rows(n_clusters, row_bytes) == expected
+
+
+def seed_for_minutes(on_progress):
+    rows = np.random.default_rng(0).standard_normal((100_000, 64), np.float32)
+    options = {"init": "k-means++", "max_iter": 1, "engine_options": {"backend": "cpu", "client": None}}
+    run_fit(rows[:2000], 100, **options)  # compiles the kernels
+    with pytest.raises(KeyboardInterrupt):
+        run_fit(rows, 20_000, on_progress=on_progress, **options)
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_a_long_seeding_within_seconds():
+    timer, began = threading.Timer(3, os.kill, [os.getpid(), signal.SIGINT]), []
+
+    def start_timer(progress):
+        if (progress.phase, progress.iteration) == ("seeding", 1):
+            began.append(time.monotonic())
+            timer.start()
+
+    try:
+        seed_for_minutes(start_timer)
+    finally:
+        timer.cancel()
+    assert time.monotonic() - began[0] < 30
+
+
+@pytest.mark.slow
+def test_a_long_seeding_shows_its_progress():
+    def stop_after_a_pool(progress):
+        if progress.phase == "seeding" and progress.iteration > 1:
+            assert progress.iteration < progress.total / 10
+            raise KeyboardInterrupt
+
+    seed_for_minutes(stop_after_a_pool)
