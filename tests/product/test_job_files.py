@@ -177,10 +177,12 @@ def test_the_key_command_names_the_command(load):
     "text",
     [
         "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)) + "tol: *a9",
+        "input: x.npy\noutput: out\nk: 2\nsample_size:\n- &a0 [x]\n"
+        + "".join(f"- &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
         "".join(f"key{n}: 1\n" for n in range(20_000)),
         "columns: " + "[" * 5000 + "]" * 5000,
     ],
-    ids=["aliases", "keys", "nesting"],
+    ids=["aliases", "aliases under a known key", "keys", "nesting"],
 )
 def test_a_job_file_past_a_limit_is_refused(command, tmp_path, text):
     (tmp_path / "job.yaml").write_text(text)
