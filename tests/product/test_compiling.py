@@ -1,7 +1,9 @@
 """Kernels are compiled once for all of a command's workers, and the progress line says so."""
 
+import ctypes
 import io
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,7 +13,9 @@ import pytest
 from rich.console import Console
 
 from daskkm import fitting
+from daskkm.cli.base import stoppable
 from daskkm.commands.progress import COMPILING, Display
+from daskkm.kernels.cpu.compiler import kernel
 from daskkm.kernels.cpu.compiling import watching_compiler
 from tests.product.commands import ROOT
 
@@ -64,3 +68,18 @@ def test_workers_tell_the_command_that_they_compile(command, data, monkeypatch):
     fit = fitting.fit
     monkeypatch.setattr(fitting, "fit", fit_after_compiling)
     assert command("fit", data, "-k", 2, "-o", "out", "--workers", 1).succeeded().count(COMPILING) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_from_within_the_compiler_stops_the_command(number, capsys):
+    """An exception in a callback from C, of which LLVM makes several, is lost."""
+
+    def signal_in_callback(began):
+        if began:
+            ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(number))()
+
+    increment = kernel(eval("lambda x: x + 1"))  # without a file it has no cache, and so it is compiled
+    with pytest.raises(SystemExit), stoppable(), watching_compiler(signal_in_callback):
+        increment(1)
+    assert f"stopped by {number.name}" in capsys.readouterr().err
+    assert increment(1) == 2

@@ -12,6 +12,8 @@ from numba import njit
 from numba.core.registry import cpu_target
 from numpy.typing import DTypeLike
 
+from daskkm.kernels.cpu.compiling import holding_signals
+
 # Numba keys its disk cache by the same three values, so code for one processor never runs on another.
 _triple, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 _enabled = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
@@ -43,9 +45,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     # Numba notices edits to a kernel's own file only, and not to what the kernel calls.
     function.__qualname__ += f"_{_DIGEST}"
     try:
-        return njit(nogil=True, cache=True, **_OPTIONS)(function)
+        compiled = njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no cache folder is writable, as in a read-only container
-        return njit(nogil=True, **_OPTIONS)(function)
+        compiled = njit(nogil=True, **_OPTIONS)(function)
+    compiled.compile = holding_signals()(compiled.compile)
+    return compiled
 
 
 def routine(function: Callable[..., Any]) -> Any:

@@ -1,7 +1,8 @@
-"""Listeners on Numba's compiler: one tells when it runs, and one lets processes share its work."""
+"""While Numba compiles: telling that it does, sharing its work between processes, and holding signals."""
 
 from __future__ import annotations
 
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -60,3 +61,21 @@ def compiling_in_turn() -> Iterator[None]:
 
         with event.install_listener("numba:compiler_lock", _Outermost(hold)):
             yield
+
+
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """Put off Ctrl-C until the end. LLVM calls back into Python, and loses an exception there, or crashes."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [
+        each for each in (signal.SIGINT, signal.SIGTERM) if is_main and callable(signal.getsignal(each))
+    ]
+    held: list[int] = []
+    handlers = {each: signal.signal(each, lambda number, _: held.append(number)) for each in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
