@@ -164,6 +164,11 @@ def arrow_rows(
     """The cells as a 2-D array. Among features, a null number or vector is NaN."""
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if axes := getattr(cells.type, "permutation", None):  # a tensor whose axes are stored in another order
+        if axes != np.argsort(axes).tolist():  # pyarrow writes the inverse of what Arrow's format says
+            raise refuse(0, "has a tensor whose order of axes is ambiguous (use numpy.ascontiguousarray)")
+        places = np.arange(cells.type.storage_type.list_size).reshape(cells.type.shape).transpose(axes)
+        return arrow_rows(cells.storage, width, role, refuse)[:, places.ravel()]
     cells = getattr(cells, "storage", cells)
     if hasattr(cells, "dictionary_decode"):
         cells = cells.dictionary_decode()

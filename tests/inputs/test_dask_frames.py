@@ -94,6 +94,9 @@ def test_the_columns_of_a_reordered_frame_have_one_order(tmp_path, step):
         for column in (dataset.weights.compute(), beside["id"]):
             np.testing.assert_array_equal(column, rows)
         np.testing.assert_array_equal(beside["group"], rows % 5)
-        if step != "by size":
+        if step == "by size":
+            with pytest.warns(UserWarning, match="the weights are repartitioned by size"):
+                open_data(frame[features], weights=frame.w)
+        else:
             apart = open_data(frame[features], weights=frame.w)
             np.testing.assert_array_equal(apart.weights.compute(), rows_of(apart)[:, 0])

@@ -253,6 +253,8 @@ def test_a_shard_whose_column_is_all_null_is_a_gap(tmp_path):
     [
         ([1, None], [[1], [np.nan]]),
         ([[1, 2], None], [[1, 2], [np.nan, np.nan]]),
+        ([[1, 2, 3], None], [[1, 2, 3], [np.nan] * 3]),
+        ([[1, 2], [3, None]], [[1, 2], [3, np.nan]]),
         (pa.array([None, [1, 2]], pa.list_(pa.int8(), 2)), [[np.nan, np.nan], [1, 2]]),
         ([{"v": [1, 2]}, None], [[1, 2], [np.nan, np.nan]]),
     ],
@@ -261,6 +263,18 @@ def test_a_shard_whose_column_is_all_null_is_a_gap(tmp_path):
 def test_null_integers_in_parquet_are_gaps(tmp_path, cells, expected, statistics):
     file = write_parquet(tmp_path / "x.parquet", {"v": cells}, write_statistics=statistics)
     np.testing.assert_array_equal(rows_of(open_data(file)), expected)
+
+
+@pytest.mark.parametrize("kind", ["arrow", "parquet"])
+def test_a_tensor_is_read_in_the_order_of_its_own_axes(tmp_path, kind):
+    images = np.arange(6 * 24.0).reshape(6, 2, 3, 4).transpose(0, 3, 2, 1)
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
+    np.testing.assert_array_equal(column.to_numpy_ndarray(), images)
+    dataset = open_data(held_as(kind, {"v": column}, tmp_path))
+    np.testing.assert_array_equal(rows_of(dataset), images.reshape(6, 24))
+    turned = pa.FixedShapeTensorArray.from_numpy_ndarray(images.transpose(0, 1, 3, 2))
+    with pytest.raises(InputError, match="order of axes is ambiguous"):
+        rows_of(open_data(held_as(kind, {"v": turned}, tmp_path)))
 
 
 def test_a_model_chooses_its_columns_from_parquet(tmp_path):

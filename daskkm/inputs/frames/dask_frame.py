@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,6 +42,13 @@ class DaskFrame(PandasFrame):
         if (selection.weights or selection.ids or selection.keep) and _has_tasks(frame, _BY_SIZE):
             # Dask cannot move a choice of columns ahead of a function.
             self._frame = frame.map_partitions(_unchanged, meta=meta, enforce_metadata=False)
+        if selection.per_row and _has_tasks(frame, _BY_SIZE):
+            warnings.warn(
+                f"the {selection.per_row} are repartitioned by size, so a merge after that gives them "
+                "another order than the rows; persist() the frame first, or name them as its column",
+                UserWarning,
+                stacklevel=1,
+            )
         named = (
             *(selection.columns or map(str, meta.columns)),
             selection.weights,

@@ -58,8 +58,8 @@ def _with_statistics(column: Column, chunks: list[pq.ColumnChunkMetaData], n_row
     n_nulls = sum(count or 0 for count in counts)
     has_nulls = True if n_nulls else None if None in counts else False
     width = column.width
-    if width is None and not has_nulls and n_values % max(1, n_rows) == 0:
-        width, has_nulls = n_values // max(1, n_rows), False
+    if width is None and has_nulls is False and n_values % max(1, n_rows) == 0:
+        width = n_values // max(1, n_rows)
     largest = max(
         (chunk.total_uncompressed_size + chunk.total_compressed_size for chunk in chunks), default=0
     )
