@@ -106,15 +106,13 @@ def check_features(model: Model, dataset: Dataset) -> None:
     expected, n_features, names = model.centers.shape[1], dataset.n_features, dataset.feature_names
     if n_features != expected:
         raise InputError(f"X has {n_features} features, but KMeans is expecting {expected} features as input")
-    if names is None or model.feature_names is None:
-        check_feature_order(_labels_of(model), _labels_of(dataset))
-        return
-    for index, (name, fitted) in enumerate(zip(names, model.feature_names, strict=True)):
+    for index, (name, fitted) in enumerate(zip(names or (), model.feature_names or (), strict=False)):
         if name != fitted:
             raise InputError(
                 "The feature names should match those that were passed during fit, in the same order: "
                 f"feature {index} is {name!r}, not {fitted!r}"
             )
+    check_feature_order(_labels_of(model), _labels_of(dataset))
 
 
 def _labels_of(side: Model | Dataset) -> FeatureLabels:

@@ -159,9 +159,9 @@ def slice_features(opened: OpenedInput, features: slice) -> OpenedInput:
     else:
         values = SlicedSource(values, features)
     check_table_shape(values.shape, f"the slice of {opened.description}")
-    return replace(
-        opened, values=values, feature_names=opened.feature_names and opened.feature_names[features]
-    )
+    names = opened.feature_names and opened.feature_names[features]
+    coords = {kind: labels[features] for kind, labels in (opened.feature_coords or {}).items()}
+    return replace(opened, values=values, feature_names=names, feature_coords=coords or None)
 
 
 class MemoryGrid:

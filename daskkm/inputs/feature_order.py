@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -11,43 +12,54 @@ FeatureLabels: TypeAlias = dict[str, list[str]]
 """By kind, one label for each feature."""
 
 # Other kinds may shift: a frame's columns do when one is dropped, and a file's bands when some are exported.
-_FIXED_KINDS = ("variable", "coordinate")
+_FIXED_KINDS = ("variable", "coordinate", "band number", "name", "long_name")
+_NUMBERINGS = ("band", "band number", "coordinate")  # band names that agree overrule these
 
 
 def labels_along(dim: str, own: list[str], others: FeatureLabels, long_name: object) -> FeatureLabels:
     """Those coordinates along a dimension that tell its positions apart, as a quality flag does not."""
-    found = {kind: labels for kind, labels in others.items() if len(set(labels)) == len(labels)}
-    found = {dim: own, **found} if own else found
+    every = {dim: own, **others} if own else others
+    found = {kind: labels for kind, labels in every.items() if kind == dim or _are_distinct(labels)}
+    joined = [" ".join(labels) for labels in zip(*every.values(), strict=True)]
+    if _are_distinct(joined) and not any(map(_are_distinct, found.values())):
+        return {"coordinate": joined, **every}  # the levels of a stacked or concatenated dimension
     if not found:
-        joined = [" ".join(labels) for labels in zip(*others.values(), strict=True)]
-        are_levels = len(set(joined)) == len(joined)  # of a stacked dimension
-        return {"coordinate": joined, **others} if are_levels else {}
+        return {}
     found["coordinate"] = next(iter(found.values()))
     if dim == "band" and isinstance(long_name, tuple | list):  # rioxarray's, for all bands of its file
         names = {str(number): str(name) for number, name in enumerate(long_name, 1)}
-        if own and names.keys() >= set(own) and len(set(names.values())) == len(names):
+        if own and names.keys() >= set(own) and _are_distinct(list(names.values())):
             found["name"] = [names[number] for number in own]
     return found
 
 
 def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, list[str]]) -> None:
     """Refuse labels among which one of the fit's stands at another position."""
-    if found.get("name") and found["name"] == fitted.get("name"):
-        return
+    names_agree = found.get("name") and found["name"] == fitted.get("name")
     for kind, labels in found.items():
         expected = fitted.get(kind, [])
-        known = set(expected)
-        may_shift = kind not in _FIXED_KINDS or (_is_count(labels) and _is_count(expected))
-        if may_shift and known != set(labels):
+        known, firsts = set(expected), (_first_of_count(labels), _first_of_count(expected))
+        is_same_set = known == set(labels)
+        may_shift = kind not in _FIXED_KINDS or None not in firsts
+        if (may_shift and not is_same_set) or (names_agree and kind in _NUMBERINGS):
             continue
         for position, (label, wanted) in enumerate(zip(labels, expected, strict=False)):
             if label != wanted and label in known:
-                raise InputError(
+                fault = (
                     f"the features must be in the order of the fit: feature {position} has the {kind} "
                     f"{label}, which was that of feature {expected.index(label)}; reorder them, or drop "
-                    "their labels to match by position"
+                    f"their {'long_name' if kind.endswith('name') else 'labels'} to match by position"
                 )
+                if kind != "coordinate" or is_same_set or 1 not in firsts:
+                    raise InputError(fault)
+                warnings.warn(f"unless these are bands that were numbered again, {fault}", stacklevel=2)
+                break
 
 
-def _is_count(labels: list[str]) -> bool:
-    return any(labels == [str(first + at) for at in range(len(labels))] for first in (0, 1))
+def _are_distinct(labels: list[str]) -> bool:
+    return len(set(labels)) == len(labels)
+
+
+def _first_of_count(labels: list[str]) -> int | None:
+    counts = (first for first in (0, 1) if labels == [str(first + at) for at in range(len(labels))])
+    return next(counts, None)

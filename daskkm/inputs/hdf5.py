@@ -272,6 +272,8 @@ def _attrs(node: h5py.HLObject) -> dict[str, Any]:
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if np.asarray(value).dtype.kind in "iufU":
             attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]
+        elif name == "long_name" and np.ndim(value) == 1:  # rioxarray's band names
+            attrs[name] = as_labels(np.asarray(value))
     default = _NETCDF_FILLS.get(node.dtype.str[1:]) if hasattr(node, "dtype") else None
     if default is not None and node.fillvalue == default:
         attrs.setdefault("_FillValue", node.fillvalue)

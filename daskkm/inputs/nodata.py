@@ -106,9 +106,15 @@ def as_stored(mark: float | None, dtype: np.dtype) -> float | None:
     return None if mark is None or not np.isfinite(float(mark)) else float(mark)
 
 
-def warn_of_group_attributes(attrs: Mapping[str, object], subject: str) -> None:
+def warn_of_group_attributes(
+    attrs: Mapping[str, object], decodings: Sequence[Decoding], nodata: float | None, subject: str
+) -> None:
     """``to_dataset("band")`` moves an array's attributes to the Dataset, where they describe no variable."""
-    neutral = dict.fromkeys(_NODATA_ATTRIBUTES) | {"scale_factor": 1, "scales": 1, "add_offset": 0}
+    neutral: dict[str, int | None] = {}
+    if nodata is None and not any(each.nodata for each in decodings):
+        neutral |= dict.fromkeys(_NODATA_ATTRIBUTES)
+    if not any(each.is_packed for each in decodings):
+        neutral |= {"scale_factor": 1, "scales": 1, "add_offset": 0, "offsets": 0}
     found = [
         name
         for name, plain in neutral.items()
@@ -165,7 +171,10 @@ def _ends(values: np.ndarray, mark: float) -> np.ndarray:
 
 def _numbers(attrs: Mapping[str, object], name: str) -> list[Any]:
     """An attribute's values, with None for those that are no numbers, such as "N/A"."""
-    return [_number(value) for value in np.ravel(attrs.get(name, []))]  # type: ignore[call-overload]
+    try:
+        return [_number(value) for value in np.ravel(attrs.get(name, []))]  # type: ignore[call-overload]
+    except ValueError:  # lists of several lengths
+        return [None]
 
 
 def _number(value: Any) -> float | np.floating | None:

@@ -233,8 +233,8 @@ def test_unsigned_storage_of_signed_numbers(hold):
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
 def test_stored_times_and_gaps_in_ids_and_kept_arrays_are_read_as_xarray_does(tmp_path, suffix):
-    days = np.datetime64("2024-02-27", "ns") + np.arange(4) * np.timedelta64(1, "D")
-    sent = np.where([True, False, True, True], days + np.timedelta64(90, "m"), np.datetime64("NaT", "ns"))
+    days = np.datetime64("2024-02-27", "us") + np.arange(4) * np.timedelta64(1, "D")
+    sent = np.where([True, False, True, True], days + np.timedelta64(90, "m"), np.datetime64("NaT", "us"))
     columns = {"sent": sent, "depth": [1.5, np.nan, 2, 3]}
     data = xr.Dataset({name: ("time", values) for name, values in columns.items()}, {"time": days})
     data["x"] = ("time", "feature"), table(4)

@@ -1,6 +1,7 @@
 """A model refuses a cube whose features have changed places, and takes one whose labels are only new."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -110,3 +111,54 @@ def test_stacked_variables_must_stand_where_they_did_also_with_new_dates():
         np.testing.assert_array_equal(fitted.predict(stacked(year(10))), fitted.labels_)
         with pytest.raises(InputError, match="feature 0 has the variable heat"):
             fitted.predict(stacked(year(10)[["heat", "rain"]]))
+
+
+def test_band_names_that_agree_excuse_no_other_order(hold):
+    scene = CUBE.assign_attrs(long_name=("red", "green", "nir"))
+    seasons = xr.Dataset({"summer": scene, "winter": scene * 2})
+    fitted = KMeans(3, random_state=0).fit(open_data(seasons, variables=["summer", "winter"]))
+    with pytest.raises(InputError, match="has the variable winter"):
+        fitted.predict(open_data(hold(seasons), variables=["winter", "summer"]))
+
+
+@pytest.mark.parametrize("names", [("nir", "green", "red"), ("blue", "red", "green")])
+def test_band_names_stand_where_they_did_in_netcdf_and_as_variables(tmp_path, names):
+    def as_file(names):
+        CUBE.assign_attrs(long_name=names).to_netcdf(tmp_path / f"{names[0]}.nc", engine="h5netcdf")
+        return tmp_path / f"{names[0]}.nc"
+
+    def as_variables(names):
+        bands = {f"b{at}": CUBE[at].drop_vars("band").assign_attrs(long_name=names[at]) for at in range(3)}
+        return open_data(xr.Dataset(bands), variables=list(bands))
+
+    for form in (as_file, as_variables):
+        fitted = KMeans(3, random_state=0).fit(form(("red", "green", "nir")))
+        with pytest.raises(InputError, match=r"name (nir|red), which was that of feature"):
+            fitted.predict(form(names))
+
+
+def test_a_slice_of_features_takes_their_labels_along(hold):
+    fitted = KMeans(3, random_state=0).fit(open_data(hold(CUBE), columns=slice(None, None, -1)))
+    np.testing.assert_array_equal(fitted.predict(CUBE[::-1]), fitted.labels_)
+    with pytest.raises(InputError, match="feature 0 has the band 1"):
+        fitted.predict(CUBE)
+
+
+def test_dates_that_were_joined_along_the_bands_must_stand_where_they_did(hold):
+    def joined(*days):
+        return xr.concat([CUBE.assign_coords(day=("band", [day] * 3)) for day in days], "band")
+
+    fitted = KMeans(3, random_state=0).fit(joined(10, 20))
+    np.testing.assert_array_equal(fitted.predict(hold(joined(30, 40))), fitted.labels_)
+    with pytest.raises(InputError, match="feature 0 has the coordinate 1 20"):
+        fitted.predict(hold(joined(20, 10)))
+
+
+@pytest.mark.parametrize(
+    "labels", [pd.Categorical(list("abc")), pd.interval_range(0, 3), pd.period_range("2020", periods=3)]
+)
+def test_coordinates_of_pandas_types_label_a_lazy_cube(labels):
+    cube = CUBE.drop_vars("band").chunk().assign_coords(group=("band", labels))
+    fitted = KMeans(3, random_state=0).fit(cube)
+    with pytest.raises(InputError, match="feature 0 has the group"):
+        fitted.predict(cube[::-1])

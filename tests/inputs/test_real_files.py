@@ -189,6 +189,21 @@ def test_netcdf_keeps_its_other_coordinates(tmp_path):
     assert (labels.age, labels.age.units) == (3, "eons since then")
 
 
+def test_kept_times_durations_and_fills_are_those_that_were_written(tmp_path):
+    columns = {
+        "end": np.array(["1650-01-01", "2020-01-02", "9999-12-31"], "M8[s]"),
+        "lead": np.array([0, 1, 48], "m8[h]").astype("m8[s]"),
+        "age": np.array([1.5, np.nan, 3]),
+    }
+    data = xr.Dataset({"x": (("row", "feature"), X[:3]), **{key: ("row", columns[key]) for key in columns}})
+    data.age.attrs["units"], data.age.encoding["_FillValue"] = "years since fire", -1.0
+    data.attrs["scales"] = [[1, 2], [1]]
+    data.to_zarr(tmp_path / "x.zarr")
+    kept = open_data(tmp_path / "x.zarr", keep=list(columns)).row_columns.read(0, 3)
+    for name, values in columns.items():
+        np.testing.assert_array_equal(kept[name].to_numpy(), values)
+
+
 def test_long_coordinates_stay_lazy_and_damaged_ones_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(coordinates, "_BLOCK_VALUES", 8)
     cube = image_cube().assign_coords(lat=(("y", "x"), table(9, 7)), y=[f"line {at}" for at in range(9)])

@@ -289,8 +289,20 @@ def test_an_export_of_the_fitted_bands_is_matched_by_position(tmp_path):
     path = write(tmp_path / "all.tif", np.concatenate([BANDS[:1] // 2, BANDS]))
     fitted = KMeans(3, random_state=0).fit(open_data(path, variables=["2", "3", "4"]))
     np.testing.assert_array_equal(fitted.predict(write(tmp_path / "export.tif")), fitted.labels_)
-    with pytest.raises(InputError, match="feature 1 has the coordinate 2"):
+    with pytest.raises(InputError, match="feature 1 has the band number 2"):
         fitted.predict(open_data(path, variables=["1", "2", "3"]))
+    # A DataArray does not tell an export from the first bands of the whole file.
+    with pytest.warns(UserWarning, match="unless these are bands that were numbered again"):
+        labels = fitted.predict(rioxarray.open_rasterio(tmp_path / "export.tif"))
+    np.testing.assert_array_equal(labels, fitted.labels_)
+
+
+def test_band_names_that_agree_overrule_the_numbers_of_chosen_bands(tmp_path):
+    names = ("red", "green", "nir")
+    first = write(tmp_path / "a.tif", attributes={"descriptions": names})
+    turned = write(tmp_path / "b.tif", BANDS[::-1], attributes={"descriptions": names[::-1]})
+    fitted = KMeans(3, random_state=0).fit(open_data(first, variables=names[::2]))
+    np.testing.assert_array_equal(fitted.predict(open_data(turned, variables=names[::2])), fitted.labels_)
 
 
 @pytest.mark.parametrize(("dtype", "nodata"), [("uint16", 65535), ("float32", -9999), ("float32", np.nan)])
@@ -312,3 +324,11 @@ def test_attributes_that_to_dataset_took_from_the_bands_are_named(tmp_path):
         with pytest.warns(UserWarning, match="'_FillValue' of .* is not applied"):
             open_data(data, variables=["r", "g"])
         assert open_data(data, variables=["r", "g"], nodata=7).nodata == 7
+
+
+@pytest.mark.parametrize("options", [{"nodata": 7}, {"decode": True}])
+@pytest.mark.parametrize("term", ["scales", "offsets"])
+def test_scales_that_to_dataset_took_are_named_beside_other_options(tmp_path, term, options):
+    scene = rioxarray.open_rasterio(write(tmp_path / "x.tif", attributes={term: (2, 3, 4)})).load()
+    with pytest.warns(UserWarning, match=f"'{term}' of .* is not applied"):
+        open_data(scene.to_dataset("band"), variables=[1, 2, 3], **options)

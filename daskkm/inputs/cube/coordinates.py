@@ -43,16 +43,22 @@ def coordinate_values(name: str, variable: Variable) -> np.ndarray:
     values = loaded.compute(scheduler="synchronous") if is_dask(loaded) else _Sliced(loaded)[whole]
     if values.ndim == 2:  # NetCDF's characters
         return np.array(["".join(as_labels(row)).rstrip().encode() for row in values], object)
-    return _as_times(variable, values) if holds_times(variable) else values
+    return values if time_dtype(variable) is None else _as_times(variable, values)
 
 
-def holds_times(variable: Variable) -> bool:
-    return variable.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units"))
+def time_dtype(variable: Variable) -> np.dtype | None:
+    """The type of the times or durations that stored numbers stand for, if xarray can decode them."""
+    is_duration = str(variable.attrs.get("dtype")).startswith("timedelta64")
+    if variable.dtype.kind not in "iuf" or not (is_duration or " since " in str(variable.attrs.get("units"))):
+        return None
+    dtype = _as_times(variable, np.ones(1, variable.dtype)).dtype
+    return dtype if dtype.kind in "MmO" else None
 
 
 def _as_times(variable: Variable, values: np.ndarray) -> np.ndarray:
-    xarray = require("xarray", "xarray", f"reading times in {variable.attrs['units']!r}")
-    return _decode(xarray, "", replace(variable, dims=("row",)), values).values
+    xarray = require("xarray", "xarray", f"reading times in {variable.attrs.get('units')!r}")
+    coder = xarray.coders.CFDatetimeCoder(time_unit="us")  # nanoseconds end in 2262
+    return _decode(xarray, "", replace(variable, dims=("row",)), values, decode_times=coder).values
 
 
 class TimeColumn:
@@ -68,7 +74,13 @@ class TimeColumn:
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty((stop - start, 1), self.dtype) if out is None else out
-        out[:, 0] = _as_times(self._variable, self._numbers.read(start, stop)[:, 0])
+        times = _as_times(self._variable, self._numbers.read(start, stop)[:, 0])
+        if times.dtype.kind not in "MmO":
+            raise InputError(
+                f"some times in {self._variable.attrs['units']!r} are out of range; "
+                "pip install cftime, or take the numbers with decode=False (--no-decode)"
+            )
+        out[:, 0] = times
         return out
 
 
@@ -125,7 +137,7 @@ def check_same_order(rows: Mapping[str, np.ndarray], other: Mapping[str, np.ndar
             )
 
 
-def _decode(xarray: Any, name: str, variable: Variable, values: Values) -> Any:
+def _decode(xarray: Any, name: str, variable: Variable, values: Values, decode_times: object = True) -> Any:
     # CF allows no gaps along a dimension, where Zarr's default fill would turn 0 into NaN.
     may_have_gaps = variable.dims != (name,) and variable.dtype.kind in "iuf"
     attrs = {
@@ -135,9 +147,10 @@ def _decode(xarray: Any, name: str, variable: Variable, values: Values) -> Any:
     }
     stored = xarray.Dataset({"stored values": (variable.dims or (), values, attrs)})
     try:
-        return xarray.decode_cf(stored, concat_characters=False)["stored values"].variable
-    except (ValueError, OverflowError):  # such as "months since": the numbers and their units stay
-        return xarray.decode_cf(stored, concat_characters=False, decode_times=False)["stored values"].variable
+        decoded = xarray.decode_cf(stored, concat_characters=False, decode_times=decode_times)
+    except (ValueError, OverflowError, ImportError):  # as for "months since": the numbers and units stay
+        decoded = xarray.decode_cf(stored, concat_characters=False, decode_times=False)
+    return decoded["stored values"].variable
 
 
 def _values(variable: Variable) -> Any:

@@ -16,7 +16,7 @@ from daskkm.inputs.cube.coordinates import (
     as_labels,
     check_same_order,
     coordinate_values,
-    holds_times,
+    time_dtype,
 )
 from daskkm.inputs.feature_order import FeatureLabels, labels_along
 from daskkm.inputs.grid import GridSource, Layer
@@ -135,8 +135,8 @@ class Variables:
                 for name in names
             ]
         )
-        if nodata is None and selection.decode is None and set(decodings) == {Decoding()}:
-            warn_of_group_attributes(self._attrs, self._subject)
+        if selection.decode is not False:
+            warn_of_group_attributes(self._attrs, decodings, nodata, self._subject)
         has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
         is_cube = as_cube or len(dims) > 1 or has_coordinate
         wanted = {"weights": selection.weights, "ids": selection.ids or self._default_ids(names, shape)}
@@ -231,7 +231,8 @@ class Variables:
     ) -> tuple[tuple[str, ...] | None, FeatureLabels | None]:
         """The features' names if they have any, or else their coordinates."""
         if dim is None:
-            return tuple(names), None
+            titles = [str(self._arrays[name].attrs.get("long_name", "")) for name in names]
+            return tuple(names), {"long_name": titles} if len({"", *titles}) > len(titles) else None
         coords: FeatureLabels = {"variable": []}
         for name in names:
             variable, path = self._arrays[name], self._coordinate(name, dim)
@@ -312,7 +313,7 @@ class Variables:
         decoding = Decoding() if role == "ids" else _decoding(variable, selection)
         if role == "keep" and not decoding.is_packed and variable.dtype.kind != "f":
             decoding = Decoding()
-        is_time = role != "weights" and selection.decode is not False and holds_times(variable)
+        is_time = role != "weights" and selection.decode is not False and time_dtype(variable) is not None
         rows = _rows([variable.load()], [axes], [Decoding() if is_time else decoding], text=role != "weights")
         if is_dask(rows):
             return rows[:, 0]

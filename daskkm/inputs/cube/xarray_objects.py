@@ -70,6 +70,8 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
 
 
 def _load(variable: Any, subject: str, lazy: bool) -> Any:
+    if not isinstance(variable.dtype, np.dtype):  # pandas' own types, which Dask cannot hold
+        variable = variable.to_base_variable().copy(data=np.asarray(variable.values))
     if lazy:
         if variable.chunks is None:
             variable = variable.to_base_variable().chunk(-1 if variable.dtype.kind in "OT" else "auto")

@@ -199,7 +199,8 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
             )
         layers.append(Layer(grid, (-1, 0, 1), Decoding()))
     # The numbers are also the coordinate of the same file as a DataArray. A whole file may be an export.
-    kinds = ("band",) if len(chosen) == sum(not band.is_alpha for band in bands) else ("band", "coordinate")
+    is_whole = len(chosen) == sum(not band.is_alpha for band in bands)
+    kinds = ("band",) if is_whole else ("band", "band number", "coordinate")
     return OpenedInput(
         GridSource(layers),
         subject,
