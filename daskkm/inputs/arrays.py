@@ -234,8 +234,8 @@ def _unchanged(chunk: Array) -> Array:
 
 
 def open_array(data: Any, selection: Selection) -> OpenedInput:
-    selection.allow("an array")
     array = _as_array(data, "the input")
+    selection.allow("an array")
     check_table_shape(array.shape, "the input")
     dtype = row_dtype(array.dtype, "the input")
     nodata = as_stored(selection.nodata, dtype)

@@ -75,28 +75,54 @@ STEPS = {
     "broadcast": lambda frame: frame.merge(dd.from_pandas(GROUPS, 2), on="group", broadcast=True),
     "sort": lambda frame: frame.sort_values("group"),
     "by size": lambda frame: frame.repartition(partition_size="10kB").merge(GROUPS, on="group", how="right"),
+    "groupby": lambda frame: frame.groupby(["group", "key"]).first().reset_index(),
+    "sample": lambda frame: frame.sample(frac=0.5, random_state=0),
+    "split": lambda frame: frame.random_split([0.5, 0.5], random_state=0, shuffle=True)[0],
 }
+FEATURES = list("abcdefgh")
+
+
+@pytest.fixture
+def stored(tmp_path):
+    keys = np.arange(400)
+    whole = pd.DataFrame(dict.fromkeys([*FEATURES, "w"], keys * 1.0))
+    dd.from_pandas(whole.assign(key=keys, group=keys % 5, name="x"), npartitions=10).to_parquet(tmp_path)
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+        yield dd.read_parquet(tmp_path)
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_the_columns_of_a_reordered_frame_have_one_order(tmp_path, step):
+def test_the_columns_of_a_reordered_frame_have_the_order_of_compute(stored, step):
     """Dask reads each choice of columns in partitions of its own."""
-    keys, features = np.arange(400), list("abcdefgh")
-    whole = pd.DataFrame(dict.fromkeys([*features, "w"], keys * 1.0)).assign(
-        key=keys, group=keys % 5, name="x"
-    )
-    dd.from_pandas(whole, npartitions=10).to_parquet(tmp_path)
-    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-        frame = STEPS[step](dd.read_parquet(tmp_path))
-        dataset = open_data(frame, columns=features, weights="w", ids="key", keep="group")
-        rows, beside = rows_of(dataset)[:, 0], dataset.row_columns.read(0, 400)
-        assert sorted(rows) == list(keys)
-        for column in (dataset.weights.compute(), beside["id"]):
-            np.testing.assert_array_equal(column, rows)
-        np.testing.assert_array_equal(beside["group"], rows % 5)
-        if step == "by size":
-            with pytest.warns(UserWarning, match="the weights are repartitioned by size"):
-                open_data(frame[features], weights=frame.w)
-        else:
-            apart = open_data(frame[features], weights=frame.w)
-            np.testing.assert_array_equal(apart.weights.compute(), rows_of(apart)[:, 0])
+    frame = STEPS[step](stored)
+    # For compute(), Dask sorts in one partition, which puts ties in another order.
+    expected = pd.concat(dask.compute(*frame.to_delayed())) if step == "sort" else frame.compute()
+    dataset = open_data(frame, columns=FEATURES, weights="w", ids="key", keep="group")
+    beside = dataset.row_columns.read(0, len(expected))
+    for column in (rows_of(dataset)[:, 0], dataset.weights.compute(), beside["id"]):
+        np.testing.assert_array_equal(column, expected.key)
+    np.testing.assert_array_equal(beside["group"], expected.group)
+    np.testing.assert_array_equal(rows_of(open_data(frame, columns="a"))[:, 0], expected.key)
+    np.testing.assert_array_equal(rows_of(open_data(frame[["a", "b"]])), frame[["a", "b"]].compute())
+
+
+@pytest.mark.parametrize("step", ["drop_duplicates", "merge", "by size", "groupby"])
+def test_a_series_that_may_have_its_own_order_is_named(stored, step):
+    frame = STEPS[step](stored)
+    with pytest.warns(UserWarning, match="the Series of weights in partitions of its own"):
+        open_data(frame[FEATURES], weights=frame.w)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_series_that_keeps_its_order_is_matched(stored):
+    for frame in (stored[stored.group > 1].dropna(), STEPS["merge"](stored).persist()):
+        apart = open_data(frame[FEATURES], weights=frame.w)
+        np.testing.assert_array_equal(apart.weights.compute(), rows_of(apart)[:, 0])
+
+
+def test_a_filtered_frame_is_read_without_its_other_columns(stored):
+    def unreadable(name):
+        raise AssertionError("an unchosen column was computed")
+
+    frame = stored.assign(text=stored["name"].map(unreadable, meta=("name", "int64")))
+    assert len(rows_of(open_data(frame[frame.a >= 100], columns=FEATURES))) == 300

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from dask.utils import key_split
 
 from daskkm.errors import InputError
 from daskkm.inputs.columns import Column, common_dtype, fill_rows, kept_type, refusal
 from daskkm.inputs.frames.pandas_frame import PandasFrame, cells_of, describe_series
+from daskkm.inputs.frames.row_order import check_matchable, warn_of_own_order, with_fixed_order
 from daskkm.inputs.frames.source import cell_rows, described
 from daskkm.inputs.opened import ColumnReader, Selection, check_known
 from daskkm.inputs.row_columns import ArrayColumn, to_arrow
@@ -24,13 +23,6 @@ if TYPE_CHECKING:
     import dask.array as da
     import dask.dataframe as dd
 
-# The tasks of Dask's shuffle on disk. Unlike the others, it takes rows in the order in which they arrive.
-_UNORDERED = ("shuffle-partition",)
-# Those of its shuffle between workers, which cannot be run for a few rows at a time.
-_ON_WORKERS = ("shuffle-transfer", "hash-join-transfer")
-# Partitions of a given size hold other rows for other columns, which a later merge gives another order.
-_BY_SIZE = ("repartitionsize",)
-
 
 class DaskFrame(PandasFrame):
     """Described by its metadata, and by its first cells where only those show what a column holds."""
@@ -38,17 +30,9 @@ class DaskFrame(PandasFrame):
     def __init__(self, frame: dd.DataFrame, selection: Selection) -> None:
         from dask.dataframe.utils import make_meta
 
-        self._frame, meta = frame, make_meta(frame)
-        if (selection.weights or selection.ids or selection.keep) and _has_tasks(frame, _BY_SIZE):
-            # Dask cannot move a choice of columns ahead of a function.
-            self._frame = frame.map_partitions(_unchanged, meta=meta, enforce_metadata=False)
-        if selection.per_row and _has_tasks(frame, _BY_SIZE):
-            warnings.warn(
-                f"the {selection.per_row} are repartitioned by size, so a merge after that gives them "
-                "another order than the rows; persist() the frame first, or name them as its column",
-                UserWarning,
-                stacklevel=1,
-            )
+        self._frame, meta = with_fixed_order(frame), make_meta(frame)
+        if selection.per_row:
+            warn_of_own_order(frame, selection.per_row)
         named = (
             *(selection.columns or map(str, meta.columns)),
             selection.weights,
@@ -77,15 +61,6 @@ class DaskFrame(PandasFrame):
         frame = self._frame.reset_index() if any(column.is_index for column in columns) else self._frame
         return frame[[self._content[id(column)][0] for column in columns]]
 
-    def _check_order(self, role: str) -> None:
-        """Weights, ids and kept columns are computed apart from the features, and matched by position."""
-        shuffles = _UNORDERED if role == "weights" else _UNORDERED + _ON_WORKERS
-        if _has_tasks(self._frame, shuffles):
-            raise InputError(
-                f"the Dask frame is shuffled, sorted or merged, so its {role} cannot be matched to its rows; "
-                "persist() it first"
-            )
-
     def values(self, columns: Sequence[Column], role: str) -> da.Array:
         text = [column.name for column in columns if column.dtype == object]
         if text and role == "features":
@@ -94,7 +69,7 @@ class DaskFrame(PandasFrame):
                 "or turn off Dask's dataframe.convert-string if it held vectors or decimals"
             )
         if role != "features":
-            self._check_order(role)
+            check_matchable(self._frame, role)
         # Any partition may have nulls, and pandas then hands over floats where integers were declared.
         found = [
             replace(
@@ -108,7 +83,7 @@ class DaskFrame(PandasFrame):
         return rows if role == "features" else rows[:, 0]
 
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
-        self._check_order("kept columns")
+        check_matchable(self._frame, "kept columns")
         return [
             ArrayColumn(
                 column.name,
@@ -124,14 +99,6 @@ def _kept_type(series: pd.Series) -> pa.DataType:
     is_span = isinstance(series.dtype, pd.PeriodDtype | pd.IntervalDtype)
     kind = kept_type(to_arrow(series).type)
     return pa.string() if is_span else kind
-
-
-def _has_tasks(frame: dd.DataFrame, names: tuple[str, ...]) -> bool:
-    return any(key_split(key).startswith(names) for key in frame.optimize().__dask_graph__())
-
-
-def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame
 
 
 def _partition_rows(

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import dask.config
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -27,9 +26,7 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
     if isinstance(frame, pd.DataFrame):
         opened = open_table(PandasFrame(frame), selection)
     elif is_instance(frame, "dask.dataframe", "DataFrame"):
-        # Tuning joins more partitions for fewer columns, and a merge then gives their rows another order.
-        with dask.config.set({"optimization.tune.active": False}):
-            opened = open_table(DaskFrame(frame, selection), selection)
+        opened = open_table(DaskFrame(frame, selection), selection)
     else:
         return open_table(ArrowFrame(frame), selection)
     names = opened.feature_names

@@ -1,0 +1,71 @@
+"""The order of a Dask frame's rows, which is that of its own partitions, whichever columns are read.
+
+Dask reads fewer columns in fewer partitions. A merge or a groupby then gives the rows another order.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+import dask.config
+import pandas as pd
+from dask.utils import key_split
+
+from daskkm.errors import InputError
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+
+# The kinds of step whose rows do not depend on where partitions begin.
+_ROW_BY_ROW = {"IO", "Elemwise", "Filter", "DropnaFrame", "Repartition"}
+# The tasks of Dask's shuffle on disk. Unlike the others, it takes rows in the order in which they arrive.
+_UNORDERED = ("shuffle-partition",)
+# Those of its shuffle between workers, which cannot be run for a few rows at a time.
+_ON_WORKERS = ("shuffle-transfer", "hash-join-transfer")
+_BY_SIZE = ("repartitionsize",)
+
+
+def with_fixed_order(frame: dd.DataFrame) -> dd.DataFrame:
+    """Dask cannot move a choice of columns ahead of a function, so all of the frame is then computed."""
+    from dask.dataframe.utils import make_meta
+
+    if _is_row_by_row(frame):
+        return frame
+    return frame.map_partitions(_unchanged, meta=make_meta(frame), enforce_metadata=False)
+
+
+def check_matchable(frame: dd.DataFrame, role: str) -> None:
+    """Weights, ids and kept columns are computed apart from the features, and matched by position."""
+    if _has_tasks(frame, _UNORDERED if role == "weights" else _UNORDERED + _ON_WORKERS):
+        raise InputError(
+            f"the Dask frame is shuffled, sorted or merged, so its {role} cannot be matched to its rows; "
+            "persist() it first"
+        )
+
+
+def warn_of_own_order(column: dd.DataFrame, role: str) -> None:
+    """A Series was cut from its frame before the order could be fixed."""
+    if _is_row_by_row(column):
+        return
+    tuned = column.optimize().__dask_keys__()
+    with dask.config.set({"optimization.tune.active": False}):
+        has_own_partitions = column.optimize().__dask_keys__() != tuned
+    if has_own_partitions or _has_tasks(column, _BY_SIZE):
+        warnings.warn(
+            f"Dask reads the Series of {role} in partitions of its own, so after a merge, groupby or "
+            f"sample it may not match the rows; name the {role} as a column, or persist() the frame first",
+            stacklevel=2,
+        )
+
+
+def _is_row_by_row(frame: dd.DataFrame) -> bool:
+    return all({kind.__name__ for kind in type(step).__mro__} & _ROW_BY_ROW for step in frame.expr.walk())
+
+
+def _has_tasks(frame: dd.DataFrame, names: tuple[str, ...]) -> bool:
+    return any(key_split(key).startswith(names) for key in frame.optimize().__dask_graph__())
+
+
+def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame
