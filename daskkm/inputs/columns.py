@@ -164,11 +164,8 @@ def arrow_rows(
     """The cells as a 2-D array. Among features, a null number or vector is NaN."""
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if axes := getattr(cells.type, "permutation", None):  # a tensor whose axes are stored in another order
-        if axes != np.argsort(axes).tolist():  # pyarrow writes the inverse of what Arrow's format says
-            raise refuse(0, "has a tensor whose order of axes is ambiguous (use numpy.ascontiguousarray)")
-        places = np.arange(cells.type.storage_type.list_size).reshape(cells.type.shape).transpose(axes)
-        return arrow_rows(cells.storage, width, role, refuse)[:, places.ravel()]
+    if getattr(cells.type, "permutation", None):
+        return arrow_rows(cells.storage, width, role, refuse)[:, _tensor_order(cells.type, refuse)]
     cells = getattr(cells, "storage", cells)
     if hasattr(cells, "dictionary_decode"):
         cells = cells.dictionary_decode()
@@ -190,6 +187,17 @@ def arrow_rows(
     if width not in (None, 1) and len(cells):
         raise refuse(0, "is not a vector")
     return _values(cells)[:, None]
+
+
+def _tensor_order(kind: pa.FixedShapeTensorType, refuse: Refusal) -> np.ndarray:
+    """Where a tensor's values are stored. pyarrow inverts the permutation that Arrow defines."""
+    stored = np.arange(kind.storage_type.list_size).reshape(kind.shape)
+    defined, written = (
+        stored.transpose(axes).ravel() for axes in (kind.permutation, np.argsort(kind.permutation))
+    )
+    if not (np.array_equal(written, defined) or np.array_equal(written, stored.ravel())):
+        raise refuse(0, "has a tensor whose order of axes is ambiguous (use numpy.ascontiguousarray)")
+    return written
 
 
 def with_gaps(

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from daskkm.errors import InputError
 
 FeatureLabels: TypeAlias = dict[str, list[str]]
-"""By kind, one label for each feature."""
+"""By kind, one label for each feature, or for each column of a table that has vectors."""
 
 # Other kinds may shift: a frame's columns do when one is dropped, and a file's bands when some are exported.
 _FIXED_KINDS = ("variable", "coordinate", "band number", "name", "long_name")

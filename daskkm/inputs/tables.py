@@ -60,6 +60,7 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
                 raise
             warnings.warn(f"the labels get no ids: {error}", UserWarning, stacklevel=1)
     id_column = features if selection.per_row else id_column
+    chosen, has_vectors = [each.name for each in features], any(each.is_list for each in features)
     return OpenedInput(
         values,
         str(table) if table.is_stored else str(table).removeprefix("the "),
@@ -67,9 +68,8 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
         ids=ids,
         id_type=id_column[0].type if id_column and _outranks_numpy(id_column[0], table) else None,
         kept=tuple(table.readers(_find(table, selection.keep))) if selection.keep else (),
-        feature_names=None
-        if any(each.is_list for each in features)
-        else tuple(each.name for each in features),
+        feature_names=None if has_vectors else tuple(chosen),
+        feature_coords={"column": chosen} if has_vectors and len(chosen) > 1 else None,
         nodata=_nodata(selection.nodata, features, values.dtype),
         names=names,
         is_sliced=is_sliced,

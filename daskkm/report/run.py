@@ -85,7 +85,8 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
 def _coordinate_names(dataset: Dataset) -> list[str] | None:
     """Such as "wavelength 665", for features that have coordinates and no names."""
     for kind, labels in (dataset.feature_coords or {}).items():
-        return [f"{kind} {label}" for label in labels]
+        if len(labels) == dataset.n_features:
+            return [f"{kind} {label}" for label in labels]
     return None
 
 

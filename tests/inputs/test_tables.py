@@ -272,9 +272,23 @@ def test_a_tensor_is_read_in_the_order_of_its_own_axes(tmp_path, kind):
     np.testing.assert_array_equal(column.to_numpy_ndarray(), images)
     dataset = open_data(held_as(kind, {"v": column}, tmp_path))
     np.testing.assert_array_equal(rows_of(dataset), images.reshape(6, 24))
+    one_band = pa.FixedShapeTensorArray.from_numpy_ndarray(X.reshape(300, 2, 3)[:, None])
+    np.testing.assert_array_equal(
+        rows_of(open_data(held_as(kind, {"v": one_band}, tmp_path))), X.reshape(300, 6)
+    )
     turned = pa.FixedShapeTensorArray.from_numpy_ndarray(images.transpose(0, 1, 3, 2))
     with pytest.raises(InputError, match="order of axes is ambiguous"):
         rows_of(open_data(held_as(kind, {"v": turned}, tmp_path)))
+
+
+def test_columns_beside_vectors_must_stand_where_they_did(hold):
+    columns = {"text": list_column(X), "image": list_column(X * 2), "age": X[:, 0]}
+    fitted = KMeans(3, random_state=0).fit(open_data(hold(columns), columns=list(columns)))
+    np.testing.assert_array_equal(
+        fitted.predict(open_data(hold(columns), columns=list(columns))), fitted.labels_
+    )
+    with pytest.raises(InputError, match="has the column image"):
+        fitted.predict(open_data(hold(columns), columns=["image", "text", "age"]))
 
 
 def test_a_model_chooses_its_columns_from_parquet(tmp_path):

@@ -221,3 +221,15 @@ def test_a_long_pass_still_prints_lines(monkeypatch):
         "labelling  25% of a pass  0.5 GB/s  0:02:30 left in it",
     ]
     assert display.phase_seconds == {"labelling": 50}
+
+
+def test_predict_warns_if_only_one_side_names_its_features(command):
+    values = np.random.default_rng(0).random((50, 2))
+    np.save("plain.npy", values)
+    pq.write_table(pa.table({"b": values[:, 0], "a": values[:, 1]}), "named.parquet")
+    inputs = {"model": ["named.parquet", "--columns", "b,a"], "input": ["plain.npy"]}
+    for side, other in (("model", "input"), ("input", "model")):
+        command("fit", *inputs[side], "-k", 2, "-o", side).succeeded()
+        assert command("predict", side, *inputs[other], "-o", f"{side}-labels").status == 0
+        (warning,) = record(f"{side}-labels")["warnings"]
+        assert f"only the {side} names them: 'b', 'a'" in warning
