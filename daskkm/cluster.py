@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
@@ -269,16 +269,27 @@ def _queue_jobs(config: ClusterConfig, cluster: SpecCluster, client: Client) -> 
         raise ClusterError(f"no SLURM job brought a worker within {slurm.queue_wait:g} s") from None
 
 
-def _connect(config: ClusterConfig) -> Client:
+def _new_client(config: ClusterConfig) -> Client:
+    """A failed client is closed, or it would stay the default, and its finalizer could block the next one."""
     from distributed import Client
 
+    client = Client.__new__(Client)
+    try:
+        Client.__init__(
+            client, config.address, scheduler_file=config.scheduler_file, timeout=_CONNECT_SECONDS
+        )
+    except Exception:
+        with suppress(AttributeError):  # it failed before there was anything to close
+            _close(client)
+        raise
+    return client
+
+
+def _connect(config: ClusterConfig) -> Client:
     if config.scheduler_file and not Path(config.scheduler_file).is_file():
         raise InputError(f"the scheduler file {config.scheduler_file} does not exist")
-    connect = partial(Client, config.address, scheduler_file=config.scheduler_file, timeout=_CONNECT_SECONDS)
     try:
-        # A default client that fails to connect may stay the default, and later fits would wait for it.
-        connect(set_as_default=False).close()
-        return connect()
+        return _new_client(config)
     except TypeError as error:
         if "ssl_context" not in str(error):
             raise

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import dask
@@ -163,8 +164,10 @@ def test_a_scheduler_that_is_not_there(monkeypatch):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         config = {"address": f"tcp://127.0.0.1:{unused.getsockname()[1]}"}
+        before = current_client()
         with pytest.raises(InputError, match="no Dask scheduler answers"), start_cluster(config):
             pass
+    assert current_client() is before
 
 
 @pytest.mark.parametrize("key", ["address", "scheduler_file"])
@@ -174,12 +177,14 @@ def test_tls_without_certificates_is_refused(tmp_path, key):
         address, file = f"tls://127.0.0.1:{unused.getsockname()[1]}", tmp_path / "scheduler.json"
         file.write_text(json.dumps({"address": address}))
         config, before = {key: address if key == "address" else str(file)}, current_client()
+        threads = set(threading.enumerate())
         with (
             pytest.raises(InputError, match=r"no certificates.*distributed\.comm\.tls"),
             start_cluster(config),
         ):
             pass
     assert current_client() is before
+    assert "IO loop" not in [thread.name for thread in set(threading.enumerate()) - threads]
 
 
 def test_gpu_workers_need_a_gpu(monkeypatch):
