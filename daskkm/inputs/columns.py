@@ -164,7 +164,7 @@ def arrow_rows(
     """The cells as a 2-D array. Among features, a null number or vector is NaN."""
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if getattr(cells.type, "permutation", None):
+    if (axes := getattr(cells.type, "permutation", None)) and axes != sorted(axes):
         return arrow_rows(cells.storage, width, role, refuse)[:, _tensor_order(cells.type, refuse)]
     cells = getattr(cells, "storage", cells)
     if hasattr(cells, "dictionary_decode"):

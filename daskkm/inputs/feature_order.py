@@ -19,16 +19,16 @@ _NUMBERINGS = ("band", "band number", "coordinate")  # band names that agree ove
 def labels_along(dim: str, own: list[str], others: FeatureLabels, long_name: object) -> FeatureLabels:
     """Those coordinates along a dimension that tell its positions apart, as a quality flag does not."""
     every = {dim: own, **others} if own else others
-    found = {kind: labels for kind, labels in every.items() if kind == dim or _are_distinct(labels)}
+    found = {kind: labels for kind, labels in every.items() if kind == dim or are_distinct(labels)}
     joined = [" ".join(labels) for labels in zip(*every.values(), strict=True)]
-    if _are_distinct(joined) and not any(map(_are_distinct, found.values())):
+    if are_distinct(joined) and not any(map(are_distinct, found.values())):
         return {"coordinate": joined, **every}  # the levels of a stacked or concatenated dimension
     if not found:
         return {}
     found["coordinate"] = next(iter(found.values()))
     if dim == "band" and isinstance(long_name, tuple | list):  # rioxarray's, for all bands of its file
         names = {str(number): str(name) for number, name in enumerate(long_name, 1)}
-        if own and names.keys() >= set(own) and _are_distinct(list(names.values())):
+        if own and names.keys() >= set(own) and are_distinct(list(names.values())):
             found["name"] = [names[number] for number in own]
     return found
 
@@ -38,6 +38,8 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
     names_agree = found.get("name") and found["name"] == fitted.get("name")
     for kind, labels in found.items():
         expected = fitted.get(kind, [])
+        if labels == expected:
+            continue
         known, firsts = set(expected), (_first_of_count(labels), _first_of_count(expected))
         is_same_set = known == set(labels)
         may_shift = kind not in _FIXED_KINDS or None not in firsts
@@ -56,7 +58,7 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
                 break
 
 
-def _are_distinct(labels: list[str]) -> bool:
+def are_distinct(labels: list[str]) -> bool:
     return len(set(labels)) == len(labels)
 
 

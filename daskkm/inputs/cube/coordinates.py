@@ -36,7 +36,7 @@ def with_stored_coordinates(
     return replace(table, cube=replace(table.cube, coords=coords, grid_mapping=grid_mapping))
 
 
-def coordinate_values(name: str, variable: Variable) -> np.ndarray:
+def coordinate_values(variable: Variable) -> np.ndarray:
     """All of a 1-D coordinate, with times as times."""
     loaded = variable.load()
     whole = (slice(None),) * len(variable.shape)
@@ -64,13 +64,12 @@ def _as_times(variable: Variable, values: np.ndarray) -> np.ndarray:
 class TimeColumn:
     """A ``Source`` over a column that is stored as numbers, such as days since 2000."""
 
-    def __init__(self, numbers: GridSource, variable: Variable) -> None:
-        self._numbers = numbers
+    def __init__(self, numbers: GridSource, variable: Variable, dtype: np.dtype) -> None:
+        self._numbers, self.dtype = numbers, dtype
         self._variable = replace(variable, load=tuple)  # a loader does not pickle
         self.shape, self.row_shape, self.in_memory = numbers.shape, numbers.row_shape, numbers.in_memory
         self.block_edges, self.read_overhead_bytes = numbers.block_edges, numbers.read_overhead_bytes
         self.fingerprint, self.survey, self.close = numbers.fingerprint, numbers.survey, numbers.close
-        self.dtype = _as_times(variable, np.ones(1, numbers.dtype)).dtype
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty((stop - start, 1), self.dtype) if out is None else out

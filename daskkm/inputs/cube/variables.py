@@ -18,7 +18,7 @@ from daskkm.inputs.cube.coordinates import (
     coordinate_values,
     time_dtype,
 )
-from daskkm.inputs.feature_order import FeatureLabels, labels_along
+from daskkm.inputs.feature_order import FeatureLabels, are_distinct, labels_along
 from daskkm.inputs.grid import GridSource, Layer
 from daskkm.inputs.nodata import Decoding, share_nodata, warn_of_group_attributes
 from daskkm.inputs.opened import (
@@ -182,7 +182,7 @@ class Variables:
         terms = {ours: np.ravel(attrs[its]) for its, ours in _BAND_TERMS.items() if its in attrs}
         if selection.decode is False or all(len(set(each)) <= 1 for each in terms.values()):
             return variable
-        numbers = as_labels(coordinate_values("band", self._arrays[path])) if path else []
+        numbers = as_labels(coordinate_values(self._arrays[path])) if path else []
         is_whole = all(numbers == [str(at + 1) for at in range(len(each))] for each in terms.values())
         if not is_whole or selection.feature_dim not in (None, "band") or variable.dtype.kind == "f":
             raise InputError(
@@ -223,7 +223,7 @@ class Variables:
         for dim in dims:
             paths = [self._coordinate(name, dim) for name in (first, other)]
             if paths[0] and paths[1] and paths[0] != paths[1]:
-                rows, found = ({dim: coordinate_values(dim, self._arrays[path])} for path in paths if path)
+                rows, found = ({dim: coordinate_values(self._arrays[path])} for path in paths if path)
                 check_same_order(rows, found, self._label(other))
 
     def _feature_labels(
@@ -232,12 +232,12 @@ class Variables:
         """The features' names if they have any, or else their coordinates."""
         if dim is None:
             titles = [str(self._arrays[name].attrs.get("long_name", "")) for name in names]
-            return tuple(names), {"long_name": titles} if len({"", *titles}) > len(titles) else None
+            return tuple(names), {"long_name": titles} if all(titles) and are_distinct(titles) else None
         coords: FeatureLabels = {"variable": []}
         for name in names:
             variable, path = self._arrays[name], self._coordinate(name, dim)
             coords["variable"] += [name] * _sizes(variable).get(dim, 1) if len(names) > 1 else []
-            values = coordinate_values(dim, self._arrays[path]) if path else np.empty(0)
+            values = coordinate_values(self._arrays[path]) if path else np.empty(0)
             if len(values) == width and all(isinstance(value, str) for value in values):
                 return tuple(map(str, values)), None
             own = [] if len(values) and isinstance(values[0], tuple) else as_labels(values)
@@ -253,7 +253,7 @@ class Variables:
         length = _sizes(self._arrays[name]).get(dim)
         folder = name.rpartition("/")[0]
         return {
-            leaf: as_labels(coordinate_values(path, variable))
+            leaf: as_labels(coordinate_values(variable))
             for path, variable in sorted(self._arrays.items())
             if path.rpartition("/")[0] == folder and _dims(variable)[:1] == (dim,)
             if _labels(variable, length) and (path in self._coordinates or variable.dtype.kind == "S")
@@ -313,11 +313,12 @@ class Variables:
         decoding = Decoding() if role == "ids" else _decoding(variable, selection)
         if role == "keep" and not decoding.is_packed and variable.dtype.kind != "f":
             decoding = Decoding()
-        is_time = role != "weights" and selection.decode is not False and time_dtype(variable) is not None
-        rows = _rows([variable.load()], [axes], [Decoding() if is_time else decoding], text=role != "weights")
+        as_time = None if role == "weights" or selection.decode is False else time_dtype(variable)
+        decoding = decoding if as_time is None else Decoding()
+        rows = _rows([variable.load()], [axes], [decoding], text=role != "weights")
         if is_dask(rows):
             return rows[:, 0]
-        return TimeColumn(rows, variable) if is_time else rows
+        return rows if as_time is None else TimeColumn(rows, variable, as_time)
 
 
 def _decoding(

@@ -16,19 +16,21 @@ from daskkm.inputs.frames.arrow_frame import ArrowFrame
 from daskkm.inputs.frames.dask_frame import DaskFrame
 from daskkm.inputs.frames.pandas_frame import PandasFrame
 from daskkm.inputs.opened import OpenedInput, Selection, is_dask, is_instance, is_numeric, row_dtype
-from daskkm.inputs.tables import open_table
+from daskkm.inputs.tables import TableInput, open_table
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
 
 
 def open_frame(frame: Any, selection: Selection) -> OpenedInput:
+    table: TableInput
     if isinstance(frame, pd.DataFrame):
-        opened = open_table(PandasFrame(frame), selection)
+        table = PandasFrame(frame)
     elif is_instance(frame, "dask.dataframe", "DataFrame"):
-        opened = open_table(DaskFrame(frame, selection), selection)
+        table = DaskFrame(frame, selection)
     else:
         return open_table(ArrowFrame(frame), selection)
+    opened = open_table(table, selection)
     names = opened.feature_names
     if is_dask(opened.values) and names == tuple(map(str, frame.columns)) and not selection.per_row:
         opened = _as_released(opened, frame, frame.dtypes)
