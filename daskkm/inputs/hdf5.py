@@ -255,8 +255,8 @@ def _check_filters(dataset: h5py.Dataset, name: str) -> None:
 
 
 def _dims(dataset: h5py.Dataset) -> tuple[str, ...] | None:
-    if dataset.is_scale and dataset.ndim == 1:
-        return (dataset.name.rpartition("/")[2],)
+    if dataset.is_scale and (dataset.ndim == 1 or (dataset.ndim == 2 and dataset.dtype == "S1")):
+        return (dataset.name.rpartition("/")[2], "characters")[: dataset.ndim]
     dims = tuple(dim.label or (dim[0].name.rpartition("/")[2] if len(dim) else "") for dim in dataset.dims)
     return dims if all(dims) else None
 

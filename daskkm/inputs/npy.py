@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import warnings
 from math import prod
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _STEP_BYTES = 8 * 2**20  # of rows that are converted, or requested from an obje
 _COLUMNS_AT_ONCE = 16  # of a Fortran-order file: enough to fill a cache line of each row
 _BFLOAT16 = np.dtype("V2")
 _CUT_ALONG_COLUMNS = re.compile(rb"axis.{1,5}K\x01u\.\Z", re.DOTALL)  # a pickled dict that ends in axis=1
+_PICKLED_INT = rb"K.|M..|J...."
+_ROW_CHUNKS = re.compile(rb"chunks\x94\(?((?:%s)+)[t\x85-\x87]" % _PICKLED_INT, re.DOTALL)
 
 
 class _Header(NamedTuple):
@@ -127,19 +130,27 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
     return _Header(shape[0], shape[1], dtype, fortran and min(shape) > 1, stream.tell())
 
 
-def _refuse_column_stack(files: FileSet) -> None:
-    """``dask.array.to_npy_stack`` notes in a pickle along which axis it cut. That is searched, not loaded."""
-    if len(files) > 1 and files.keys[:2] == ["0.npy", "1.npy"]:
-        info = (files.root / "info").if_present(Location.stat)
-        if info and _CUT_ALONG_COLUMNS.search(files.root.fetch("info", max(0, info.size - 32)).tobytes()):
-            raise InputError(
-                f"the files of {files} hold columns, not rows; pass dask.array.from_npy_stack of the folder"
+def _check_dask_stack(files: FileSet) -> None:
+    """``dask.array.to_npy_stack`` notes in a pickle how it cut the array. That is searched, not loaded."""
+    if files.keys[:2] != ["0.npy", "1.npy"] or not (files.root / "info").if_present(Location.stat):
+        return
+    info = files.root.fetch("info").tobytes()
+    advice = "pass dask.array.from_npy_stack of the folder"
+    if _CUT_ALONG_COLUMNS.search(info):
+        raise InputError(f"the files of {files} hold columns, not rows; {advice}")
+    if chunks := _ROW_CHUNKS.search(info):
+        n_written = len(re.findall(_PICKLED_INT, chunks[1], re.DOTALL))
+        if f"{n_written}.npy" in files.keys:
+            warnings.warn(
+                f"{files} has files from {n_written}.npy on that its last to_npy_stack did not write, and "
+                f"they are read too; if an earlier array left them, delete them or {advice}",
+                stacklevel=1,
             )
 
 
 def open_npy(files: FileSet, selection: Selection) -> OpenedInput:
     selection.allow(".npy files")
-    _refuse_column_stack(files)
+    _check_dask_stack(files)
     values = NpySource(files, selection.per_row)
     check_table_shape(values.shape, str(files))
     return OpenedInput(

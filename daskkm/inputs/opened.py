@@ -73,6 +73,15 @@ class Cube:
     coords: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as xarray takes them
     grid_mapping: str | None = None
 
+    @property
+    def mapping_attrs(self) -> Mapping[str, Any]:
+        name = self.grid_mapping or "spatial_ref"
+        return self.coords[name].attrs if name in self.coords else {}
+
+    @property
+    def crs_wkt(self) -> str | None:
+        return self.mapping_attrs.get("crs_wkt") or self.mapping_attrs.get("spatial_ref")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OpenedInput:

@@ -121,7 +121,9 @@ class ArrayColumn:
         return values.get() if is_on_device(values) else values
 
     def read_table(self, start: int, stop: int) -> pa.Table:
-        return pa.table([to_arrow(self._values(start, stop), self.schema.types[0])], schema=self.schema)
+        values, kind = self._values(start, stop), self.schema.types[0]
+        values = values.astype(bool) if pa.types.is_boolean(kind) else values  # sources give 0 and 1
+        return pa.table([to_arrow(values, kind)], schema=self.schema)
 
     def fingerprint(self) -> str:
         return self._column.name if is_dask(self._column) else self._column.fingerprint()

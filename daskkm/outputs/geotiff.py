@@ -79,9 +79,7 @@ def _rotated(cube: Cube, declared: Affine) -> Affine:
 def _georeference(cube: Cube) -> tuple[str | None, Affine]:
     from affine import Affine
 
-    mapping = cube.grid_mapping or "spatial_ref"
-    attrs = cube.coords[mapping].attrs if mapping in cube.coords else {}
-    crs = attrs.get("crs_wkt") or attrs.get("spatial_ref")
+    attrs, crs = cube.mapping_attrs, cube.crs_wkt
     declared = Affine.from_gdal(*map(float, str(attrs.get("GeoTransform", "0 1 0 0 0 1")).split()))
     if declared.b or declared.d:
         return crs, _rotated(cube, declared)

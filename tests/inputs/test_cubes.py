@@ -248,3 +248,21 @@ def test_stored_times_and_gaps_in_ids_and_kept_arrays_are_read_as_xarray_does(tm
         np.testing.assert_array_equal(found[name].to_numpy(), values)
     as_stored = open_data(path, ids="time", decode=False)
     assert as_stored.row_columns.read(0, 4)["id"].to_pylist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("block_values", [10, 2**20])
+def test_coordinates_stored_as_characters_go_with_the_labels(tmp_path, monkeypatch, block_values):
+    monkeypatch.setattr("daskkm.inputs.cube.coordinates._BLOCK_VALUES", block_values)
+    texts = {"station": ["Zürich", "Bern", "a\\b", "Sion"], "canton": ["ZH", "BE", "", "VS"]}
+    coords = {name: ("station", values) for name, values in texts.items()}
+    data = xr.Dataset({"v": (("station", "time", "band"), np.ones((4, 2, 3)))}, coords)
+    data.to_netcdf(tmp_path / "x.nc", engine="h5netcdf", encoding={name: {"dtype": "S1"} for name in texts})
+    found = open_data(tmp_path / "x.nc").cube.coords
+    assert {name: found[name].values.tolist() for name in found} == texts
+
+
+def test_kept_booleans_stay_booleans(hold):
+    flags = CUBE.isel(band=0, drop=True) > CUBE.mean()
+    dataset = open_data(hold(xr.Dataset({"v": CUBE, "flag": flags})), keep="flag")
+    kept = dataset.row_columns.read(0, flags.size)["flag"]
+    np.testing.assert_array_equal(kept.to_numpy(), flags.values.ravel(), strict=True)

@@ -296,3 +296,27 @@ def test_a_dask_stack_of_columns_is_not_taken_for_rows(tmp_path):
     np.testing.assert_array_equal(read_all(open_data(tmp_path / "0").values), X[:4, :4])
     with pytest.raises(InputError, match="from_npy_stack"):
         open_data(tmp_path / "1")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("chunks", [(2, 2), (1, 300, 75), (70_000, 1, 2, 77, 3)])
+def test_files_that_an_earlier_dask_stack_left_are_named(tmp_path, chunks):
+    rows = da.ones((sum(chunks), 2), chunks=(chunks, 2))
+    da.to_npy_stack(tmp_path, rows)
+    assert open_data(tmp_path).values.shape == rows.shape
+    da.to_npy_stack(tmp_path, da.ones((7, 2), chunks=(1, 2)))
+    da.to_npy_stack(tmp_path, rows)
+    with pytest.warns(UserWarning, match=f"from {len(chunks)}.npy on"):
+        open_data(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_slice_names_the_columns_that_only_later_shards_have(tmp_path):
+    frame = pd.DataFrame(X[:4, :3], columns=["a", "b", "c"])
+    frame[["a", "b"]].to_parquet(tmp_path / "0.parquet")
+    frame[["a", "b"]].iloc[[3, 0, 1]].to_parquet(tmp_path / "1.parquet")  # its index is stored
+    assert open_data(tmp_path, columns=slice(None)).feature_names == ("a", "b")
+    frame.to_parquet(tmp_path / "2.parquet")
+    assert open_data(tmp_path, columns=["a", "b"]).values.shape == (11, 2)
+    with pytest.warns(UserWarning, match=r"leaves out 'c' of .*2\.parquet"):
+        open_data(tmp_path, columns=slice(None))

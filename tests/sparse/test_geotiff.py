@@ -313,6 +313,17 @@ def test_pixels_without_a_weight_weigh_nothing(tmp_path, dtype, nodata):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("hold", [str, rioxarray.open_rasterio])
+def test_weights_from_the_next_utm_zone_are_named(tmp_path, hold):
+    scene = write(tmp_path / "x.tif")
+    same = rioxarray.open_rasterio(write(tmp_path / "same.tif", BANDS[:1]))
+    same.spatial_ref.attrs["crs_wkt"] = same.rio.crs.to_wkt(version="WKT2_2019")
+    open_data(hold(scene), weights=same)
+    with pytest.warns(UserWarning, match="is EPSG:32634, but that of the rows is EPSG:32633"):
+        open_data(hold(scene), weights=hold(write(tmp_path / "w.tif", BANDS[:1], crs="EPSG:32634")))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_attributes_that_to_dataset_took_from_the_bands_are_named(tmp_path):
     def bands(**options):
         scene = rioxarray.open_rasterio(write(tmp_path / "x.tif", **options)).load()

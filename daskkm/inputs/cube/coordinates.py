@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -41,9 +43,23 @@ def coordinate_values(variable: Variable) -> np.ndarray:
     loaded = variable.load()
     whole = (slice(None),) * len(variable.shape)
     values = loaded.compute(scheduler="synchronous") if is_dask(loaded) else _Sliced(loaded)[whole]
-    if values.ndim == 2:  # NetCDF's characters
-        return np.array(["".join(as_labels(row)).rstrip().encode() for row in values], object)
+    if values.ndim == 2:
+        return np.array([text.encode() for text in _joined(values)], object)
     return values if time_dtype(variable) is None else _as_times(variable, values)
+
+
+def is_characters(variable: Variable) -> bool:
+    """NetCDF may store text as rows of characters."""
+    return variable.dtype == "S1" and len(variable.shape) == 2
+
+
+def _joined(characters: np.ndarray) -> np.ndarray:
+    """Each byte was read alone, so those of a longer UTF-8 character came as escapes."""
+    rows = (
+        b"".join(bytes.fromhex(each[2:]) if len(each) > 1 else each.encode() for each in as_labels(row))
+        for row in characters
+    )
+    return np.array([row.rstrip().decode(errors="backslashreplace") for row in rows], object)
 
 
 def time_dtype(variable: Variable) -> np.dtype | None:
@@ -136,7 +152,27 @@ def check_same_order(rows: Mapping[str, np.ndarray], other: Mapping[str, np.ndar
             )
 
 
+def warn_of_other_crs(rows: Cube, other: Cube, subject: str) -> None:
+    """Tiles of neighbouring UTM zones have equal coordinates. Only GDAL can tell if two WKT texts agree."""
+    if rows.crs_wkt and other.crs_wkt and rows.crs_wkt != other.crs_wkt and find_spec("rasterio"):
+        from rasterio.crs import CRS
+
+        ours, theirs = (CRS.from_user_input(cube.crs_wkt) for cube in (rows, other))
+        if ours != theirs:
+            warnings.warn(
+                f"the CRS of {subject} is {theirs}, but that of the rows is {ours}; "
+                "equal coordinates are taken as the same place",
+                stacklevel=1,
+            )
+
+
 def _decode(xarray: Any, name: str, variable: Variable, values: Values, decode_times: object = True) -> Any:
+    if is_characters(variable):
+        variable = replace(variable, dims=(variable.dims or ())[:1])
+        if is_dask(values):
+            values = values.rechunk({1: -1}).map_blocks(_joined, drop_axis=1, meta=np.empty(0, object))
+        else:
+            values = _joined(values)
     # CF allows no gaps along a dimension, where Zarr's default fill would turn 0 into NaN.
     may_have_gaps = variable.dims != (name,) and variable.dtype.kind in "iuf"
     attrs = {

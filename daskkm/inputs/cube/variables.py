@@ -16,6 +16,7 @@ from daskkm.inputs.cube.coordinates import (
     as_labels,
     check_same_order,
     coordinate_values,
+    is_characters,
     time_dtype,
 )
 from daskkm.inputs.feature_order import FeatureLabels, are_distinct, labels_along
@@ -72,7 +73,7 @@ class Variables:
         self._coordinates = set(coordinates) | set(str(attrs.get("coordinates", "")).split())
         for name, variable in arrays.items():
             folder, slash, leaf = name.rpartition("/")
-            if variable.dims == (leaf,):
+            if variable.dims == (leaf,) or (is_characters(variable) and _dims(variable)[0] == leaf):
                 self._coordinates.add(name)
             for attribute in ("coordinates", "grid_mapping", "bounds"):
                 named = str(variable.attrs.get(attribute, "")).split()
@@ -166,7 +167,7 @@ class Variables:
         for path in sorted(self._coordinates & {*self._arrays}, key=len):  # the nearest comes last
             folder, slash, leaf = path.rpartition("/")
             variable = self._arrays[path]
-            lengths = zip(_dims(variable), variable.shape, strict=True)
+            lengths = list(_sizes(variable).items())[: 1 if is_characters(variable) else None]
             fits = all(sizes.get(dim) == length for dim, length in lengths) and variable.dtype.kind != "V"
             if fits and name.startswith(folder + slash) and (variable.dims or not variable.shape):
                 found[leaf] = variable
@@ -193,9 +194,14 @@ class Variables:
         return replace(variable, attrs={**variable.attrs, **terms})
 
     def _kept(self, name: str, dims: Sequence[str], shape: Shape, selection: Selection) -> ColumnReader:
-        from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
+        import pyarrow as pa  # it is slow to load
 
-        return ArrayColumn(name, self._per_row(name, dims, shape, "keep", selection))
+        from daskkm.inputs.row_columns import ArrayColumn
+
+        variable = self._arrays[name]
+        is_boolean = variable.dtype.kind == "b" or str(variable.attrs.get("dtype")) == "bool"  # xarray's mark
+        column = self._per_row(name, dims, shape, "keep", selection)
+        return ArrayColumn(name, column, pa.bool_() if is_boolean else None)
 
     def _beside(self, features: str, name: str | None) -> str | None:
         """The array of this name, which must not mean one in the features' group and another in the root."""
@@ -338,8 +344,8 @@ def _sizes(variable: Variable) -> dict[str, int]:
 
 
 def _labels(variable: Variable, length: int | None) -> bool:
-    """Whether it has one label for each of so many positions. NetCDF may store text as rows of characters."""
-    shape = variable.shape[:1] if variable.dtype == "S1" and len(variable.shape) == 2 else variable.shape
+    """Whether it has one label for each of so many positions."""
+    shape = variable.shape[:1] if is_characters(variable) else variable.shape
     return shape == (length,) and variable.dtype.kind in "iufMmOSTU"
 
 

@@ -11,7 +11,12 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.inputs.arrays import MemoryGrid
 from daskkm.inputs.boxes import block_shape, edges_of
-from daskkm.inputs.cube.coordinates import check_same_order, dimension_coordinates, positions_along
+from daskkm.inputs.cube.coordinates import (
+    check_same_order,
+    dimension_coordinates,
+    positions_along,
+    warn_of_other_crs,
+)
 from daskkm.inputs.cube.variables import Variable, Variables
 from daskkm.inputs.nodata import Decoding, check_not_decoded
 from daskkm.inputs.opened import (
@@ -105,6 +110,7 @@ def weightless_nodata(weights: Any) -> Any:
 
 def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
     """A DataArray over some of the cube's dimensions, such as area weights, spread over all in its order."""
+    warn_of_other_crs(cube, Cube(array.dims, array.shape, array.coords, _grid_mapping(array)), subject)
     for dim, wanted in dimension_coordinates(cube).items():
         if dim in array.dims and dim in array.coords:
             positions = positions_along(dim, wanted, array[dim].values, subject)
@@ -121,6 +127,7 @@ def check_like(cube: Cube, other: Cube, subject: str) -> None:
     if other.dims != cube.dims and set(other.dims) == set(cube.dims):
         raise InputError(f"{subject} lies along {listed(other.dims)}, but the rows along {listed(cube.dims)}")
     check_same_order(dimension_coordinates(cube), dimension_coordinates(other), subject)
+    warn_of_other_crs(cube, other, subject)
 
 
 def shape_like(cube: Cube, flat: Any, name: str) -> Any:

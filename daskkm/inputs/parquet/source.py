@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -42,7 +43,11 @@ _Shards = dict[int, Column]
 
 
 def open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
-    return replace(open_table(_ParquetTable(files), selection), locations=files.locations)
+    table = _ParquetTable(files)
+    opened = open_table(table, selection)
+    if opened.is_sliced:
+        table.warn_of_further_columns()
+    return replace(opened, locations=files.locations)
 
 
 class _ParquetTable:
@@ -63,6 +68,18 @@ class _ParquetTable:
 
     def __str__(self) -> str:
         return str(self._files)
+
+    def warn_of_further_columns(self) -> None:
+        known = {column.path for column in self.columns}
+        for index in self._filled:
+            columns = self._footers[index].columns.values()
+            if further := [each.name for each in columns if each.path not in known and not each.is_index]:
+                warnings.warn(
+                    f"the slice counts the columns of {self._files[self._filled[0]]}, so it leaves out "
+                    f"{listed(further)} of {self._files[index]}; name the columns to choose them",
+                    stacklevel=1,
+                )
+                return
 
     def _in_shards(self, column: Column) -> _Shards:
         found = {}
