@@ -86,6 +86,7 @@ def fit(
         scale=table.preparation.scale,
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
         feature_coords=dataset.feature_coords,
+        read_with=dataset.read_with,
     )
     return Fit(model, labelling, checkpointer.state.seed, checkpointer.resumed)
 

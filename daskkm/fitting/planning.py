@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -113,6 +114,25 @@ def check_features(model: Model, dataset: Dataset) -> None:
                 f"feature {index} is {name!r}, not {fitted!r}"
             )
     check_feature_order(_labels_of(model), _labels_of(dataset))
+    if model.read_with and (dataset.locations or dataset.names):
+        _warn_of_lost_options(model.read_with, dataset)
+
+
+def _warn_of_lost_options(fitted: dict[str, str], dataset: Dataset) -> None:
+    """Without the fit's options, the same file may give other values of the same width."""
+    array = fitted.get("array", "").strip("/")
+    is_met = {
+        "array": not dataset.names or dataset.description.endswith(f"{array}')"),
+        "nodata": str(dataset.nodata) == fitted.get("nodata"),
+        "decode": fitted.get("decode") == "True",  # the default applies attributes too, or refuses
+    }
+    for option, value in fitted.items():
+        if option not in (dataset.read_with or ()) and not is_met.get(option):
+            warnings.warn(
+                f"the fit's input was read with {option}={value}, but {dataset.description} is read without; "
+                f"give '{option}' again if it applies",
+                stacklevel=1,
+            )
 
 
 def _labels_of(side: Model | Dataset) -> FeatureLabels:

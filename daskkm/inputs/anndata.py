@@ -97,9 +97,11 @@ def _with_cells(
     """Add the ids, and the columns of ``obs`` that the selection names. Each is streamed, or in memory."""
     from daskkm.inputs.row_columns import ArrayColumn, FrameColumns
 
-    def source(name: str) -> Source:
+    def source(name: str, are_ids: bool = False) -> Source:
         cells = column(name)
-        return cells if isinstance(cells, GridSource) else per_row_array(np.asarray(cells), "ids")
+        if isinstance(cells, GridSource):
+            return cells
+        return per_row_array(cells if are_ids else np.asarray(cells), "ids")
 
     def reader(name: str) -> ColumnReader:
         cells = column(name)
@@ -114,7 +116,7 @@ def _with_cells(
         (name or "").strip("/").removeprefix("obs/") for name in (selection.weights, selection.ids)
     )
     weights = source(weights_name) if weights_name in names else None
-    ids = source(ids_name) if ids_name in names else None if ids_name else index
+    ids = source(ids_name, are_ids=True) if ids_name in names else None if ids_name else index
     if weights is not None:
         row_dtype(weights.dtype, f"the obs column {weights_name!r}")
     if index.shape[0] != opened.values.shape[0]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     import dask.array as da
 
 SAMPLED_VALUES = 4096
+_CF_ATTRIBUTES = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 _SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
 
 
@@ -260,8 +262,13 @@ def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Valu
     row_dtype(array.dtype, f"the array of {role}", text)
     if array.shape == cube_shape:
         array = array.reshape(-1)
+    elif array.shape[1:] == (1,):  # as from a sparse matrix's sum(axis=1)
+        array = array[:, 0]
     if array.ndim != 1:
-        raise InputError(f"{role} must be 1-D, with one value for each row, but have shape {array.shape}")
+        other = f", or of the cube's shape {cube_shape}" if cube_shape else ""
+        raise InputError(
+            f"{role} must be 1-D, with one value for each row{other}, but have shape {array.shape}"
+        )
     if is_dask(array):
         return array
     if text and array.dtype == object:
@@ -296,6 +303,15 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
         return data
     if text and hasattr(getattr(data, "dtype", None), "na_value") and data.isna().any():
         raise InputError(f"{subject} has nulls, but every row needs an id")  # NumPy would round the others
+    if is_instance(data, "netCDF4", "Variable"):
+        data = data[...]  # np.asarray would drop the mask
+        data = data if np.ma.is_masked(data) else np.asarray(data)
+    if is_instance(data, "h5netcdf", "Variable") and (found := data.attrs.keys() & _CF_ATTRIBUTES):
+        warnings.warn(
+            f"{subject} is an h5netcdf variable, which does not apply its {listed(sorted(found))}; "
+            "pass the path of its file, or open that with xarray",
+            stacklevel=1,
+        )
     if is_instance(data, "numpy.ma", "MaskedArray"):
         if text and np.ma.is_masked(data):
             raise InputError(f"{subject} has masked values, but every row needs an id")

@@ -47,6 +47,8 @@ if TYPE_CHECKING:
 class Dataset(OpenedInput):
     """An opened input, which ``KMeans`` takes in place of an array. It holds no stored rows."""
 
+    read_with: dict[str, str] | None = None  # the given options that change which values are read
+
     def __repr__(self) -> str:
         rows, features = self.values.shape
         return f"<Dataset {self.description}: {rows} × {features} {self.values.dtype}>"
@@ -123,9 +125,14 @@ class Dataset(OpenedInput):
                 raise InputError(
                     f"{stored.description} must hold one number for each row, to serve as {role}"
                 )
-            shape = getattr(column, "row_shape", column.shape)
+            shape, rows_shape = getattr(column, "row_shape", column.shape), cube_shape or (n_rows,)
             if shape[1:] not in ((), (1,)) and shape != cube_shape:
-                raise InputError(f"the {role} have shape {shape}, but the rows {cube_shape or (n_rows,)}")
+                raise InputError(f"the {role} have shape {shape}, but the rows {rows_shape}")
+            if (axes := getattr(column, "flattened", ())) not in ((), tuple(n for n in rows_shape if n > 1)):
+                warnings.warn(
+                    f"the {role} have shape {axes}, but the rows {rows_shape}; they are taken in C order",
+                    stacklevel=1,
+                )
             if self.cube is not None and stored.cube is not None:
                 check_like(self.cube, stored.cube, stored.description)
         elif _is_series(data):
@@ -227,7 +234,10 @@ def open_data(
             raise InputError(f"'keep' does not apply to {opened.description}, which has no other columns")
         if column_slice is not None and not opened.is_sliced:
             opened = slice_features(opened, column_slice)
-        dataset = Dataset(**vars(opened))
+        mark = None if nodata is None else float(nodata)
+        options = {"array": array, "nodata": mark, "decode": decode}
+        read_with = {option: str(value) for option, value in options.items() if value is not None}
+        dataset = Dataset(**vars(opened), read_with=read_with or None)
     for role, given in (("weights", weights), ("ids", ids)):
         found_by_name = getattr(selection, role) is not None and getattr(dataset, role) is not None
         if given is not None and not found_by_name:

@@ -15,6 +15,7 @@ from daskkm.files.digests import digest
 from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet, ShardSource
+from daskkm.inputs.boxes import Shape
 from daskkm.inputs.nodata import as_stored
 from daskkm.inputs.opened import OpenedInput, Selection, check_table_shape, row_dtype
 
@@ -34,6 +35,7 @@ class _Header(NamedTuple):
     fortran: bool
     offset: int
     is_vector: bool = False
+    flattened: Shape = ()  # the axes longer than 1, if weights or ids have several
 
 
 class NpySource(ShardSource):
@@ -48,6 +50,7 @@ class NpySource(ShardSource):
         dtypes = [_row_dtype(header.dtype, bool(per_row)) for header in self._headers]
         super().__init__(files, [header[:2] for header in self._headers], dtypes, exact=per_row == "ids")
         self._requests = self.files_at_once
+        self.flattened = self._headers[0].flattened if len(files) == 1 else ()
 
     def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
         header, file = self._headers[index], self._files[index]
@@ -124,7 +127,8 @@ def _read_header(file: Location, size: int, per_row: bool) -> _Header:
     if shape[:1] == (0,):
         shape = (0, shape[-1])
     elif per_row and not (fortran and len(shape) > 1):
-        shape = (prod(shape), 1)
+        axes = tuple(length for length in shape if length > 1)
+        return _Header(prod(shape), 1, dtype, False, stream.tell(), flattened=axes if axes[1:] else ())
     else:
         check_table_shape(shape, str(file))
     return _Header(shape[0], shape[1], dtype, fortran and min(shape) > 1, stream.tell())

@@ -35,6 +35,7 @@ class Model:
     inertias: np.ndarray | None = None
     lengths: np.ndarray | None = None  # for cosine, of each cluster's weighted sum of unit rows
     feature_coords: dict[str, list[str]] | None = None  # see OpenedInput
+    read_with: dict[str, str] | None = None  # see Dataset
 
     @property
     def n_iter(self) -> int:
@@ -91,6 +92,8 @@ def model_bytes(model: Model) -> bytes:
     }
     if model.feature_coords:
         metadata["feature_coords"] = model.feature_coords
+    if model.read_with:
+        metadata["read_with"] = model.read_with
     return pack("model", FORMAT_VERSION, metadata, arrays)
 
 
@@ -119,6 +122,7 @@ def read_model(path: PathLike) -> Model:
             parameters=dict(metadata["parameters"]),
             feature_names=None if names is None else tuple(names),
             feature_coords={kind: list(map(str, each)) for kind, each in coords.items()} or None,
+            read_with={key: str(each) for key, each in dict(metadata.get("read_with", {})).items()} or None,
             **{name: arrays.get(name) for name in _OPTIONAL_ARRAYS},
         )
         _verify(model)

@@ -6,8 +6,10 @@ import shutil
 from decimal import Decimal
 
 import dask.array as da
+import h5netcdf
 import h5py
 import ml_dtypes
+import netCDF4
 import numcodecs
 import numpy as np
 import pandas as pd
@@ -276,3 +278,17 @@ def test_a_row_past_2_to_the_31_values(tmp_path):
         source = open_data(tmp_path / name).values
         stop = source.block_edges(2**24)[-1]
         assert source.read(int(stop) - 2, int(stop)).tolist() == [[0, 0, 0, 0], [1, 2, 3, 4]]
+
+
+def test_the_variables_of_netcdf_libraries_do_not_pass_fills_as_values(tmp_path):
+    values = np.ma.masked_array(X, np.eye(*X.shape, dtype=bool))
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        dims = [file.createDimension(*each) for each in zip(("row", "feature"), X.shape, strict=True)]
+        variable = file.createVariable("x", "i2", dims, fill_value=-9999)
+        variable.scale_factor = 0.5
+        variable[...] = values
+    with netCDF4.Dataset(tmp_path / "x.nc") as file:
+        np.testing.assert_array_equal(rows_of(open_data(file["x"])), values.filled(np.nan))
+    warning = pytest.warns(UserWarning, match="does not apply its '_FillValue', 'scale_factor'")
+    with h5netcdf.File(tmp_path / "x.nc") as file, warning:
+        open_data(file["x"])

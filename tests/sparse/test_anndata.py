@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 
-from daskkm import KMeans, open_data, start_cluster
+from daskkm import KMeans, load_model, open_data, start_cluster
 from daskkm.errors import InputError
 from tests import oracle
 from tests.product.commands import centers
@@ -233,3 +233,15 @@ def test_raw_by_itself_is_told_the_way_in():
 def test_a_sparse_x_is_taken_and_not_the_only_dense_array(tmp_path):
     ad.AnnData(CELLS.X, obsm={"spatial": CELLS.obsm["spatial"]}).write_h5ad(tmp_path / "x.h5ad")
     np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x.h5ad")), dense(CELLS.X))
+
+
+@pytest.mark.filterwarnings("error:the fit's input")
+@pytest.mark.parametrize("options", [{"array": "scaled"}, {"nodata": -1}, {"decode": False}])
+def test_a_saved_model_warns_of_reading_options_that_are_not_given_again(tmp_path, options):
+    values, path = np.random.default_rng(0).random((20, 3)), tmp_path / "x.h5ad"
+    ad.AnnData(values, layers={"scaled": values * 10}).write_h5ad(path)
+    KMeans(2, random_state=0).fit(open_data(path, **options)).save(tmp_path / "model.npz")
+    model = load_model(tmp_path / "model.npz")
+    model.predict(open_data(path, **options))
+    with pytest.warns(UserWarning, match=f"was read with {next(iter(options))}="):
+        model.predict(path)

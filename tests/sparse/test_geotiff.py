@@ -5,6 +5,7 @@ import pytest
 import rasterio
 import rioxarray
 import xarray as xr
+from PIL import Image
 from rasterio import Affine
 from rasterio.enums import ColorInterp
 
@@ -343,3 +344,23 @@ def test_scales_that_to_dataset_took_are_named_beside_other_options(tmp_path, te
     scene = rioxarray.open_rasterio(write(tmp_path / "x.tif", attributes={term: (2, 3, 4)})).load()
     with pytest.warns(UserWarning, match=f"'{term}' of .* is not applied"):
         open_data(scene.to_dataset("band"), variables=[1, 2, 3], **options)
+
+
+@pytest.mark.filterwarnings("error", "ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_further_pages_get_a_warning_and_overviews_none(tmp_path):
+    first, *others = map(Image.fromarray, BANDS)
+    first.save(tmp_path / "pages.tif", save_all=True, append_images=others)
+    with pytest.warns(UserWarning, match="has 3 pages, and only the first is read"):
+        open_data(tmp_path / "pages.tif")
+    with rasterio.open(write(tmp_path / "x.tif"), "r+") as raster:
+        raster.build_overviews([2, 4])
+    np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x.tif")), pixels(BANDS))
+
+
+@pytest.mark.filterwarnings("error")
+def test_rotated_weights_from_another_place_get_a_warning(tmp_path):
+    here, there = (Affine(10, 1, east, 1, -10, 4_000_000) for east in (500_000, 500_010))
+    scene = write(tmp_path / "x.tif", transform=here)
+    open_data(scene, weights=write(tmp_path / "here.tif", BANDS[:1], transform=here))
+    with pytest.warns(UserWarning, match="another origin, pixel size or rotation"):
+        open_data(scene, weights=write(tmp_path / "there.tif", BANDS[:1], transform=there))

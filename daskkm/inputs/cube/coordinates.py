@@ -146,10 +146,14 @@ def check_same_order(rows: Mapping[str, np.ndarray], other: Mapping[str, np.ndar
     """A stored array is read in place, so its coordinates must run as the rows' do."""
     for dim in rows.keys() & other.keys():
         if positions_along(dim, rows[dim], other[dim], subject) is not None:
-            raise InputError(
-                f"the coordinate {dim!r} of {subject} runs in another order than that of the rows; "
-                "open it with xarray and pass the DataArray, which is aligned"
-            )
+            raise other_order(dim, subject)
+
+
+def other_order(dim: str, subject: str) -> InputError:
+    return InputError(
+        f"the coordinate {dim!r} of {subject} runs in another order than that of the rows; "
+        "open it with xarray and pass a DataArray over the rows' dimensions, which is aligned"
+    )
 
 
 def warn_of_other_crs(rows: Cube, other: Cube, subject: str) -> None:

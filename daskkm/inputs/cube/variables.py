@@ -315,9 +315,9 @@ class Variables:
             axes: Shape = (*range(len(shape)), -1)
         else:
             axes = self._axes(name, dims, shape)
-        # An id stays what it is, and a kept whole number too. A missing weight must not count as a number.
-        decoding = Decoding() if role == "ids" else _decoding(variable, selection)
-        if role == "keep" and not decoding.is_packed and variable.dtype.kind != "f":
+        # Unless packed, an id or a kept whole number stays what it is. A missing weight must not count.
+        decoding = _decoding(variable, selection)
+        if not decoding.is_packed and (role == "ids" or (role == "keep" and variable.dtype.kind != "f")):
             decoding = Decoding()
         as_time = None if role == "weights" or selection.decode is False else time_dtype(variable)
         decoding = decoding if as_time is None else Decoding()

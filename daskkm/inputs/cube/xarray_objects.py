@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from daskkm.inputs.boxes import block_shape, edges_of
 from daskkm.inputs.cube.coordinates import (
     check_same_order,
     dimension_coordinates,
+    other_order,
     positions_along,
     warn_of_other_crs,
 )
@@ -115,6 +117,10 @@ def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
         if dim in array.dims and dim in array.coords:
             positions = positions_along(dim, wanted, array[dim].values, subject)
             array = array if positions is None else array.isel({dim: positions})
+    for name in sorted(array.coords.keys() & cube.coords.keys() - set(cube.dims)):
+        ours, theirs = cube.coords[name].variable, array[name].variable  # as reset_index leaves levels
+        if ours.ndim == 1 and ours.sizes == theirs.sizes and not ours.chunks and not ours.equals(theirs):
+            _warn_of_position(subject, f"the coordinate {name!r} differs from that of the rows")
     sizes = dict(zip(cube.dims, cube.shape, strict=True))
     # rioxarray gives a file of one band a dimension for it.
     array = array.squeeze([dim for dim, length in array.sizes.items() if length == 1 and dim not in sizes])
@@ -126,8 +132,26 @@ def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
 def check_like(cube: Cube, other: Cube, subject: str) -> None:
     if other.dims != cube.dims and set(other.dims) == set(cube.dims):
         raise InputError(f"{subject} lies along {listed(other.dims)}, but the rows along {listed(cube.dims)}")
-    check_same_order(dimension_coordinates(cube), dimension_coordinates(other), subject)
+    rows, found = dimension_coordinates(cube), dimension_coordinates(other)
+    check_same_order(rows, found, subject)
     warn_of_other_crs(cube, other, subject)
+    for ours, theirs in zip(cube.dims, other.dims, strict=False):
+        if ours != theirs and ours in rows and theirs in found:
+            try:
+                positions = positions_along(theirs, rows[ours], found[theirs], subject)
+            except InputError:  # under another name, it may be another measure of the same grid
+                _warn_of_position(subject, f"its coordinate {theirs!r} is not the rows' {ours!r}")
+            else:
+                if positions is not None:
+                    raise other_order(theirs, subject)
+    # A rotated grid has no coordinates.
+    here, there = (str(each.mapping_attrs.get("GeoTransform", "")).split() for each in (cube, other))
+    if here and there and here != there and not (rows and found):
+        _warn_of_position(subject, "it has another origin, pixel size or rotation than the rows")
+
+
+def _warn_of_position(subject: str, doubt: str) -> None:
+    warnings.warn(f"matching {subject} by position, though {doubt}", stacklevel=1)
 
 
 def shape_like(cube: Cube, flat: Any, name: str) -> Any:

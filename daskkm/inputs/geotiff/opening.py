@@ -85,6 +85,12 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
     if raster.dtypes[0].startswith("complex"):
         raise InputError(f"Complex data not supported: {name} holds {raster.dtypes[0]}")
     dtype, decode = row_dtype(np.dtype(raster.dtypes[0]), name), selection.decode is not False
+    if raster.subdatasets:
+        warnings.warn(
+            f"{name} has {len(raster.subdatasets)} pages, and only the first is read; to cluster all, "
+            "write them as the bands of one page or as one file each",
+            stacklevel=2,
+        )
     marked = [
         n for n, kind in zip(raster.indexes, raster.colorinterp, strict=True) if kind == ColorInterp.alpha
     ]

@@ -1,0 +1,95 @@
+"""Weights and ids that come from another file or library than the rows."""
+
+import anndata
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+
+from daskkm.errors import InputError
+from daskkm.inputs.dataset import open_data
+from tests.inputs.helpers import image_cube, read_all, table
+
+CUBE = image_cube()
+WEIGHTS = CUBE.isel(band=0, drop=True).rename("w")
+X = table(6, 2)
+
+
+def ids_of(dataset):
+    return dataset.row_columns.read(0, dataset.values.shape[0])["id"].to_pylist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_stored_weights_are_checked_under_other_dimension_names(tmp_path):
+    renamed = WEIGHTS.rename(y="lat", x="lon")
+    renamed.to_netcdf(tmp_path / "same.nc", engine="h5netcdf")
+    renamed.sortby("lat").to_netcdf(tmp_path / "flipped.nc", engine="h5netcdf")
+    renamed.assign_coords(lat=np.arange(9.0) + 50).to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
+    found = open_data(CUBE, weights=tmp_path / "same.nc").weights
+    np.testing.assert_array_equal(read_all(found)[:, 0], WEIGHTS.values.ravel())
+    with pytest.raises(InputError, match=r"'lat' of .*flipped.nc runs in another order"):
+        open_data(CUBE, weights=tmp_path / "flipped.nc")
+    with pytest.warns(UserWarning, match="its coordinate 'lat' is not the rows' 'y'"):
+        open_data(CUBE, weights=tmp_path / "other.nc")
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_stacked_in_another_order_get_a_warning():
+    def stacked(array, *dims):
+        return array.stack(pixel=dims).reset_index("pixel")
+
+    rows = stacked(CUBE, "y", "x")
+    open_data(rows, weights=stacked(WEIGHTS, "y", "x"))
+    with pytest.warns(UserWarning, match="the coordinate '[xy]' differs"):
+        open_data(rows, weights=stacked(WEIGHTS, "x", "y"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_npy_weights_of_another_shape_get_a_warning(tmp_path):
+    path, values = tmp_path / "w.npy", WEIGHTS.values
+    for fitting in (values, values[None], values.ravel(), values.reshape(-1, 1)):
+        np.save(path, fitting)
+        np.testing.assert_array_equal(read_all(open_data(CUBE, weights=path).weights)[:, 0], values.ravel())
+    np.save(path, values.T.copy())
+    with pytest.warns(UserWarning, match=r"shape \(7, 9\), but the rows \(9, 7\)"):
+        open_data(CUBE, weights=path)
+    with pytest.warns(UserWarning, match=r"shape \(7, 9\), but the rows \(63,\)"):
+        open_data(table(63), weights=path)
+
+
+def test_the_row_sums_of_a_sparse_matrix_are_weights():
+    matrix = scipy.sparse.csr_matrix(X)
+    found = open_data(matrix, weights=matrix.sum(axis=1)).weights
+    np.testing.assert_array_equal(read_all(found)[:, 0], X.sum(axis=1))
+
+
+@pytest.mark.parametrize("kind", ["Int64", "category"])
+@pytest.mark.parametrize("stored", [False, True])
+def test_an_obs_column_with_a_gap_cannot_be_ids(tmp_path, kind, stored):
+    keys = [2**60 + at for at in range(6)]
+    columns = {"whole": keys, "gap": [*keys[:5], None]}
+    obs = pd.DataFrame({name: pd.array(each, "Int64") for name, each in columns.items()}, list("abcdef"))
+    cells = anndata.AnnData(X, obs.astype(kind))
+    if stored:
+        cells.write_h5ad(tmp_path / "x.h5ad")
+        cells = tmp_path / "x.h5ad"
+    assert ids_of(open_data(cells, ids="whole")) == keys
+    with pytest.raises(InputError, match="has nulls"):
+        open_data(cells, ids="gap")
+
+
+def test_packed_ids_are_unpacked(tmp_path):
+    depths = np.arange(6) / 2 + 10
+    data = xr.Dataset({"x": (("row", "feature"), X), "depth": ("row", depths)})
+    packing = {"dtype": "int16", "scale_factor": 0.5, "add_offset": 10.0, "_FillValue": -1}
+    data.to_netcdf(tmp_path / "x.nc", engine="h5netcdf", encoding={"depth": packing})
+    assert ids_of(open_data(tmp_path / "x.nc", ids="depth")) == depths.tolist()
+    assert ids_of(open_data(tmp_path / "x.nc", ids="depth", decode=False)) == list(range(6))
+
+
+@pytest.mark.parametrize("kind", ["U", "S", "O"])
+def test_a_dask_array_of_text_serves_as_ids(kind):
+    ids = np.array(list("abcdef")).astype(kind)
+    assert ids_of(open_data(X, ids=da.from_array(ids, chunks=4))) == ids.tolist()
