@@ -114,15 +114,14 @@ def check_features(model: Model, dataset: Dataset) -> None:
                 f"feature {index} is {name!r}, not {fitted!r}"
             )
     check_feature_order(_labels_of(model), _labels_of(dataset))
-    if model.read_with and (dataset.locations or dataset.names):
+    if model.read_with and (dataset.locations or dataset.names or dataset.matrix):
         _warn_of_lost_options(model.read_with, dataset)
 
 
 def _warn_of_lost_options(fitted: dict[str, str], dataset: Dataset) -> None:
     """Without the fit's options, the same file may give other values of the same width."""
-    array = fitted.get("array", "").strip("/")
     is_met = {
-        "array": not dataset.names or dataset.description.endswith(f"{array}')"),
+        "array": dataset.matrix in (None, fitted.get("array")),
         "nodata": str(dataset.nodata) == fitted.get("nodata"),
         "decode": fitted.get("decode") == "True",  # the default applies attributes too, or refuses
     }

@@ -146,7 +146,7 @@ def open_anndata(
         matrix = matrix.to_memory()
 
     opened = open_matrix(matrix, Selection(column_slice=selection.column_slice, nodata=selection.nodata))
-    opened = replace(opened, description=f"AnnData ({path!r})", cube=None)
+    opened = replace(opened, description=f"AnnData ({path!r})", cube=None, matrix=path)
     genes = tuple(map(str, (data.raw if folder == "raw" else data).var_names)) if _has_genes(path) else None
     if is_instance(matrix, "pandas", "DataFrame") and opened.feature_names:
         genes = tuple(map(str, matrix.columns))
@@ -274,6 +274,6 @@ def open_stored_anndata(
         else _frame_columns(node)
     )
     opened = _with_genes(store.matrix(node, description, selection), genes, selection)
-    obs = group["obs"]
+    opened, obs = replace(opened, matrix=path), group["obs"]
     columns = [*obs.attrs.get("column-order", ()), obs.attrs["_index"]]
     return _with_cells(opened, store.index(obs), columns, lambda name: store.column(obs, name), selection)

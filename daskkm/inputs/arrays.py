@@ -14,7 +14,7 @@ from daskkm.files.damage import one_line
 from daskkm.files.digests import digest
 from daskkm.files.shards import even_edges
 from daskkm.inputs.boxes import Box, Shape
-from daskkm.inputs.nodata import as_stored
+from daskkm.inputs.nodata import Decoding, as_stored
 from daskkm.inputs.opened import (
     Absent,
     OpenedInput,
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     import dask.array as da
 
 SAMPLED_VALUES = 4096
-_CF_ATTRIBUTES = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 _SLICED_VALUES = 2**22  # of whole rows that are read at a time, to take some features from them
 
 
@@ -262,7 +261,7 @@ def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Valu
     row_dtype(array.dtype, f"the array of {role}", text)
     if array.shape == cube_shape:
         array = array.reshape(-1)
-    elif array.shape[1:] == (1,):  # as from a sparse matrix's sum(axis=1)
+    elif isinstance(data, np.matrix) and array.shape[1] == 1:  # a sparse matrix's sum(axis=1)
         array = array[:, 0]
     if array.ndim != 1:
         other = f", or of the cube's shape {cube_shape}" if cube_shape else ""
@@ -306,9 +305,12 @@ def _as_array(data: Any, subject: str, text: bool = False) -> Array:
     if is_instance(data, "netCDF4", "Variable"):
         data = data[...]  # np.asarray would drop the mask
         data = data if np.ma.is_masked(data) else np.asarray(data)
-    if is_instance(data, "h5netcdf", "Variable") and (found := data.attrs.keys() & _CF_ATTRIBUTES):
+    if (
+        is_instance(data, "h5netcdf", "Variable")
+        and Decoding.declared(data.attrs, np.dtype(data.dtype), None) != Decoding()
+    ):
         warnings.warn(
-            f"{subject} is an h5netcdf variable, which does not apply its {listed(sorted(found))}; "
+            f"{subject} is an h5netcdf variable, which does not apply its scale or fill value; "
             "pass the path of its file, or open that with xarray",
             stacklevel=1,
         )

@@ -26,6 +26,7 @@ from daskkm.inputs.cube.xarray_objects import (
 )
 from daskkm.inputs.grid import total_absent
 from daskkm.inputs.hdf5 import open_h5py
+from daskkm.inputs.nodata import as_stored
 from daskkm.inputs.opened import (
     Absent,
     OpenedInput,
@@ -234,8 +235,8 @@ def open_data(
             raise InputError(f"'keep' does not apply to {opened.description}, which has no other columns")
         if column_slice is not None and not opened.is_sliced:
             opened = slice_features(opened, column_slice)
-        mark = None if nodata is None else float(nodata)
-        options = {"array": array, "nodata": mark, "decode": decode}
+        matrix = None if array is None and opened.matrix == "X" else opened.matrix
+        options = {"array": matrix, "nodata": as_stored(nodata, np.dtype(float)), "decode": decode}
         read_with = {option: str(value) for option, value in options.items() if value is not None}
         dataset = Dataset(**vars(opened), read_with=read_with or None)
     for role, given in (("weights", weights), ("ids", ids)):

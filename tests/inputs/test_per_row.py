@@ -2,6 +2,7 @@
 
 import anndata
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,8 +43,9 @@ def test_weights_stacked_in_another_order_get_a_warning():
 
     rows = stacked(CUBE, "y", "x")
     open_data(rows, weights=stacked(WEIGHTS, "y", "x"))
-    with pytest.warns(UserWarning, match="the coordinate '[xy]' differs"):
-        open_data(rows, weights=stacked(WEIGHTS, "x", "y"))
+    for held in (rows, rows.chunk(pixel=20)):
+        with pytest.warns(UserWarning, match="the coordinate '[xy]' differs"):
+            open_data(held, weights=stacked(WEIGHTS, "x", "y"))
 
 
 @pytest.mark.filterwarnings("error")
@@ -93,3 +95,11 @@ def test_packed_ids_are_unpacked(tmp_path):
 def test_a_dask_array_of_text_serves_as_ids(kind):
     ids = np.array(list("abcdef")).astype(kind)
     assert ids_of(open_data(X, ids=da.from_array(ids, chunks=4))) == ids.tolist()
+
+
+@pytest.mark.parametrize("role", ["ids", "weights"])
+def test_a_frame_of_one_column_does_not_pass_by_the_checks_of_a_series(role):
+    frame = pd.DataFrame({"key": range(6)})
+    for column in (frame, dd.from_pandas(frame, 2).shuffle("key")):
+        with pytest.raises(InputError, match="must be 1-D"):
+            open_data(X, **{role: column})

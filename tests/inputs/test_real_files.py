@@ -289,6 +289,6 @@ def test_the_variables_of_netcdf_libraries_do_not_pass_fills_as_values(tmp_path)
         variable[...] = values
     with netCDF4.Dataset(tmp_path / "x.nc") as file:
         np.testing.assert_array_equal(rows_of(open_data(file["x"])), values.filled(np.nan))
-    warning = pytest.warns(UserWarning, match="does not apply its '_FillValue', 'scale_factor'")
+    warning = pytest.warns(UserWarning, match="does not apply its scale or fill value")
     with h5netcdf.File(tmp_path / "x.nc") as file, warning:
         open_data(file["x"])

@@ -245,3 +245,15 @@ def test_a_saved_model_warns_of_reading_options_that_are_not_given_again(tmp_pat
     model.predict(open_data(path, **options))
     with pytest.warns(UserWarning, match=f"was read with {next(iter(options))}="):
         model.predict(path)
+
+
+@pytest.mark.filterwarnings("error:the fit's input", "ignore:X does not have valid feature names")
+def test_a_model_knows_its_matrix_however_that_was_named(tmp_path):
+    data, path = ad.AnnData(np.random.default_rng(0).random((20, 3))), tmp_path / "x.h5ad"
+    data.raw = data
+    data.write_h5ad(path)
+    model = KMeans(2, random_state=0).fit(open_data(f"{path}/raw/X", nodata=np.nan))
+    for same in (open_data(path, array="raw"), data.to_df()):
+        model.predict(same)
+    with pytest.warns(UserWarning, match="was read with array=raw/X"):
+        model.predict(data)

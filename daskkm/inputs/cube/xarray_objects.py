@@ -119,7 +119,7 @@ def flatten_like(cube: Cube, array: Any, subject: str) -> Values:
             array = array if positions is None else array.isel({dim: positions})
     for name in sorted(array.coords.keys() & cube.coords.keys() - set(cube.dims)):
         ours, theirs = cube.coords[name].variable, array[name].variable  # as reset_index leaves levels
-        if ours.ndim == 1 and ours.sizes == theirs.sizes and not ours.chunks and not ours.equals(theirs):
+        if ours.ndim == 1 and ours.sizes == theirs.sizes and not ours.equals(theirs):
             _warn_of_position(subject, f"the coordinate {name!r} differs from that of the rows")
     sizes = dict(zip(cube.dims, cube.shape, strict=True))
     # rioxarray gives a file of one band a dimension for it.
