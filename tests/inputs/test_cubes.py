@@ -261,6 +261,16 @@ def test_coordinates_stored_as_characters_go_with_the_labels(tmp_path, monkeypat
     assert {name: found[name].values.tolist() for name in found} == texts
 
 
+def test_threads_read_a_long_coordinate_of_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("daskkm.inputs.cube.coordinates._BLOCK_VALUES", 4)
+    lat = np.arange(400.0).reshape(100, 4)
+    data = xr.Dataset({"v": (("y", "x", "band"), np.ones((100, 4, 3)))}, {"lat": (("y", "x"), lat)})
+    data.to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
+    found = open_data(tmp_path / "x.nc").cube.coords["lat"].data
+    assert found.npartitions == 100
+    np.testing.assert_array_equal(found.compute(scheduler="threads", num_workers=8), lat)
+
+
 def test_kept_booleans_stay_booleans(hold):
     flags = CUBE.isel(band=0, drop=True) > CUBE.mean()
     dataset = open_data(hold(xr.Dataset({"v": CUBE, "flag": flags})), keep="flag")

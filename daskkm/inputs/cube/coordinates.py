@@ -201,9 +201,9 @@ def _values(variable: Variable) -> Any:
     import dask.array as da
 
     chunks = block_shape(array.shape, array.grid.chunks, _BLOCK_VALUES)
-    return da.from_array(
-        array, chunks, name=False, fancy=False, meta=np.empty((0,) * array.ndim, array.dtype)
-    )
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    # Each read closes the file, so threads take turns.
+    return da.from_array(array, chunks, name=False, fancy=False, meta=meta, lock=True)
 
 
 class _Sliced:
