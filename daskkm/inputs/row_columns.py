@@ -104,9 +104,8 @@ class ArrayColumn:
         self._column = column
         if is_dask(column) and np.isnan(column.shape[0]):
             self._column = column.copy().compute_chunk_sizes()  # it works in place
-        if (
-            kind is None and column.dtype.kind in "OSTU"
-        ):  # only the values can tell text from bytes or numbers
+        # Only the values can tell text from bytes or numbers.
+        if kind is None and column.dtype.kind in "OSTU":
             n_rows = self._column.shape[0]
             with closing(self):
                 kind = to_arrow(self._values(0, n_rows if getattr(column, "in_memory", False) else 1)).type

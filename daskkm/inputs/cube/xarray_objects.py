@@ -137,17 +137,21 @@ def check_like(cube: Cube, other: Cube, subject: str) -> None:
     warn_of_other_crs(cube, other, subject)
     for ours, theirs in zip(cube.dims, other.dims, strict=False):
         if ours != theirs and ours in rows and theirs in found:
-            try:
-                positions = positions_along(theirs, rows[ours], found[theirs], subject)
-            except InputError:  # under another name, it may be another measure of the same grid
-                _warn_of_position(subject, f"its coordinate {theirs!r} is not the rows' {ours!r}")
-            else:
-                if positions is not None:
-                    raise other_order(theirs, subject)
+            _check_renamed(ours, rows[ours], theirs, found[theirs], subject)
     # A rotated grid has no coordinates.
     here, there = (str(each.mapping_attrs.get("GeoTransform", "")).split() for each in (cube, other))
     if here and there and here != there and not (rows and found):
         _warn_of_position(subject, "it has another origin, pixel size or rotation than the rows")
+
+
+def _check_renamed(ours: str, wanted: np.ndarray, theirs: str, found: np.ndarray, subject: str) -> None:
+    try:
+        positions = positions_along(theirs, wanted, found, subject)
+    except InputError:  # under another name, it may be another measure of the same grid
+        _warn_of_position(subject, f"its coordinate {theirs!r} is not the rows' {ours!r}")
+        return
+    if positions is not None:
+        raise other_order(theirs, subject)
 
 
 def _warn_of_position(subject: str, doubt: str) -> None:
