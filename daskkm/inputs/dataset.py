@@ -21,8 +21,8 @@ from daskkm.inputs.cube.xarray_objects import (
     check_like,
     flatten_like,
     open_xarray,
+    per_row_values,
     shape_like,
-    weightless_nodata,
 )
 from daskkm.inputs.grid import total_absent
 from daskkm.inputs.hdf5 import open_h5py
@@ -118,7 +118,7 @@ class Dataset(OpenedInput):
                 raise InputError("one weight for all rows needs a Dask array of known length")
             data = np.broadcast_to(float(data), n_rows)
         if is_instance(data, "xarray", "DataArray"):
-            data = weightless_nodata(data) if role == "weights" else data
+            data = per_row_values(data, role)
             data = data.data if self.cube is None else flatten_like(self.cube, data, f"the {role}")
         if stored := _open_stored(data, Selection(per_row=role), storage_options):
             column, locations = stored.values, locations + stored.locations

@@ -275,9 +275,15 @@ def _attrs(node: h5py.HLObject) -> dict[str, Any]:
         elif name == "long_name" and np.ndim(value) == 1:  # rioxarray's band names
             attrs[name] = as_labels(np.asarray(value))
     default = _NETCDF_FILLS.get(node.dtype.str[1:]) if hasattr(node, "dtype") else None
-    if default is not None and node.fillvalue == default:
-        attrs.setdefault("_FillValue", node.fillvalue)
+    if default is not None and (node.fillvalue == default or _is_unfilled_netcdf(node)):
+        attrs.setdefault("_FillValue", node.dtype.type(default))
     return dict(sorted(attrs.items()))
+
+
+def _is_unfilled_netcdf(dataset: h5py.Dataset) -> bool:
+    """``fill_value=False`` skips the filling, but masked values are still stored as the default."""
+    never = require("h5py", "hdf5", "reading HDF5").h5d.FILL_TIME_NEVER
+    return dataset.id.get_create_plist().get_fill_time() == never and "_NCProperties" in dataset.file.attrs
 
 
 def _variable(files: FileSet, dataset: h5py.Dataset) -> Variable:

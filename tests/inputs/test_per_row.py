@@ -1,17 +1,21 @@
 """Weights and ids that come from another file or library than the rows."""
 
+from datetime import datetime
+
 import anndata
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
 import xarray as xr
 
 from daskkm.errors import InputError
 from daskkm.inputs.dataset import open_data
-from tests.inputs.helpers import image_cube, read_all, table
+from tests.inputs.helpers import image_cube, list_column, read_all, table
 
 CUBE = image_cube()
 WEIGHTS = CUBE.isel(band=0, drop=True).rename("w")
@@ -103,3 +107,21 @@ def test_a_frame_of_one_column_does_not_pass_by_the_checks_of_a_series(role):
     for column in (frame, dd.from_pandas(frame, 2).shuffle("key")):
         with pytest.raises(InputError, match="must be 1-D"):
             open_data(X, **{role: column})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("role", ["ids", "weights"])
+def test_a_packed_dataarray_gets_a_warning(role):
+    counts = WEIGHTS.astype("int16")
+    open_data(CUBE, **{role: counts.assign_attrs(scale_factor=1.0, add_offset=0.0)})  # as from rioxarray
+    with pytest.warns(UserWarning, match=f"DataArray of {role} is not applied"):
+        open_data(CUBE, **{role: counts.assign_attrs(add_offset=100.0)})
+
+
+def test_int96_times_keep_their_years_and_their_nanoseconds(tmp_path):
+    far = [datetime(year, 12, 31, microsecond=7) for year in (1, 1600, 2000, 2263, 3000, 9999)]
+    fine = pd.date_range("2020", periods=6, freq="ns")
+    for columns in (pa.table({"t": far}), pa.table(pd.DataFrame({"t": fine}))):
+        pq.write_table(columns.append_column("x", list_column(X)), tmp_path / "x.parquet", flavor="spark")
+        found = open_data(tmp_path / "x.parquet", ids="t", keep="t").row_columns.read(0, 6)
+        assert found["id"] == found["t"] == columns["t"]

@@ -152,6 +152,15 @@ def test_the_default_fill_of_netcdf_is_no_data(tmp_path, dtype, fill):
     assert open_data(tmp_path / "x.nc", array="plain").nodata is None
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_masked_values_of_netcdf_that_is_not_prefilled(tmp_path, dtype):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        dims = file.createDimension("row", 2), file.createDimension("feature", 2)
+        file.createVariable("x", dtype, dims, fill_value=False)[:] = np.ma.masked_equal([[1, 2], [0, 4]], 2)
+    dataset = open_data(tmp_path / "x.nc")
+    assert (rows_of(dataset) == dataset.nodata).tolist() == [[False, True], [False, False]]
+
+
 def test_unsigned_values_in_a_signed_type(tmp_path):
     with h5py.File(tmp_path / "x.nc", "w") as file:
         file["x"] = np.array([[1, 200], [255, 128]], "u1").view("i1")

@@ -104,10 +104,16 @@ def _grid_mapping(array: Any) -> str | None:
     return array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
 
 
-def weightless_nodata(weights: Any) -> Any:
-    """A DataArray of weights, with 0 in place of the no-data values that it declares."""
-    marks = Decoding.declared(weights.attrs, weights.dtype, None).nodata
-    return weights.where(~weights.isin(marks), 0) if marks else weights
+def per_row_values(array: Any, role: str) -> Any:
+    """A DataArray of weights or ids. A weight that it declares to be no-data becomes 0."""
+    declared = Decoding.declared(array.attrs, array.dtype, None)
+    if declared.is_packed:  # a count or a mask inherits the attributes of the array that it was made from
+        warnings.warn(
+            f"the scale_factor, add_offset or _Unsigned of the DataArray of {role} is not applied; "
+            "open it with mask_and_scale=True, or call its drop_attrs() if the values are right",
+            stacklevel=1,
+        )
+    return array.where(~array.isin(declared.nodata), 0) if role == "weights" and declared.nodata else array
 
 
 def flatten_like(cube: Cube, array: Any, subject: str) -> Values:

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,9 +34,12 @@ def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0, whole: b
         source = arrow().BufferReader(file.fetch("", 0, size))
     else:
         source = arrow().OSFile(os.fsencode(file.path)) if file.is_plain_file else file.open(size)
-    return arrow().parquet.ParquetFile(
-        source, buffer_size=0 if whole else buffer_bytes, pre_buffer=False, page_checksum_verification=True
-    )
+    options = {"buffer_size": 0 if whole else buffer_bytes, "pre_buffer": False}
+    open_file = partial(arrow().parquet.ParquetFile, source, page_checksum_verification=True, **options)
+    # In nanoseconds, Spark's INT96 times wrap round after 2262. Only pandas says that it needs them.
+    reader = open_file(coerce_int96_timestamp_unit="us")
+    has_nanoseconds = b"64[ns" in (reader.metadata.metadata or {}).get(b"pandas", b"")
+    return open_file(metadata=reader.metadata) if has_nanoseconds else reader
 
 
 def open_cursor(
