@@ -286,7 +286,7 @@ def _open_held(data: Any, selection: Selection) -> OpenedInput:
         from daskkm.inputs.sparse.held import open_sparse
 
         return open_sparse(data, selection)
-    if is_instance(data, "xarray", "DataArray", "Dataset"):
+    if is_instance(data, "xarray", "DataArray", "Dataset", "DataTree"):
         return open_xarray(data, selection)
     if _is_frame(data) or _is_series(data) or holds_vectors(data):
         from daskkm.inputs.frames.opening import open_frame, open_series  # pandas is slow to load

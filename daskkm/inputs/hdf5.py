@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import floordiv
+from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -193,6 +194,13 @@ def open_h5py(node: h5py.HLObject, selection: Selection) -> OpenedInput:
         raise InputError(
             "this h5py object is not in a file that workers can open; pass its path, or its values"
         )
+    if node.file.driver == "sec2" and not os.path.samestat(
+        os.fstat(node.file.id.get_vfd_handle()), os.stat(node.file.filename)
+    ):
+        raise InputError(
+            f"{node.file.filename} is now another file than the one that this h5py object has open; "
+            "open it again, by its absolute path"
+        )
     if node.file.mode != "r":
         node.file.flush()
     if hasattr(node, "shape"):
@@ -211,7 +219,7 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
         if is_here and hasattr(inner := group.get(selection.array), "visit"):
             group, selection = inner, replace(selection, array=None)
         paths: list[str] = []
-        group.visit(paths.append)
+        group.visit(lambda path: None if "_i_table/" in path else paths.append(path))  # PyTables' indexes
         for name in filter(None, (selection.array, *(selection.variables or ()))):
             link = group.get(name, getlink=True)
             if hasattr(link, "filename"):
@@ -220,11 +228,35 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
         arrays = {path: _variable(files, group[path]) for path in paths if _holds_values(group[path])}
         variables = Variables(str(files), arrays, _attrs(group))
         names = variables.choose(selection)
+        _check_layout(group[names[0]], selection, str(files))
+        above = (group.file[str(path)] for path in PurePosixPath(group.name).parents)
+        variables.inherit(names, (partial(_find, files, each) for each in above))
         table = replace(variables.open(names, selection), locations=files.locations)
         if names[0].endswith("_values") and "pandas_type" in group[names[0]].parent.attrs:
             table = _with_pandas_columns(table, group[names[0]], is_chosen=selection.array is not None)
         found = variables.coordinates(names[0], table.cube)
         return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _find(files: FileSet, group: h5py.Group, name: str) -> Variable | None:
+    is_here = not hasattr(group.get(name, getlink=True), "filename")
+    return _variable(files, group[name]) if is_here and _holds_values(group.get(name)) else None
+
+
+def _check_layout(dataset: h5py.Dataset, selection: Selection, subject: str) -> None:
+    """Files of other libraries whose dataset is not rows × features."""
+    if dataset.name.endswith("/table") and "pandas_type" in dataset.parent.attrs:
+        raise InputError(f"{subject} is a pandas frame in format='table'; pass pandas.read_hdf of the file")
+    if (
+        {"matrix", "row_attrs", "col_attrs"} <= dataset.file.keys()
+        and dataset.ndim == 2
+        and not selection.feature_dim
+    ):
+        warnings.warn(
+            f"{subject} is a Loom file, so its rows are genes; to cluster the cells, "
+            "pass feature_dim='dim_0' (--feature-dim dim_0), or anndata.io.read_loom of the file",
+            stacklevel=1,
+        )
 
 
 def _with_pandas_columns(table: OpenedInput, block: h5py.Dataset, is_chosen: bool) -> OpenedInput:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from daskkm.errors import InputError
 from daskkm.inputs.opened import Values, is_dask, listed
 from daskkm.protocols import center_dtype
 
-_NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
+NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
 _PLAIN_FILL = 999  # a no-data value this far from 0 is not the result of scaling or stretching
 _FLOAT32_END = float(np.finfo(np.float32).max)
 
@@ -29,6 +29,8 @@ class Decoding:
     scale: Term | None = None
     offset: Term | None = None
     wrap: float | None = None  # added to the numbers whose top bit NetCDF's _Unsigned gives the other meaning
+    # xarray stores NaT as the least int64, with no attribute. Fingerprints hold the repr, so it stays out.
+    has_nat: bool = field(default=False, repr=False)
 
     @classmethod
     def declared(
@@ -44,7 +46,7 @@ class Decoding:
             mark = as_stored(mark, dtype)
             return mark + wrap if wrap and mark and _wraps(mark, wrap) else mark
 
-        marks = [stored(mark) for name in _NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
+        marks = [stored(mark) for name in NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
         by_band = [stored(mark) for mark in _numbers(attrs, "nodatavals")]
         own: tuple[Term, ...] = ()
         if len(by_band) == n_features and len(set(by_band)) > 1:
@@ -72,7 +74,7 @@ class Decoding:
         """Decode, in place, values that are already of the decoded type."""
         if self.wrap:
             np.add(values, self.wrap, out=values, where=_wraps(values, self.wrap))
-        for mark in self.nodata:
+        for mark in (*self.nodata, *[-(2.0**63)] * self.has_nat):
             values[values == mark] = np.nan
         if self.scale is not None:
             values *= self.scale
@@ -112,7 +114,7 @@ def warn_of_group_attributes(
     """``to_dataset("band")`` moves an array's attributes to the Dataset, where they describe no variable."""
     neutral: dict[str, int | None] = {}
     if nodata is None and not any(each.nodata for each in decodings):
-        neutral |= dict.fromkeys(_NODATA_ATTRIBUTES)
+        neutral |= dict.fromkeys(NODATA_ATTRIBUTES)
     if not any(each.is_packed for each in decodings):
         neutral |= {"scale_factor": 1, "scales": 1, "add_offset": 0, "offsets": 0}
     found = [

@@ -276,3 +276,15 @@ def test_kept_booleans_stay_booleans(hold):
     dataset = open_data(hold(xr.Dataset({"v": CUBE, "flag": flags})), keep="flag")
     kept = dataset.row_columns.read(0, flags.size)["flag"]
     np.testing.assert_array_equal(kept.to_numpy(), flags.values.ravel(), strict=True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "times", [np.array([1, "NaT", 3], "m8[D]"), np.array(["2020", "NaT", "2021"], "M8[D]")]
+)
+def test_nat_in_a_stored_feature_is_missing(tmp_path, times, zarr_format):
+    data = xr.Dataset({"a": ("row", [1.0, 2.0, 3.0]), "t": ("row", times)})
+    data.to_zarr(tmp_path, zarr_format=zarr_format)
+    with pytest.warns(UserWarning, match="holds times, and is clustered as the numbers .*days"):
+        dataset = open_data(tmp_path, variables=["a", "t"])
+    assert np.isnan(with_nan(dataset)[:, 1]).tolist() == [False, True, False]

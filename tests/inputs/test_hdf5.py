@@ -138,3 +138,28 @@ def test_a_pandas_frame_keeps_its_order_and_says_what_is_left_out(tmp_path):
         fitted.predict(tmp_path / "turned.h5")
     with pytest.warns(UserWarning, match=r"only the columns of one type \('a'\).*read_hdf"):
         open_data(tmp_path / "mixed.h5")
+
+
+def test_an_h5py_object_whose_name_now_means_another_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "next").mkdir()
+    save(tmp_path / "next/x.h5")
+    with h5py.File(save("x.h5")) as file:
+        monkeypatch.chdir("next")
+        with pytest.raises(InputError, match="is now another file"):
+            open_data(file["train/x"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_rows_of_a_loom_file_are_said_to_be_genes(tmp_path):
+    with h5py.File(tmp_path / "x.loom", "w") as file:
+        file["matrix"], file["row_attrs/Gene"], file["col_attrs/CellID"] = X.T, range(6), range(100)
+    with pytest.warns(UserWarning, match="its rows are genes.*feature_dim='dim_0'"):
+        open_data(tmp_path / "x.loom")
+    np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.loom", feature_dim="dim_0").values), X)
+
+
+def test_a_pandas_table_says_how_to_read_it(tmp_path):
+    pd.DataFrame(X).to_hdf(tmp_path / "x.h5", key="frame", format="table")
+    with pytest.raises(InputError, match=r"format='table'; pass pandas\.read_hdf"):
+        open_data(tmp_path / "x.h5")

@@ -125,3 +125,13 @@ def test_int96_times_keep_their_years_and_their_nanoseconds(tmp_path):
         pq.write_table(columns.append_column("x", list_column(X)), tmp_path / "x.parquet", flavor="spark")
         found = open_data(tmp_path / "x.parquet", ids="t", keep="t").row_columns.read(0, 6)
         assert found["id"] == found["t"] == columns["t"]
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
+def test_rows_of_characters_are_ids_and_kept_text(tmp_path, engine):
+    names = ["a", "bcd", "é", "e f", "g", "h"]
+    data = xr.Dataset({"x": (("row", "feature"), X), "id": ("row", np.char.encode(names))})
+    data.to_netcdf(tmp_path / "x.nc", engine=engine)
+    dataset = open_data(tmp_path / "x.nc", keep="id")
+    assert dataset.row_columns.read(0, 6).to_pydict() == {"id": names, "id_input": names}
+    assert read_all(dataset.ids, 4)[:, 0].tolist() == names

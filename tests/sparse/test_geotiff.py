@@ -364,3 +364,35 @@ def test_rotated_weights_from_another_place_get_a_warning(tmp_path):
     open_data(scene, weights=write(tmp_path / "here.tif", BANDS[:1], transform=here))
     with pytest.warns(UserWarning, match="another origin, pixel size or rotation"):
         open_data(scene, weights=write(tmp_path / "there.tif", BANDS[:1], transform=there))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("flag", "names"), [(1, [""] * 4), (255, ["red", "green", "nir", "water"])])
+def test_a_fourth_band_of_flags_is_a_mask_with_a_warning_and_a_feature_if_named(tmp_path, flag, names):
+    bands = np.concatenate([BANDS, (BANDS[:1] > 100) * flag]).astype(np.uint8)
+    path = write(tmp_path / "x.tif", bands, attributes={"descriptions": names})
+    with pytest.warns(UserWarning, match="band 4 .* hides the pixels where it is 0"):
+        assert open_data(path).n_features == 3
+    np.testing.assert_array_equal(rows_of(open_data(path, variables=[1, 2, 3, 4])), pixels(bands))
+    bands[3] = 255
+    assert open_data(write(tmp_path / "rgba.tif", bands)).n_features == 3
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize(
+    "text", ["ImageJ=1.11a\nimages=5\nslices=5\n", '{"shape": [5, 300, 70], "truncated": true}']
+)
+def test_a_stack_with_one_directory_gets_the_warning_of_pages(tmp_path, text):
+    Image.fromarray(BANDS[0]).save(tmp_path / "x.tif", description=text)
+    with pytest.warns(UserWarning, match="has 5 pages"):
+        open_data(tmp_path / "x.tif")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_nodata_value_that_only_rioxarray_knows_gets_a_warning():
+    scene = xr.DataArray(BANDS, dims=("band", "y", "x"))
+    for marked in (scene.rio.set_nodata(7, inplace=False), scene.assign_attrs(fill_value=7)):
+        with pytest.warns(UserWarning, match="rio.nodata of the DataArray is 7"):
+            open_data(marked)
+        assert open_data(marked.rio.write_nodata(7)).nodata == open_data(marked, nodata=7).nodata == 7
+    assert open_data(scene.assign_attrs(fill_value="none")).nodata is None

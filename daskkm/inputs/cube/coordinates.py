@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -62,10 +63,14 @@ def _joined(characters: np.ndarray) -> np.ndarray:
     return np.array([row.rstrip().decode(errors="backslashreplace") for row in rows], object)
 
 
+def stands_for_times(variable: Variable) -> bool:
+    is_duration = str(variable.attrs.get("dtype")).startswith("timedelta64")
+    return variable.dtype.kind in "iuf" and (is_duration or " since " in str(variable.attrs.get("units")))
+
+
 def time_dtype(variable: Variable) -> np.dtype | None:
     """The type of the times or durations that stored numbers stand for, if xarray can decode them."""
-    is_duration = str(variable.attrs.get("dtype")).startswith("timedelta64")
-    if variable.dtype.kind not in "iuf" or not (is_duration or " since " in str(variable.attrs.get("units"))):
+    if not stands_for_times(variable):
         return None
     dtype = _as_times(variable, np.ones(1, variable.dtype)).dtype
     return dtype if dtype.kind in "MmO" else None
@@ -77,26 +82,49 @@ def _as_times(variable: Variable, values: np.ndarray) -> np.ndarray:
     return _decode(xarray, "", replace(variable, dims=("row",)), values, decode_times=coder).values
 
 
-class TimeColumn:
-    """A ``Source`` over a column that is stored as numbers, such as days since 2000."""
+class _DecodedColumn:
+    """A ``Source`` over a column that is stored in another form."""
 
-    def __init__(self, numbers: GridSource, variable: Variable, dtype: np.dtype) -> None:
-        self._numbers, self.dtype = numbers, dtype
-        self._variable = replace(variable, load=tuple)  # a loader does not pickle
-        self.shape, self.row_shape, self.in_memory = numbers.shape, numbers.row_shape, numbers.in_memory
-        self.block_edges, self.read_overhead_bytes = numbers.block_edges, numbers.read_overhead_bytes
-        self.fingerprint, self.survey, self.close = numbers.fingerprint, numbers.survey, numbers.close
+    def __init__(
+        self, stored: GridSource, decode: Callable[[np.ndarray], np.ndarray], dtype: np.dtype
+    ) -> None:
+        self._stored, self._decode, self.dtype = stored, decode, dtype
+        self.shape, self.row_shape, self.in_memory = (stored.shape[0], 1), stored.row_shape, stored.in_memory
+        self.block_edges, self.read_overhead_bytes = stored.block_edges, stored.read_overhead_bytes
+        self.fingerprint, self.survey, self.close = stored.fingerprint, stored.survey, stored.close
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty((stop - start, 1), self.dtype) if out is None else out
-        times = _as_times(self._variable, self._numbers.read(start, stop)[:, 0])
-        if times.dtype.kind not in "MmO":
-            raise InputError(
-                f"some times in {self._variable.attrs['units']!r} are out of range; "
-                "pip install cftime, or take the numbers with decode=False (--no-decode)"
-            )
-        out[:, 0] = times
+        out[:, 0] = self._decode(self._stored.read(start, stop))
         return out
+
+
+def text_column(characters: Values) -> Values:
+    return (
+        _joined_lazily(characters)
+        if is_dask(characters)
+        else _DecodedColumn(characters, _joined, np.dtype(object))
+    )
+
+
+def _joined_lazily(characters: Values) -> Values:
+    return characters.rechunk({1: -1}).map_blocks(_joined, drop_axis=1, meta=np.empty(0, object))
+
+
+def time_column(numbers: GridSource, variable: Variable, dtype: np.dtype) -> Values:
+    """A column that is stored as numbers, such as days since 2000."""
+    variable = replace(variable, load=tuple)  # a loader does not pickle
+    return _DecodedColumn(numbers, partial(_checked_times, variable), dtype)
+
+
+def _checked_times(variable: Variable, numbers: np.ndarray) -> np.ndarray:
+    times = _as_times(variable, numbers[:, 0])
+    if times.dtype.kind not in "MmO":
+        raise InputError(
+            f"some times in {variable.attrs['units']!r} are out of range; "
+            "pip install cftime, or take the numbers with decode=False (--no-decode)"
+        )
+    return times
 
 
 def as_labels(values: np.ndarray) -> list[str]:
@@ -173,10 +201,7 @@ def warn_of_other_crs(rows: Cube, other: Cube, subject: str) -> None:
 def _decode(xarray: Any, name: str, variable: Variable, values: Values, decode_times: object = True) -> Any:
     if is_characters(variable):
         variable = replace(variable, dims=(variable.dims or ())[:1])
-        if is_dask(values):
-            values = values.rechunk({1: -1}).map_blocks(_joined, drop_axis=1, meta=np.empty(0, object))
-        else:
-            values = _joined(values)
+        values = _joined_lazily(values) if is_dask(values) else _joined(values)
     # CF allows no gaps along a dimension, where Zarr's default fill would turn 0 into NaN.
     may_have_gaps = variable.dims != (name,) and variable.dtype.kind in "iuf"
     attrs = {

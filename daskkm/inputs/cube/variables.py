@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -12,11 +13,13 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.inputs.boxes import Shape, block_shape
 from daskkm.inputs.cube.coordinates import (
-    TimeColumn,
     as_labels,
     check_same_order,
     coordinate_values,
     is_characters,
+    stands_for_times,
+    text_column,
+    time_column,
     time_dtype,
 )
 from daskkm.inputs.feature_order import FeatureLabels, are_distinct, labels_along
@@ -70,14 +73,14 @@ class Variables:
         self._subject = subject
         self._arrays = arrays
         self._attrs = attrs
+        self._inherited: set[str] = set()
         self._coordinates = set(coordinates) | set(str(attrs.get("coordinates", "")).split())
         for name, variable in arrays.items():
             folder, slash, leaf = name.rpartition("/")
             if variable.dims == (leaf,) or (is_characters(variable) and _dims(variable)[0] == leaf):
                 self._coordinates.add(name)
-            for attribute in ("coordinates", "grid_mapping", "bounds"):
-                named = str(variable.attrs.get(attribute, "")).split()
-                self._coordinates.update(folder + slash + other for other in named)
+            named = (*_referred(variable), *str(variable.attrs.get("bounds", "")).split())
+            self._coordinates.update(folder + slash + other for other in named)
 
     def choose(self, selection: Selection) -> list[str]:
         """The names of the arrays that hold the features."""
@@ -110,6 +113,21 @@ class Variables:
             "choose one with 'array', or one for each feature with 'variables'"
         )
 
+    def inherit(self, names: Sequence[str], groups: Iterator[Callable[[str], Variable | None]]) -> None:
+        """Find the chosen arrays' missing coordinates in the groups above the input, nearest first."""
+        missing = {
+            leaf
+            for name in names
+            for leaf in (*(self._arrays[name].dims or ()), *_referred(self._arrays[name]))
+            if "/" not in leaf and not any(path in self._arrays for path in _in_reach(name, leaf))
+        }
+        while missing and (find := next(groups, None)):
+            found = {leaf: each for leaf in sorted(missing) if (each := find(leaf)) is not None}
+            self._arrays = {**self._arrays, **found}
+            self._coordinates |= found.keys()
+            self._inherited |= found.keys()
+            missing -= found.keys()
+
     def open(self, names: Sequence[str], selection: Selection, as_cube: bool = False) -> OpenedInput:
         """The chosen arrays as rows. The result's cube has no coordinates yet."""
         chosen = [self._arrays[name] for name in names]
@@ -138,8 +156,9 @@ class Variables:
         )
         if selection.decode is not False:
             warn_of_group_attributes(self._attrs, decodings, nodata, self._subject)
-        has_coordinate = any(self._arrays[name].dims == dims for name in self._coordinates & {*self._arrays})
-        is_cube = as_cube or len(dims) > 1 or has_coordinate
+            decodings = [self._with_times(*pair) for pair in zip(names, decodings, strict=True)]
+        own = self._coordinates & {*self._arrays} - self._inherited  # a table's labels stay a plain array
+        is_cube = as_cube or len(dims) > 1 or any(self._arrays[name].dims == dims for name in own)
         wanted = {"weights": selection.weights, "ids": selection.ids or self._default_ids(names, shape)}
         per_row = {role: path for role, name in wanted.items() if (path := self._beside(names[0], name))}
         check_known(selection.keep, [name for name in self._arrays if name], "array", self._subject)
@@ -193,6 +212,17 @@ class Variables:
             )
         return replace(variable, attrs={**variable.attrs, **terms})
 
+    def _with_times(self, name: str, decoding: Decoding) -> Decoding:
+        variable = self._arrays[name]
+        if not stands_for_times(variable):
+            return decoding
+        warnings.warn(
+            f"{self._label(name)} holds times, and is clustered as the numbers that are stored: "
+            f"{variable.attrs.get('units')}. Another file may count them in other units",
+            stacklevel=1,
+        )
+        return replace(decoding, has_nat=variable.dtype.str[1:] == "i8")
+
     def _kept(self, name: str, dims: Sequence[str], shape: Shape, selection: Selection) -> ColumnReader:
         import pyarrow as pa  # it is slow to load
 
@@ -217,12 +247,9 @@ class Variables:
 
     def _coordinate(self, name: str, dim: str) -> str | None:
         """The array that labels a dimension of another: the nearest of that name in its group or above."""
-        folders = name.split("/")[:-1]
-        paths = ("/".join([*folders[:depth], dim]) for depth in range(len(folders), -1, -1))
+        paths = (path for path in _in_reach(name, dim) if path in self._arrays)
         length = _sizes(self._arrays[name]).get(dim)
-        return next(
-            (path for path in paths if path in self._arrays and _labels(self._arrays[path], length)), None
-        )
+        return next((path for path in paths if _labels(self._arrays[path], length)), None)
 
     def _check_same_grid(self, first: str, other: str, dims: Sequence[str]) -> None:
         """Arrays in different groups have coordinates of their own."""
@@ -269,7 +296,7 @@ class Variables:
     def _default_ids(self, names: Sequence[str], shape: Shape) -> str | None:
         folder, slash, _ = names[0].rpartition("/")
         for name in (folder + slash + leaf for leaf in ID_NAMES):
-            if name in self._arrays and name not in names and self._arrays[name].shape == shape:
+            if name in self._arrays and name not in names and _cells(self._arrays[name]) == shape:
                 return name
         return None
 
@@ -311,6 +338,8 @@ class Variables:
         self, name: str, dims: Sequence[str], shape: Shape, role: str, selection: Selection
     ) -> Values:
         variable = self._arrays[name]
+        if role != "weights" and is_characters(variable) and variable.shape[:1] == shape:
+            return text_column(_rows([variable.load()], [(0, -1)], [Decoding()], text=True))
         if variable.shape == (*shape, 1):
             axes: Shape = (*range(len(shape)), -1)
         else:
@@ -324,7 +353,7 @@ class Variables:
         rows = _rows([variable.load()], [axes], [decoding], text=role != "weights")
         if is_dask(rows):
             return rows[:, 0]
-        return rows if as_time is None else TimeColumn(rows, variable, as_time)
+        return rows if as_time is None else time_column(rows, variable, as_time)
 
 
 def _decoding(
@@ -332,6 +361,16 @@ def _decoding(
 ) -> Decoding:
     attrs = {} if selection.decode is False else variable.attrs
     return Decoding.declared(attrs, variable.dtype, nodata, n_features)
+
+
+def _referred(variable: Variable) -> list[str]:
+    return f"{variable.attrs.get('coordinates', '')} {variable.attrs.get('grid_mapping', '')}".split()
+
+
+def _in_reach(name: str, leaf: str) -> Iterator[str]:
+    """The paths of this name in an array's group and in those above it."""
+    folders = name.split("/")[:-1]
+    return ("/".join([*folders[:depth], leaf]) for depth in range(len(folders), -1, -1))
 
 
 def _dims(variable: Variable) -> tuple[str, ...]:
@@ -345,8 +384,12 @@ def _sizes(variable: Variable) -> dict[str, int]:
 
 def _labels(variable: Variable, length: int | None) -> bool:
     """Whether it has one label for each of so many positions."""
-    shape = variable.shape[:1] if is_characters(variable) else variable.shape
-    return shape == (length,) and variable.dtype.kind in "iufMmOSTU"
+    return _cells(variable) == (length,) and variable.dtype.kind in "iufMmOSTU"
+
+
+def _cells(variable: Variable) -> Shape:
+    """Its shape, with a row of characters as one value."""
+    return variable.shape[:1] if is_characters(variable) else variable.shape
 
 
 def _feature_dims(variable: Variable, wanted: str | None) -> list[str]:

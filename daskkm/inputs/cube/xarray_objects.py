@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from daskkm.inputs.cube.coordinates import (
     warn_of_other_crs,
 )
 from daskkm.inputs.cube.variables import Variable, Variables
-from daskkm.inputs.nodata import Decoding, check_not_decoded
+from daskkm.inputs.nodata import NODATA_ATTRIBUTES, Decoding, check_not_decoded
 from daskkm.inputs.opened import (
     Cube,
     OpenedInput,
@@ -42,6 +43,7 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
         selection = replace(selection, array="")
     else:
         subject = "the xarray Dataset"
+        data = data.to_dataset() if is_instance(data, "xarray", "DataTree") else data
         mappings = {_grid_mapping(array) for array in data.data_vars.values()}
         data = data.set_coords([name for name in data.data_vars if name in mappings])
         arrays = {str(name): data[name] for name in data.variables}
@@ -73,7 +75,22 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
             if declared != Decoding():
                 values = _load(arrays[name].variable, subject, lazy) if lazy else arrays[name].values
                 check_not_decoded(values, declared, f"{subject} ({name!r})" if name else subject)
+    for name in names if selection.decode is not False and selection.nodata is None else ():
+        _warn_of_rio_nodata(arrays[name], subject)
     return _with_coordinates(table, arrays[names[0]])
+
+
+def _warn_of_rio_nodata(array: Any, subject: str) -> None:
+    """rioxarray also takes a no-data value from ``set_nodata`` and from the attribute ``fill_value``."""
+    if not hasattr(array, "rio") or array.attrs.keys() & {*NODATA_ATTRIBUTES, "nodatavals"}:
+        return
+    with suppress(ValueError, TypeError):  # an attribute that is no number
+        if array.rio.nodata is not None and np.isfinite(array.rio.nodata):
+            warnings.warn(
+                f"rio.nodata of {subject} is {array.rio.nodata}, but no attribute of CF says so, and it is "
+                "taken as data; call rio.write_nodata, or pass 'nodata'",
+                stacklevel=1,
+            )
 
 
 def _load(variable: Any, subject: str, lazy: bool) -> Any:

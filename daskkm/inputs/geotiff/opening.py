@@ -54,13 +54,17 @@ class _Band:
     description: str | None
     decoding: Decoding
     is_alpha: bool
+    may_be_flags: bool  # though it is taken as alpha
     masked: bool
     alphas: tuple[int, ...]  # the bands that hide its pixels
     placement: _Placement
 
 
-def _is_measured(raster: DatasetReader, number: int) -> bool:
-    """GDAL marks the fourth of four 8-bit bands as alpha by default, also where it is near infrared."""
+def _usual_opacity(raster: DatasetReader, number: int) -> int | None:
+    """The commonest opaque value of a band that is marked as alpha, or None if it holds measurements.
+
+    GDAL marks the fourth of four 8-bit bands as alpha by default, also where it is near infrared.
+    """
     corners = ([length * probe // _PROBES for length in raster.shape] for probe in range(_PROBES))
     probes = (
         tuple((at, min(at + _PROBE_PIXELS, n)) for at, n in zip(corner, raster.shape, strict=True))
@@ -68,15 +72,25 @@ def _is_measured(raster: DatasetReader, number: int) -> bool:
     )
     # The diagonal may miss a swath, so the tiles are then searched until enough pixels have been seen.
     tiles = (window for _, window in raster.block_windows(number))
-    n_seen = n_opaque = 0
+    n_seen, n_opaque = 0, np.zeros(len(_OPAQUE), int)
     for count, window in enumerate(chain(probes, tiles)):
         if count >= _PROBES and n_seen >= _PROBE_PIXELS**2:
             break
         values = raster.read(window=window)
         is_fill = (values == _OPAQUE[0]).all(axis=0) | (values[number - 1] == 0)
         seen = values[number - 1, ~is_fill]
-        n_seen, n_opaque = n_seen + len(seen), n_opaque + int(np.isin(seen, _OPAQUE).sum())
-    return n_seen > 2 * n_opaque
+        n_seen, n_opaque = n_seen + len(seen), n_opaque + (seen[:, None] == _OPAQUE).sum(axis=0)
+    return None if n_seen > 2 * n_opaque.sum() else _OPAQUE[n_opaque.argmax()]
+
+
+def _count_pages(raster: DatasetReader) -> int:
+    """ImageJ and tifffile may leave out the directories of all pages but the first, and say so in words."""
+    description = raster.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
+    if stack := re.match(
+        r'ImageJ=.*\nimages=(\d{1,9})|\{"shape": \[(\d{1,9}),.*"truncated": true', description
+    ):
+        return int(stack[1] or stack[2])
+    return len(raster.subdatasets)
 
 
 def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection) -> list[_Band]:
@@ -85,16 +99,17 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
     if raster.dtypes[0].startswith("complex"):
         raise InputError(f"Complex data not supported: {name} holds {raster.dtypes[0]}")
     dtype, decode = row_dtype(np.dtype(raster.dtypes[0]), name), selection.decode is not False
-    if raster.subdatasets:
+    if (n_pages := _count_pages(raster)) > 1:
         warnings.warn(
-            f"{name} has {len(raster.subdatasets)} pages, and only the first is read; to cluster all, "
+            f"{name} has {n_pages} pages, and only the first is read; to cluster all, "
             "write them as the bands of one page or as one file each",
             stacklevel=2,
         )
     marked = [
         n for n, kind in zip(raster.indexes, raster.colorinterp, strict=True) if kind == ColorInterp.alpha
     ]
-    alphas = [number for number in marked if not _is_measured(raster, number)]
+    opacities = {number: _usual_opacity(raster, number) for number in marked}
+    alphas = [number for number in marked if opacities[number]]
     if alphas != marked and not (selection.variables or selection.columns):
         warnings.warn(
             f"band {marked[-1]} of {name} is marked as alpha, but its values are not a mask's, so it is "
@@ -114,12 +129,24 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
         flags = raster.mask_flag_enums[at]
         masked = decode and MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
         placement = _Placement(raster.shape, raster.transform, raster.crs)
+        description, is_alpha = raster.descriptions[at], number in alphas
+        may_be_flags = is_alpha and (
+            opacities[number] == 1 or "alpha" not in (description or "alpha").lower()
+        )
         bands.append(
-            _Band(
-                file, number, raster.descriptions[at], decoding, number in alphas, masked, hiding, placement
-            )
+            _Band(file, number, description, decoding, is_alpha, may_be_flags, masked, hiding, placement)
         )
     return bands
+
+
+def _warn_of_flags(files: FileSet, bands: Sequence[_Band], chosen: Sequence[_Band]) -> None:
+    for band in bands:
+        if band.may_be_flags and band not in chosen and any(each.file == band.file for each in chosen):
+            warnings.warn(
+                f"band {band.number} of {files[band.file]} is marked as alpha, so it is no feature, and "
+                "hides the pixels where it is 0; if it holds flags or classes, name it in 'variables'",
+                stacklevel=1,
+            )
 
 
 def _names(files: FileSet, bands: Sequence[_Band]) -> list[str] | None:
@@ -189,7 +216,8 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
 
     own, are_weights = [band.decoding for band in chosen], selection.per_row == "weights"
     decodings, nodata = (own, None) if are_weights else share_nodata(own)
-    layers = []
+    _warn_of_flags(files, bands, chosen)
+    layers, features = [], {(band.file, band.number) for band in chosen}
     for number, run in groupby(range(len(chosen)), lambda at: chosen[at].file):
         places = list(run)
         with open_raster(files[number], int(files.sizes[number])) as raster:
@@ -200,7 +228,7 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
                 [chosen[at].number for at in places],
                 [decodings[at] for at in places],
                 masked=chosen[places[0]].masked,
-                alphas=chosen[places[0]].alphas,
+                alphas=[each for each in chosen[places[0]].alphas if (number, each) not in features],
                 share=len(places) / len(chosen),
             )
         layers.append(Layer(grid, (-1, 0, 1), Decoding()))

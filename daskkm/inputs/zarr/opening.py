@@ -5,9 +5,11 @@ from __future__ import annotations
 import base64
 import struct
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
@@ -115,15 +117,39 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
     if is_group and (cells := open_stored_anndata(node, selection, subject, partial(ZarrGrid, root=root))):
         return replace(cells, locations=() if place is None else (place,))
     arrays = _arrays_in(node, selection, place) if is_group else {"": node}
+    if (inner := (selection.array or "").strip("/")) and any(name.startswith(f"{inner}/") for name in arrays):
+        return open_zarr(node[inner], replace(selection, array=None), root)
     variables = Variables(
         subject,
         {name: _variable(array, root) for name, array in arrays.items()},
         node.attrs if is_group else {},
     )
     names = variables.choose(selection)
+    variables.inherit(names, (partial(_find, *each) for each in _groups_above(node, root)))
     table = replace(variables.open(names, selection), locations=() if place is None else (place,))
     found = variables.coordinates(names[0], table.cube)
     return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _groups_above(node: Any, root: Location | None) -> Iterator[tuple[Any, Location | None]]:
+    """Each with the folder of its store, which may itself have been opened at a subgroup."""
+    import zarr
+
+    path = node.path
+    while path:
+        path = path.rpartition("/")[0]
+        with suppress(FileNotFoundError, PermissionError):
+            yield zarr.open_group(node.store, path=path, mode="r", use_consolidated=False), root
+    with suppress(PermissionError):
+        for folder, above in pairwise(() if root is None else (root, *root.ancestors())):
+            if folder.name.endswith(".zarr") or not is_zarr(above, _GROUP_FILES):
+                return
+            yield _open_node(above), above
+
+
+def _find(group: Any, root: Location | None, name: str) -> Variable | None:
+    array = None if name in (".", "..") else group.get(name)
+    return _variable(array, root) if hasattr(array, "shape") else None
 
 
 def _arrays_in(group: Any, selection: Selection, place: Location | None) -> dict[str, Any]:
