@@ -35,7 +35,6 @@ from daskkm.fitting.labelling import check_top, warn_of_zero_rows
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.summary import summary_table
 from daskkm.inputs.dataset import Dataset
-from daskkm.inputs.opened import is_instance
 from daskkm.outputs.checkpoint import remove_checkpoint
 from daskkm.outputs.model import METRICS, Model, bare_model, read_model, save_model
 from daskkm.passes.labelling import Distances, Labels, NearestCenters
@@ -244,9 +243,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         predictor = self._predictor()
         dataset = self._open_like(predictor.model, X)
         frame = label_frame(dataset.row_columns, *self._nearest(predictor, dataset, 1))
-        if is_instance(X, "pandas", "DataFrame"):
-            frame.index = X.index  # type: ignore[attr-defined]  # so that its columns align with those of X
-        return frame
+        return frame if dataset.index is None else frame.set_axis(dataset.index)
 
     def transform(self, X: Data, **foreign: object) -> Array:
         """Each row's distance, not squared, to every centre. NaN for an omitted row."""

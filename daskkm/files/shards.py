@@ -115,6 +115,7 @@ class FileSet:
 
     def __init__(self, root: Location, pattern: str | None = None) -> None:
         self.root, self._pattern = root, pattern
+        self.summary: Entry | None = None  # Parquet's _metadata, if the folder has one
         tables: dict[str, str] = {}
         entries = self._list(tables)
         self.keys = [entry.key for entry in entries]
@@ -147,7 +148,9 @@ class FileSet:
         if self._pattern is None:
             entry = self.root.stat()
             return [entry._replace(key="")] if entry else []
-        shards = _shards_among(_glob(self.root, self._pattern, tables))
+        entries = _glob(self.root, self._pattern, tables)
+        self.summary = next((entry for entry in entries if entry.key == "_metadata"), None)
+        shards = _shards_among(entries)
         shards.sort(key=lambda entry: natural_order(entry.key))
         return _without_aliases(self.root, shards) if self.root.is_local else shards
 

@@ -146,7 +146,7 @@ def open_anndata(
         matrix = matrix.to_memory()
 
     opened = open_matrix(matrix, Selection(column_slice=selection.column_slice, nodata=selection.nodata))
-    opened = replace(opened, description=f"AnnData ({path!r})", cube=None, matrix=path)
+    opened = replace(opened, description=f"AnnData ({path!r})", cube=None, index=None, matrix=path)
     genes = tuple(map(str, (data.raw if folder == "raw" else data).var_names)) if _has_genes(path) else None
     if is_instance(matrix, "pandas", "DataFrame") and opened.feature_names:
         genes = tuple(map(str, matrix.columns))

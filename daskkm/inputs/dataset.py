@@ -109,6 +109,8 @@ class Dataset(OpenedInput):
         n_rows, locations = self.values.shape[0], self.locations
         cube_shape = None if self.cube is None else self.cube.shape
         if isinstance(data, str) and self.names and not path_exists(Location(data, storage_options)):
+            if data in self.names:
+                raise InputError(f"name {data!r} when opening the input: open_data(..., {role}={data!r})")
             raise InputError(
                 f"the {role} {data!r} are neither a path nor in {self.description}, "
                 f"which has {listed(self.names)}"

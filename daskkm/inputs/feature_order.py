@@ -42,6 +42,11 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
             continue
         known, firsts = set(expected), (_first_of_count(labels), _first_of_count(expected))
         is_same_set = known == set(labels)
+        if kind == "column" and expected and not is_same_set and 0 not in firsts:
+            warnings.warn(
+                f"the columns {_shown(labels)} are taken by position for the fit's {_shown(expected)}",
+                stacklevel=2,
+            )
         may_shift = kind not in _FIXED_KINDS or None not in firsts
         if (may_shift and not is_same_set) or (names_agree and kind in _NUMBERINGS):
             continue
@@ -56,6 +61,10 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
                     raise InputError(fault)
                 warnings.warn(f"unless these are bands that were numbered again, {fault}", stacklevel=2)
                 break
+
+
+def _shown(labels: list[str]) -> str:
+    return ", ".join(labels[:8]) + ", …" * (len(labels) > 8)
 
 
 def are_distinct(labels: list[str]) -> bool:

@@ -108,6 +108,17 @@ def as_stored(mark: float | None, dtype: np.dtype) -> float | None:
     return None if mark is None or not np.isfinite(float(mark)) else float(mark)
 
 
+def common_mark(mark: float | None, stored: set[np.dtype], dtype: np.dtype, parts: str) -> float | None:
+    """``as_stored`` for rows that are joined from parts of several types."""
+    floats = {dtype, *(each for each in stored if each.kind == "f")}
+    if len({as_stored(mark, each) for each in floats}) > 1:
+        raise InputError(
+            f"nodata={mark} is another number in {listed(sorted(map(str, floats)))}; "
+            f"give the {parts} one type, or replace it with NaN"
+        )
+    return as_stored(mark, dtype)
+
+
 def warn_of_group_attributes(
     attrs: Mapping[str, object], decodings: Sequence[Decoding], nodata: float | None, subject: str
 ) -> None:

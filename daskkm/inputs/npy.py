@@ -16,7 +16,7 @@ from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet, ShardSource
 from daskkm.inputs.boxes import Shape
-from daskkm.inputs.nodata import as_stored
+from daskkm.inputs.nodata import common_mark
 from daskkm.inputs.opened import OpenedInput, Selection, check_table_shape, row_dtype
 
 _LONGEST_HEADER = 4096
@@ -49,6 +49,9 @@ class NpySource(ShardSource):
             check_table_shape((self._headers[vectors[0]].width,), str(files[vectors[0]]))
         dtypes = [_row_dtype(header.dtype, bool(per_row)) for header in self._headers]
         super().__init__(files, [header[:2] for header in self._headers], dtypes, exact=per_row == "ids")
+        self.stored_dtypes = {
+            dtype for dtype, header in zip(dtypes, self._headers, strict=True) if header.n_rows
+        }
         self._requests = self.files_at_once
         self.flattened = self._headers[0].flattened if len(files) == 1 else ()
 
@@ -157,6 +160,5 @@ def open_npy(files: FileSet, selection: Selection) -> OpenedInput:
     _check_dask_stack(files)
     values = NpySource(files, selection.per_row)
     check_table_shape(values.shape, str(files))
-    return OpenedInput(
-        values, str(files), nodata=as_stored(selection.nodata, values.dtype), locations=files.locations
-    )
+    nodata = common_mark(selection.nodata, values.stored_dtypes, values.dtype, "files")
+    return OpenedInput(values, str(files), nodata=nodata, locations=files.locations)

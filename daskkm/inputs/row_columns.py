@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from daskkm.errors import StoreError
 from daskkm.files.digests import digest
 from daskkm.inputs.columns import kept_type
 from daskkm.inputs.opened import (
@@ -123,6 +124,8 @@ class ArrayColumn:
 
     def read_table(self, start: int, stop: int) -> pa.Table:
         values, kind = self._values(start, stop), self.schema.types[0]
+        if values.dtype == object and is_dask(self._column):
+            return pa.table([_as_declared(values, self.schema.field(0))], schema=self.schema)
         values = values.astype(bool) if pa.types.is_boolean(kind) else values  # sources give 0 and 1
         return pa.table([to_arrow(values, kind)], schema=self.schema)
 
@@ -132,6 +135,28 @@ class ArrayColumn:
     def close(self) -> None:
         if not is_dask(self._column):
             self._column.close()
+
+
+def _as_declared(cells: np.ndarray, field: pa.Field) -> pa.Array:
+    """Dask does not hold a partition to its declared type, and Arrow would cut 0.5 to 0 without a word."""
+    own = to_arrow(cells)
+    if own.type == field.type:
+        return own
+    with suppress(pa.ArrowException):
+        declared = to_arrow(cells, field.type)
+        if _is_unchanged(declared, own):
+            return declared
+    raise StoreError(
+        f"a Dask chunk of {field.name!r} holds {own.type} values that its declared type, {field.type}, "
+        "cannot hold; declare or convert it with astype"
+    )
+
+
+def _is_unchanged(declared: pa.Array, own: pa.Array) -> bool:
+    try:
+        return declared.cast(own.type).equals(own)
+    except pa.ArrowException:  # the declared type is the finer one, as with nanoseconds
+        return True
 
 
 def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.ChunkedArray:

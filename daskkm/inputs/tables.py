@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.columns import Column
-from daskkm.inputs.nodata import as_stored
+from daskkm.inputs.nodata import common_mark
 from daskkm.inputs.opened import (
     ID_NAMES,
     ColumnReader,
@@ -21,6 +20,8 @@ from daskkm.inputs.opened import (
     check_table_shape,
     listed,
 )
+
+_VECTOR_NAME = re.compile(r"(emb(ed(ding)?)?|vec(tor)?|feat(ure)?)s?$", re.IGNORECASE)
 
 
 class TableInput(Protocol):
@@ -42,7 +43,7 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
     features = _choose_features(table, selection, id_name)
     is_sliced = selection.column_slice is not None and not any(column.is_list for column in features)
     if is_sliced:
-        features = features[selection.column_slice or slice(None)]
+        features = _sliced(table, features, selection.column_slice or slice(None))
     if not features:
         check_table_shape((1, 0), str(table))
     values = table.values(features, selection.per_row or "features")
@@ -61,6 +62,7 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
             warnings.warn(f"the labels get no ids: {error}", UserWarning, stacklevel=1)
     id_column = features if selection.per_row else id_column
     chosen, has_vectors = [each.name for each in features], any(each.is_list for each in features)
+    dtypes = {each.dtype for each in features if each.dtype is not None and len(features) > 1}
     return OpenedInput(
         values,
         str(table) if table.is_stored else str(table).removeprefix("the "),
@@ -70,26 +72,28 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
         kept=tuple(table.readers(_find(table, selection.keep))) if selection.keep else (),
         feature_names=None if has_vectors else tuple(chosen),
         feature_coords={"column": chosen} if has_vectors and len(chosen) > 1 else None,
-        nodata=_nodata(selection.nodata, features, values.dtype),
+        nodata=common_mark(selection.nodata, dtypes, values.dtype, "columns"),
         names=names,
         is_sliced=is_sliced,
     )
+
+
+def _sliced(table: TableInput, features: list[Column], positions: slice) -> list[Column]:
+    """Positions count features. Someone who counts all columns, as ``iloc`` does, may mean others."""
+    by_column = _outermost([each for each in table.columns if not each.is_index])[positions]
+    if by_column and by_column != features[positions] and set(map(id, by_column)) <= set(map(id, features)):
+        warnings.warn(
+            f"the slice does not count the ids, weights and kept columns of {table}, so it takes "
+            f"{_listed(features[positions])}; name the columns to be sure",
+            stacklevel=1,
+        )
+    return features[positions]
 
 
 def _outranks_numpy(column: Column, table: TableInput) -> bool:
     """Whether ids would lose their time zone, or in a frame turn from UUIDs to bytes."""
     is_uuid = getattr(column.type, "extension_name", None) == "arrow.uuid" and not table.is_stored
     return is_uuid or getattr(column.type, "tz", None) is not None
-
-
-def _nodata(mark: float | None, features: Sequence[Column], dtype: np.dtype) -> float | None:
-    floats = {each.dtype for each in features if each.dtype is not None and each.dtype.kind == "f"}
-    if len(features) > 1 and len({as_stored(mark, each) for each in (*floats, dtype)}) > 1:
-        raise InputError(
-            f"nodata={mark} is another number in {listed(sorted(map(str, {*floats, dtype})))}; "
-            "give the columns one type, or replace it with NaN"
-        )
-    return as_stored(mark, dtype)
 
 
 def _find(table: TableInput, names: Sequence[str]) -> list[Column]:
@@ -139,6 +143,12 @@ def _choose_features(table: TableInput, selection: Selection, id_name: str | Non
         known = {column.name for column in table.columns}
         return vectors if len(vectors) == 1 and not known.issuperset(fitted) else _find(table, fitted)
     if len(vectors) == 1:
+        if unread := [each for each in others if not each.is_numeric and _VECTOR_NAME.search(each.name)]:
+            warnings.warn(
+                f"{_listed(unread)} of {table} is no list of numbers, so {vectors[0].name!r} is clustered; "
+                "choose it with 'columns' to be sure",
+                stacklevel=1,
+            )
         return vectors
     if vectors:
         raise InputError(f"{table} has several list columns: {_listed(vectors)}; choose with 'columns'")

@@ -8,7 +8,7 @@ import pytest
 from distributed import Client
 
 from daskkm import KMeans, open_data
-from daskkm.errors import InputError
+from daskkm.errors import InputError, StoreError
 from tests.inputs.helpers import rows_of, table
 from tests.oracle import assign
 
@@ -126,3 +126,43 @@ def test_a_filtered_frame_is_read_without_its_other_columns(stored):
 
     frame = stored.assign(text=stored["name"].map(unreadable, meta=("name", "int64")))
     assert len(rows_of(open_data(frame[frame.a >= 100], columns=FEATURES))) == 300
+
+
+def kept_from(*partitions):
+    frames = [pd.DataFrame({"a": 1.0, "z": pd.Series(each)}) for each in partitions]
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = dd.from_map(pd.DataFrame, frames, enforce_metadata=False)
+        columns = open_data(frame, columns="a", keep="z").row_columns
+    return columns.read(0, sum(map(len, frames)))["z"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ([True], [False, None, np.nan], [False, None, None]),
+        ([1], [2.0, np.nan], [2, None]),
+        ([1.5], [2], [2]),
+        (np.array([1], "u8"), np.array([2**64 - 1], "u8"), [2**64 - 1]),
+        (np.array([1], "M8[ns]"), np.array([2], "M8[ns]"), [pd.Timestamp(2)]),
+        ([[1.5]], [[], [2]], [[], [2]]),
+    ],
+)
+def test_kept_values_of_a_later_partition_stay_what_they_are(first, second, expected):
+    assert kept_from(first, second)[1:] == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([1], [0.5]),
+        ([True], [2.0]),
+        (np.ones(1, "f4"), [0.1]),
+        ([{"a": 1}], [{"a": 1, "b": 2}]),
+        ([["a"]], [[1.5]]),
+        ([1], ["a"]),
+        ([1], ["007"]),
+    ],
+)
+def test_kept_values_that_the_declared_type_cannot_hold_are_refused(first, second):
+    with pytest.raises(StoreError, match=r"'z' holds .* that its declared type"):
+        kept_from(first, second)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -320,3 +321,39 @@ def test_a_slice_names_the_columns_that_only_later_shards_have(tmp_path):
     assert open_data(tmp_path, columns=["a", "b"]).values.shape == (11, 2)
     with pytest.warns(UserWarning, match=r"leaves out 'c' of .*2\.parquet"):
         open_data(tmp_path, columns=slice(None))
+
+
+@pytest.mark.filterwarnings("error")
+def test_parts_that_the_metadata_file_does_not_list_get_a_warning(tmp_path):
+    frame = pd.DataFrame({"a": X[:, 0]})
+    dd.from_pandas(frame, 4).to_parquet(tmp_path, write_metadata_file=True)
+    open_data(tmp_path)
+    dd.from_pandas(frame[:10], 2).to_parquet(tmp_path, write_metadata_file=True)
+    with pytest.warns(UserWarning, match="hold 60 rows.*_metadata lists 10"):
+        open_data(tmp_path)
+    (tmp_path / "_metadata").write_text("another program's")
+    open_data(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_index_that_is_the_range_of_a_whole_table_gets_a_warning(tmp_path):
+    whole = pa.table(pd.DataFrame({"a": X[:, 0], "n": range(100)}, pd.RangeIndex(1000, 1100, name="key")))
+    pq.write_to_dataset(whole, tmp_path, max_rows_per_file=50, row_group_size=50)
+    with pytest.warns(UserWarning, match="index 'key' only as the range"):
+        assert open_data(tmp_path, columns="a").ids is None
+    open_data(tmp_path, columns="a", ids="n")
+
+
+def test_a_timedelta_from_fastparquet_keeps_its_days(tmp_path):
+    frame = pd.DataFrame({"a": [1.0, 2.0], "wait": pd.to_timedelta([100, -1], "h")})
+    frame.to_parquet(tmp_path / "x.parquet", engine="fastparquet")
+    found = open_data(tmp_path, ids="wait", keep="wait").row_columns.read(0, 2)
+    assert found["id"].to_pylist() == found["wait"].to_pylist() == frame.wait.tolist()
+
+
+def test_a_nodata_value_must_be_one_number_in_all_npy_files(tmp_path):
+    for dtype in ("f4", "f8"):
+        np.save(tmp_path / f"{dtype}.npy", X.astype(dtype))
+    assert open_data(tmp_path, nodata=-999).nodata == -999
+    with pytest.raises(InputError, match="give the files one type"):
+        open_data(tmp_path, nodata=-999.9)

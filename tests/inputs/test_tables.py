@@ -425,3 +425,42 @@ def test_a_polars_series_of_structs_is_its_fields():
 def test_a_column_of_sparse_rows_is_refused():
     with pytest.raises(InputError, match="cannot be features"):
         open_data(pd.Series(list(sp.csr_matrix(X[:3]))))
+
+
+@pytest.mark.filterwarnings("error:the slice")
+def test_a_slice_that_could_count_the_ids_gets_a_warning(hold):
+    data = hold({"key": range(600), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2]})
+    assert open_data(data, columns=slice(2), ids="key").feature_names == ("a", "b")
+    with pytest.warns(UserWarning, match="does not count the ids.*takes 'b', 'c'"):
+        open_data(data, columns=slice(1, 3), ids="key")
+
+
+@pytest.mark.filterwarnings("error:.*no list of numbers")
+def test_another_list_beside_unreadable_embeddings_gets_a_warning(hold):
+    data = hold({"embedding": [row.tobytes() for row in X], "box": list_column(X)})
+    with pytest.warns(UserWarning, match="'embedding' .* is no list of numbers, so 'box' is clustered"):
+        open_data(data)
+    open_data(data, columns="box")
+    open_data(hold({"image": [b"x"] * 600, "embedding_model": ["m"] * 600, "v": list_column(X)}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_numbered_columns_than_the_fits_get_a_warning():
+    model = KMeans(2, random_state=0).fit(pd.DataFrame(X, columns=[1, 2, 3]))
+    model.predict(pd.DataFrame(X))
+    with pytest.warns(UserWarning, match="columns 2, 3, 4 are taken by position"):
+        model.predict(pd.DataFrame(X, columns=[2, 3, 4]))
+
+
+def test_labels_align_with_an_opened_pandas_frame_or_series():
+    frame = pd.DataFrame({"v": list(X), "w": 1.0}).sample(frac=1, random_state=0)
+    model = KMeans(3, random_state=0).fit(X)
+    for rows in (open_data(frame, weights="w"), frame.v):
+        np.testing.assert_array_equal(model.predict_frame(rows).label.sort_index(), model.labels_)
+    with pytest.raises(InputError, match=r"open_data\(..., weights='w'\)"):
+        model.score(frame, sample_weight="w")
+
+
+def test_polars_integers_of_39_digits_are_kept_as_text():
+    frame = pl.DataFrame({"a": [1.0, 2.0], "hash": pl.Series([1, 2**128 - 1], dtype=pl.UInt128)})
+    assert open_data(frame, keep="hash").row_columns.read(0, 2)["hash"].to_pylist() == ["1", str(2**128 - 1)]

@@ -69,6 +69,6 @@ def find_duplicates(
         if dataset.in_memory:
             with closing(verdicts.columns):
                 frame = to_pandas(verdicts.read(0, edges[-1]))
-            return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame  # for X[frame.keep]
+            return frame if dataset.index is None else frame.set_axis(dataset.index)
         atexit.register(cleanup.pop_all().close)
     return lazy_frame(verdicts.read, edges, verdicts.schema)

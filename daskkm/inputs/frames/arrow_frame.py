@@ -24,10 +24,11 @@ class ArrowFrame:
         if self._is_polars:
             import polars as pl
 
-            wide = [name for name, kind in frame.schema.items() if str(kind).endswith("Int128")]
-            frame = frame.cast(
-                dict.fromkeys(wide, pl.Decimal(38, 0)), strict=False
-            )  # Arrow has no such integer
+            # Arrow has no such integer, and its decimals end at 38 digits.
+            for name in [name for name, kind in frame.schema.items() if str(kind).endswith("Int128")]:
+                cells = frame[name].cast(pl.Decimal(38, 0), strict=False)
+                is_whole = cells.null_count() == frame[name].null_count()
+                frame = frame.with_columns(cells if is_whole else frame[name].cast(pl.String))
         self._frame = frame
         self.columns = list(describe_schema((frame.head(0).to_arrow() if self._is_polars else frame).schema))
 

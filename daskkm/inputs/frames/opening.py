@@ -31,6 +31,7 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
     else:
         return open_table(ArrowFrame(frame), selection)
     opened = open_table(table, selection)
+    opened = replace(opened, index=frame.index) if isinstance(frame, pd.DataFrame) else opened
     names = opened.feature_names
     if is_dask(opened.values) and names == tuple(map(str, frame.columns)) and not selection.per_row:
         opened = _as_released(opened, frame, frame.dtypes)

@@ -15,7 +15,7 @@ from daskkm.files.locations import Location
 from daskkm.inputs.opened import require
 
 if TYPE_CHECKING:
-    from pyarrow import RecordBatch
+    from pyarrow import RecordBatch, Schema
     from pyarrow.parquet import ParquetFile
 
 _WHOLE_FILE_BYTES = 8 * 2**20  # about what an object store sends in the time of two more requests
@@ -40,6 +40,18 @@ def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0, whole: b
     reader = open_file(coerce_int96_timestamp_unit="us")
     has_nanoseconds = b"64[ns" in (reader.metadata.metadata or {}).get(b"pandas", b"")
     return open_file(metadata=reader.metadata) if has_nanoseconds else reader
+
+
+def with_durations(schema: Schema) -> Schema:
+    """fastparquet stores a timedelta as a time of day, which would lose its days."""
+    pa = arrow()
+    times = [at for at, kind in enumerate(schema.types) if pa.types.is_time64(kind)]
+    described = (schema.pandas_metadata or {}).get("columns", ()) if times else ()
+    names = {each.get("name") for each in described if str(each.get("numpy_type")).startswith("timedelta")}
+    for at in times:
+        if (field := schema.field(at)).name in names:
+            schema = schema.set(at, field.with_type(pa.duration(field.type.unit)))
+    return schema
 
 
 def open_cursor(
@@ -86,6 +98,11 @@ class Cursor:
                 if self._batch is None:
                     raise ValueError(f"row group {group} has fewer rows than the footer says")
             piece = self._batch.slice(start - self._batch_start, stop - start)
+            if (schema := with_durations(piece.schema)) != piece.schema:
+                cells = zip(piece.columns, schema.types, strict=True)
+                piece = arrow().record_batch(
+                    [each if each.type == kind else each.view(kind) for each, kind in cells], schema=schema
+                )
             yield start, piece
             start += len(piece)
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from daskkm.files.locations import Location
 from daskkm.inputs.columns import Column, Path, describe_schema, describe_type, is_spark_vector
-from daskkm.inputs.parquet.cursor import open_parquet_file
+from daskkm.inputs.parquet.cursor import open_parquet_file, with_durations
 
 _PAGE_BYTES = 4 * 2**20  # a page and a dictionary of the writers' usual 1 MB, each packed and unpacked
 
@@ -19,12 +19,13 @@ class Footer(NamedTuple):
     n_rows: int
     columns: dict[Path, Column]
     nbytes: int
+    lost_index: str | None
 
 
 def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Footer:
     """``known`` lets thousands of files share their few descriptions."""
     with open_parquet_file(file, size) as reader:
-        metadata, schema = reader.metadata, reader.schema_arrow
+        metadata, schema = reader.metadata, with_durations(reader.schema_arrow)
         leaves: dict[Path, int] = {}
         for number, path in enumerate(reader.reader.column_paths):
             for length in range(len(path)):
@@ -43,13 +44,16 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
                 column, width=max(sparse_widths), is_blank=False, page_bytes=2 * column.page_bytes
             )
         columns[column.path] = known.setdefault(column, column)
+    lost_index = None
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index["name"] is not None:
             counted = range(index["start"], index["stop"], index["step"])
-            if len(counted) == metadata.num_rows:  # else it is that of a whole table, copied to its parts
+            if len(counted) != metadata.num_rows:  # it is that of a whole table, copied to its parts
+                lost_index = str(index["name"])
+            else:
                 column = describe_type((str(index["name"]),), pa.int64(), is_index=True)
                 columns.setdefault(column.path, replace(column, has_nulls=False, counted=counted))
-    return Footer(metadata.num_rows, columns, metadata.serialized_size)
+    return Footer(metadata.num_rows, columns, metadata.serialized_size, lost_index)
 
 
 def _with_statistics(column: Column, chunks: list[pq.ColumnChunkMetaData], n_rows: int) -> Column:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -47,6 +47,9 @@ def open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
     opened = open_table(table, selection)
     if opened.is_sliced:
         table.warn_of_further_columns()
+    if opened.ids is None and not (selection.ids or selection.per_row):
+        table.warn_of_lost_index()
+    table.warn_of_stale_files()
     return replace(opened, locations=files.locations)
 
 
@@ -80,6 +83,30 @@ class _ParquetTable:
                     stacklevel=1,
                 )
                 return
+
+    def warn_of_lost_index(self) -> None:
+        if name := self._footers[self._filled[0]].lost_index:
+            warnings.warn(
+                f"the files of {self} hold the index {name!r} only as the range of a whole table, so it "
+                "cannot be their ids; write them with index=True, or preserve_index=True",
+                stacklevel=1,
+            )
+
+    def warn_of_stale_files(self) -> None:
+        """Dask and fastparquet read only what ``_metadata`` lists, and leave earlier parts in the folder."""
+        if (summary := self._files.summary) is None:
+            return
+        n_rows = sum(footer.n_rows for footer in self._footers)
+        with (
+            suppress(pa.ArrowException),
+            open_parquet_file(self._files.root / summary.key, summary.size) as reader,
+        ):
+            if 0 < reader.metadata.num_rows != n_rows:
+                warnings.warn(
+                    f"the files of {self} hold {n_rows} rows, which are all read, but its _metadata lists "
+                    f"{reader.metadata.num_rows}; if an earlier write left some of them, delete those",
+                    stacklevel=1,
+                )
 
     def _in_shards(self, column: Column) -> _Shards:
         found = {}
