@@ -106,7 +106,7 @@ class Dataset(OpenedInput):
         return [part for part in parts if part is not None and not is_dask(part)]
 
     def _with(self, role: str, data: Any, storage_options: Mapping[str, Any] | None) -> Dataset:
-        n_rows, locations = self.values.shape[0], self.locations
+        n_rows, locations, cube = self.values.shape[0], self.locations, self.cube
         cube_shape = None if self.cube is None else self.cube.shape
         if isinstance(data, str) and self.names and not path_exists(Location(data, storage_options)):
             if data in self.names:
@@ -121,7 +121,8 @@ class Dataset(OpenedInput):
             data = np.broadcast_to(float(data), n_rows)
         if is_instance(data, "xarray", "DataArray"):
             data = per_row_values(data, role)
-            data = data.data if self.cube is None else flatten_like(self.cube, data, f"the {role}")
+            cube = cube or (self.row_cube if self.row_cube and data.dims == self.row_cube.dims else None)
+            data = data.data if cube is None else flatten_like(cube, data, f"the {role}")
         if stored := _open_stored(data, Selection(per_row=role), storage_options):
             column, locations = stored.values, locations + stored.locations
             if column.shape[1] != 1 or (role == "weights" and column.dtype == object):
@@ -136,8 +137,8 @@ class Dataset(OpenedInput):
                     f"the {role} have shape {axes}, but the rows {rows_shape}; they are taken in C order",
                     stacklevel=1,
                 )
-            if self.cube is not None and stored.cube is not None:
-                check_like(self.cube, stored.cube, stored.description)
+            if (cube := cube or self.row_cube) and stored.cube:
+                check_like(cube, stored.cube, stored.description)
         elif _is_series(data):
             from daskkm.inputs.frames.opening import open_series
 

@@ -234,7 +234,7 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
         table = replace(variables.open(names, selection), locations=files.locations)
         if names[0].endswith("_values") and "pandas_type" in group[names[0]].parent.attrs:
             table = _with_pandas_columns(table, group[names[0]], is_chosen=selection.array is not None)
-        found = variables.coordinates(names[0], table.cube)
+        found = variables.coordinates(names[0], table.cube or table.row_cube)
         return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
 
 
@@ -244,7 +244,14 @@ def _find(files: FileSet, group: h5py.Group, name: str) -> Variable | None:
 
 
 def _check_layout(dataset: h5py.Dataset, selection: Selection, subject: str) -> None:
-    """Files of other libraries whose dataset is not rows × features."""
+    """Where the library that wrote the file would give other rows than its dataset has."""
+    for length, dim in zip(dataset.shape, () if dataset.is_scale else dataset.dims, strict=False):
+        if len(dim) and _holds_values(dim[0]) and dim[0].shape[:1] != (length,):
+            warnings.warn(
+                f"{dataset.name} in {subject} has {length} values along {dim[0].name}, which has "
+                f"{dim[0].size}; it is read as far as it was written, and without that coordinate",
+                stacklevel=1,
+            )
     if dataset.name.endswith("/table") and "pandas_type" in dataset.parent.attrs:
         raise InputError(f"{subject} is a pandas frame in format='table'; pass pandas.read_hdf of the file")
     if (
@@ -261,9 +268,8 @@ def _check_layout(dataset: h5py.Dataset, selection: Selection, subject: str) -> 
 
 def _with_pandas_columns(table: OpenedInput, block: h5py.Dataset, is_chosen: bool) -> OpenedInput:
     """``to_hdf`` stores one block for the columns of each type, and pickles those of objects."""
-    items = block.parent.get(block.name.removesuffix("values") + "items")
-    is_plain = items is not None and items.shape == table.values.shape[1:] and items.dtype.kind in "Siuf"
-    columns = as_labels(items[()]) if is_plain else []
+    columns = _pandas_labels(block.parent, block.name.rpartition("/")[2].removesuffix("values") + "items")
+    columns = columns if len(columns) == table.values.shape[1] else []
     if block.parent.attrs.get("nblocks", 1) > 1 and not is_chosen:
         warnings.warn(
             f"{table.description} is only the columns of one type ({listed(columns)}) of a pandas frame; "
@@ -271,6 +277,19 @@ def _with_pandas_columns(table: OpenedInput, block: h5py.Dataset, is_chosen: boo
             stacklevel=2,
         )
     return replace(table, feature_coords={"column": columns} if columns else None)
+
+
+def _pandas_labels(frame: h5py.Group, name: str) -> list[str]:
+    """A block's columns, as ``str`` gives them. A MultiIndex is stored as levels, with codes for each."""
+    count = frame.attrs.get(f"{name}_nlevels", 0)
+    levels = [frame.get(f"{name}_level{at}") for at in range(count)] or [frame.get(name)]
+    if any(level is None or level.ndim != 1 or level.dtype.kind not in "Siuf" for level in levels):
+        return []
+    if not count:
+        return as_labels(levels[0][()])
+    parts = (level[()][frame[f"{name}_label{at}"][()]] for at, level in enumerate(levels))
+    values = (as_labels(part) if part.dtype.kind == "S" else part.tolist() for part in parts)
+    return list(map(str, zip(*values, strict=True)))
 
 
 def _holds_values(node: h5py.HLObject) -> bool:

@@ -96,6 +96,7 @@ class OpenedInput:
     feature_coords: FeatureLabels | None = None  # they may differ from the fit's, but not change places
     nodata: float | None = None
     cube: Cube | None = None
+    row_cube: Cube | None = None  # what weights and ids are matched to, where the output stays a plain array
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
     names: tuple[str, ...] = ()  # the input's columns or arrays
     kept: tuple[ColumnReader, ...] = ()  # the columns of ``Selection.keep``, in its order

@@ -288,3 +288,12 @@ def test_nat_in_a_stored_feature_is_missing(tmp_path, times, zarr_format):
     with pytest.warns(UserWarning, match="holds times, and is clustered as the numbers .*days"):
         dataset = open_data(tmp_path, variables=["a", "t"])
     assert np.isnan(with_nan(dataset)[:, 1]).tolist() == [False, True, False]
+
+
+@pytest.mark.filterwarnings("error:.*(holds times|taken as a row)")
+def test_a_stored_array_whose_rows_are_variables_gets_a_warning(tmp_path):
+    data = xr.Dataset({name: ("cell", table()[:, 0]) for name in "ab"}).to_dataarray(name="x")
+    data.assign_attrs(units="years since fire").to_zarr(tmp_path)
+    with pytest.warns(UserWarning, match="each 'variable' .* is taken as a row"):
+        open_data(tmp_path)
+    assert open_data(tmp_path, feature_dim="variable").feature_names == ("a", "b")

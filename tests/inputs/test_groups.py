@@ -62,3 +62,24 @@ def test_an_array_above_of_another_length_is_no_coordinate(tmp_path):
 def test_a_zarr_array_object_of_rows_stays_a_table(tmp_path):
     xr.DataArray(table(), {"row": range(100)}, ("row", "feature"), "x").to_zarr(tmp_path)
     assert open_data(zarr.open(tmp_path)["x"]).cube is None
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "tree node"])
+def test_a_table_is_matched_to_the_row_coordinate_above_it(tmp_path, way):
+    rows = xr.DataArray(table(4), {"id": [40, 30, 20, 10]}, ("id", "feature"), "scene")
+    weights, stem = rows[:, 0].sortby("id"), save_tree(tmp_path / "x", rows)
+    dataset = WAYS[way](stem)
+    np.testing.assert_array_equal(read_all(dataset.with_weights(weights).weights), rows[:, :1])
+    weights.to_netcdf(tmp_path / "w.nc")
+    with pytest.raises(InputError, match="runs in another order"):
+        dataset.with_weights(tmp_path / "w.nc")
+    for each in (dataset, open_data(f"{stem}.zarr"), open_data(f"{stem}.nc/a/b/scene")):
+        assert read_all(each.ids).ravel().tolist() == [40, 30, 20, 10]
+
+
+def test_a_tree_stands_for_its_one_node_with_arrays():
+    tree = xr.DataTree.from_dict({"/a": CUBE.to_dataset()})
+    np.testing.assert_array_equal(rows_of(open_data(tree)), pixels(CUBE))
+    tree["b"] = CUBE.to_dataset()
+    with pytest.raises(InputError, match="arrays in '/a', '/b'; pass one node"):
+        open_data(tree)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -163,3 +164,24 @@ def test_a_pandas_table_says_how_to_read_it(tmp_path):
     pd.DataFrame(X).to_hdf(tmp_path / "x.h5", key="frame", format="table")
     with pytest.raises(InputError, match=r"format='table'; pass pandas\.read_hdf"):
         open_data(tmp_path / "x.h5")
+
+
+@pytest.mark.filterwarnings("error:the columns")
+def test_columns_of_several_levels_must_keep_their_order(tmp_path):
+    frame = pd.DataFrame(X, columns=pd.MultiIndex.from_product([["a", "b"], [7, 8, 9]]))
+    frame.to_hdf(tmp_path / "x.h5", key="frame")
+    frame.iloc[:, ::-1].to_hdf(tmp_path / "reordered.h5", key="frame")
+    model = KMeans(3, random_state=0).fit(tmp_path / "x.h5")
+    np.testing.assert_array_equal(model.predict(frame), model.labels_)
+    with pytest.raises(InputError, match="order of the fit"):
+        model.predict(tmp_path / "reordered.h5")
+
+
+def test_a_variable_that_ends_before_its_unlimited_dimension(tmp_path):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        dims = file.createDimension("time"), file.createDimension("feature", 6)
+        file.createVariable("time", "i4", dims[:1])[:] = range(5)
+        file.createVariable("x", "f4", dims)[:] = X[:5]
+        file["time"][5] = 5
+    with pytest.warns(UserWarning, match="5 values along /time, which has 6"):
+        np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.nc").values), X[:5])

@@ -396,3 +396,13 @@ def test_a_nodata_value_that_only_rioxarray_knows_gets_a_warning():
             open_data(marked)
         assert open_data(marked.rio.write_nodata(7)).nodata == open_data(marked, nodata=7).nodata == 7
     assert open_data(scene.assign_attrs(fill_value="none")).nodata is None
+
+
+def test_bands_of_which_only_some_are_described_must_keep_their_order(tmp_path):
+    first, second = (
+        write(tmp_path / f"{names}.tif", attributes={"descriptions": [*names, ""]}) for names in ("rg", "gr")
+    )
+    model = KMeans(3, random_state=0).fit(first)
+    np.testing.assert_array_equal(model.predict(rioxarray.open_rasterio(first)), model.labels_)
+    with pytest.raises(InputError, match="feature 0 has the name g"):
+        model.predict(second)

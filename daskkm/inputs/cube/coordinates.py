@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -28,15 +29,16 @@ def with_stored_coordinates(
     table: OpenedInput, found: Mapping[str, Variable], mapping: object
 ) -> OpenedInput:
     """Give the table's cube these coordinates, and the grid mapping of this name if it is one of them."""
-    if table.cube is None:
-        return table
+    if (cube := table.cube or (table.row_cube if find_spec("xarray") else None)) is None:
+        return replace(table, row_cube=None)
     xarray = require("xarray", "xarray", f"the cube {table.description}")
     decoded = {name: _decode(xarray, name, variable, _values(variable)) for name, variable in found.items()}
     lazy = {name: values for name, values in decoded.items() if values.chunks}
     coords = xarray.Coordinates({name: values for name, values in decoded.items() if name not in lazy})
     coords = coords.assign(xarray.Coordinates(lazy, indexes={}))
     grid_mapping = mapping if isinstance(mapping, str) and mapping in decoded else None
-    return replace(table, cube=replace(table.cube, coords=coords, grid_mapping=grid_mapping))
+    cube = replace(cube, coords=coords, grid_mapping=grid_mapping)
+    return replace(table, cube=cube) if table.cube else replace(table, row_cube=cube)
 
 
 def coordinate_values(variable: Variable) -> np.ndarray:
@@ -65,7 +67,8 @@ def _joined(characters: np.ndarray) -> np.ndarray:
 
 def stands_for_times(variable: Variable) -> bool:
     is_duration = str(variable.attrs.get("dtype")).startswith("timedelta64")
-    return variable.dtype.kind in "iuf" and (is_duration or " since " in str(variable.attrs.get("units")))
+    is_dated = bool(re.search(r" since +[-+]?\d", str(variable.attrs.get("units"))))
+    return variable.dtype.kind in "iuf" and (is_duration or is_dated)
 
 
 def time_dtype(variable: Variable) -> np.dtype | None:

@@ -44,6 +44,7 @@ from daskkm.inputs.opened import (
 
 FEATURE_DIMS = ("band", "channel", "feature")
 _MAP_DIMS = ("x", "lon", "longitude")
+_NO_ROW_DIMS = ("variable", "lon", "longitude")  # the first of to_dataarray(), or of a turned map
 _BAND_TERMS = {"scales": "scale_factor", "offsets": "add_offset"}
 _DASK_BLOCK_BYTES = 32 * 2**20
 
@@ -157,8 +158,8 @@ class Variables:
         if selection.decode is not False:
             warn_of_group_attributes(self._attrs, decodings, nodata, self._subject)
             decodings = [self._with_times(*pair) for pair in zip(names, decodings, strict=True)]
-        own = self._coordinates & {*self._arrays} - self._inherited  # a table's labels stay a plain array
-        is_cube = as_cube or len(dims) > 1 or any(self._arrays[name].dims == dims for name in own)
+        along_rows = {name for name in self._coordinates & {*self._arrays} if self._arrays[name].dims == dims}
+        is_cube = as_cube or len(dims) > 1 or bool(along_rows - self._inherited)
         wanted = {"weights": selection.weights, "ids": selection.ids or self._default_ids(names, shape)}
         per_row = {role: path for role, name in wanted.items() if (path := self._beside(names[0], name))}
         check_known(selection.keep, [name for name in self._arrays if name], "array", self._subject)
@@ -176,6 +177,7 @@ class Variables:
             feature_coords=feature_coords,
             nodata=nodata,
             cube=Cube(dims, shape) if is_cube else None,
+            row_cube=Cube(dims, shape) if along_rows and not is_cube else None,
             names=tuple(name for name in self._arrays if name),
         )
 
@@ -295,7 +297,9 @@ class Variables:
 
     def _default_ids(self, names: Sequence[str], shape: Shape) -> str | None:
         folder, slash, _ = names[0].rpartition("/")
-        for name in (folder + slash + leaf for leaf in ID_NAMES):
+        dims = [dim for dim in _dims(self._arrays[names[0]]) if dim in ID_NAMES]
+        above = filter(None, (self._coordinate(names[0], dim) for dim in dims))
+        for name in (*(folder + slash + leaf for leaf in ID_NAMES), *above):
             if name in self._arrays and name not in names and _cells(self._arrays[name]) == shape:
                 return name
         return None
@@ -314,6 +318,12 @@ class Variables:
         if len(dims) < 2:
             check_table_shape(first.shape, subject)
         if len(dims) == 2 and not as_cube and not found and dims[1].lower() not in _MAP_DIMS:
+            if dims[0].lower() in _NO_ROW_DIMS:
+                warnings.warn(
+                    f"each {dims[0]!r} of {subject} is taken as a row, and {dims[1]!r} as the features; "
+                    "choose with 'feature_dim' or 'variables' to be sure",
+                    stacklevel=1,
+                )
             return dims[1]
         raise InputError(
             f"{subject} has shape {first.shape}, and is not plainly rows × features: "

@@ -43,7 +43,7 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
         selection = replace(selection, array="")
     else:
         subject = "the xarray Dataset"
-        data = data.to_dataset() if is_instance(data, "xarray", "DataTree") else data
+        data = _dataset_of(data) if is_instance(data, "xarray", "DataTree") else data
         mappings = {_grid_mapping(array) for array in data.data_vars.values()}
         data = data.set_coords([name for name in data.data_vars if name in mappings])
         arrays = {str(name): data[name] for name in data.variables}
@@ -78,6 +78,13 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
     for name in names if selection.decode is not False and selection.nodata is None else ():
         _warn_of_rio_nodata(arrays[name], subject)
     return _with_coordinates(table, arrays[names[0]])
+
+
+def _dataset_of(tree: Any) -> Any:
+    nodes = [tree] if tree.data_vars else [node for node in tree.subtree if node.data_vars] or [tree]
+    if len(nodes) > 1:
+        raise InputError(f"the DataTree has arrays in {listed(node.path for node in nodes)}; pass one node")
+    return nodes[0].to_dataset()
 
 
 def _warn_of_rio_nodata(array: Any, subject: str) -> None:

@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
+from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.shards import FileSet
+from daskkm.inputs.feature_order import are_distinct
 from daskkm.inputs.geotiff.raster import RasterGrid, WeightGrid, open_raster
 from daskkm.inputs.grid import GridSource, Layer
 from daskkm.inputs.nodata import Decoding, share_nodata
@@ -86,10 +88,10 @@ def _usual_opacity(raster: DatasetReader, number: int) -> int | None:
 def _count_pages(raster: DatasetReader) -> int:
     """ImageJ and tifffile may leave out the directories of all pages but the first, and say so in words."""
     description = raster.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
-    if stack := re.match(
-        r'ImageJ=.*\nimages=(\d{1,9})|\{"shape": \[(\d{1,9}),.*"truncated": true', description
-    ):
-        return int(stack[1] or stack[2])
+    if (stack := re.match(r"ImageJ=.*\nimages=(\d{1,9})", description)) and int(stack[1]) != raster.count:
+        return int(stack[1])
+    if stack := re.match(r'\{"shape": \[([\d, ]{1,60})\].*"truncated": true', description):
+        return prod(map(int, re.findall(r"\d+", stack[1]))) // (raster.count * prod(raster.shape))
     return len(raster.subdatasets)
 
 
@@ -235,13 +237,15 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
     # The numbers are also the coordinate of the same file as a DataArray. A whole file may be an export.
     is_whole = len(chosen) == sum(not band.is_alpha for band in bands)
     kinds = ("band",) if is_whole else ("band", "band number", "coordinate")
+    labels = {kind: [str(at + 1) for at in positions] for kind in kinds}
+    described = [band.description or f"band {band.number}" for band in chosen]
+    if names is None and any(band.description for band in chosen) and are_distinct(described):
+        labels["name"] = described
     return OpenedInput(
         GridSource(layers),
         subject,
         feature_names=None if names is None else tuple(names[at] for at in positions),
-        feature_coords={kind: [str(at + 1) for at in positions] for kind in kinds}
-        if len(files) == 1
-        else None,
+        feature_coords=labels if len(files) == 1 else None,
         nodata=nodata,
         cube=_cube(chosen[0].placement),
         locations=files.locations,

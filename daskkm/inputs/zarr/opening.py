@@ -117,6 +117,8 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
     if is_group and (cells := open_stored_anndata(node, selection, subject, partial(ZarrGrid, root=root))):
         return replace(cells, locations=() if place is None else (place,))
     arrays = _arrays_in(node, selection, place) if is_group else {"": node}
+    if not arrays and place is not None and place.is_http and not (selection.array or selection.variables):
+        raise InputError(f"the arrays of {subject} cannot be listed over HTTP; name one with 'array'")
     if (inner := (selection.array or "").strip("/")) and any(name.startswith(f"{inner}/") for name in arrays):
         return open_zarr(node[inner], replace(selection, array=None), root)
     variables = Variables(
@@ -127,7 +129,7 @@ def open_zarr(node: Any, selection: Selection, root: Location | None = None) -> 
     names = variables.choose(selection)
     variables.inherit(names, (partial(_find, *each) for each in _groups_above(node, root)))
     table = replace(variables.open(names, selection), locations=() if place is None else (place,))
-    found = variables.coordinates(names[0], table.cube)
+    found = variables.coordinates(names[0], table.cube or table.row_cube)
     return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
 
 
