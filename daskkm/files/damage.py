@@ -25,6 +25,10 @@ def blaming(subject: object) -> Iterator[None]:
         raise changed(subject, "has vanished") from None
     except (OSError, MemoryError, ImportError, InputError):
         raise
+    except NotImplementedError as error:
+        raise StoreError(
+            f"{subject} is damaged, or in a form that cannot be read: {one_line(error)}"
+        ) from None
     except Exception as error:
         raise StoreError(f"{subject} is damaged: {one_line(error)}") from None
 

@@ -32,6 +32,7 @@ class Column:
     is_blank: bool = False  # all null, so that its type means nothing
     is_index: bool = False
     counted: range | None = None  # the values of a pandas RangeIndex, which a file has only as metadata
+    raw_form: str | None = None  # what its values are, if Arrow does not decode them as their writer would
     page_bytes: int = 0  # the most that reading it from a file holds
 
     @property

@@ -42,7 +42,13 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
             continue
         known, firsts = set(expected), (_first_of_count(labels), _first_of_count(expected))
         is_same_set = known == set(labels)
-        if kind == "column" and expected and not is_same_set and 0 not in firsts:
+        if (
+            kind in ("column", "vector column")
+            and labels
+            and expected
+            and not is_same_set
+            and 0 not in firsts
+        ):
             warnings.warn(
                 f"the columns {_shown(labels)} are taken by position for the fit's {_shown(expected)}",
                 stacklevel=2,

@@ -21,7 +21,7 @@ from daskkm.inputs.opened import (
     listed,
 )
 
-_VECTOR_NAME = re.compile(r"(emb(ed(ding)?)?|vec(tor)?|feat(ure)?)s?$", re.IGNORECASE)
+_VECTOR_NAME = re.compile(r"(?<![a-z])(emb|vec|feat|encod)(?!.*(model|name|version|_id)$)", re.IGNORECASE)
 
 
 class TableInput(Protocol):
@@ -60,18 +60,23 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
             if selection.ids or isinstance(error, StoreError):
                 raise
             warnings.warn(f"the labels get no ids: {error}", UserWarning, stacklevel=1)
+    kept = _find(table, selection.keep)
+    for column in (*id_column, *kept):
+        if column.raw_form:
+            warnings.warn(f"column {column.name!r} of {table} holds {column.raw_form}", stacklevel=1)
     id_column = features if selection.per_row else id_column
     chosen, has_vectors = [each.name for each in features], any(each.is_list for each in features)
     dtypes = {each.dtype for each in features if each.dtype is not None and len(features) > 1}
+    dtypes |= getattr(values, "stored_dtypes", set())  # shards may differ
     return OpenedInput(
         values,
         str(table) if table.is_stored else str(table).removeprefix("the "),
         weights=weights,
         ids=ids,
         id_type=id_column[0].type if id_column and _outranks_numpy(id_column[0], table) else None,
-        kept=tuple(table.readers(_find(table, selection.keep))) if selection.keep else (),
+        kept=tuple(table.readers(kept)) if kept else (),
         feature_names=None if has_vectors else tuple(chosen),
-        feature_coords={"column": chosen} if has_vectors and len(chosen) > 1 else None,
+        feature_coords={"column" if len(chosen) > 1 else "vector column": chosen} if has_vectors else None,
         nodata=common_mark(selection.nodata, dtypes, values.dtype, "columns"),
         names=names,
         is_sliced=is_sliced,
@@ -81,7 +86,10 @@ def open_table(table: TableInput, selection: Selection) -> OpenedInput:
 def _sliced(table: TableInput, features: list[Column], positions: slice) -> list[Column]:
     """Positions count features. Someone who counts all columns, as ``iloc`` does, may mean others."""
     by_column = _outermost([each for each in table.columns if not each.is_index])[positions]
-    if by_column and by_column != features[positions] and set(map(id, by_column)) <= set(map(id, features)):
+    known = set(map(id, features))
+    usable = [each for each in by_column if id(each) in known]
+    is_from_end = min(positions.start or 0, positions.stop or 0) < 0
+    if usable and usable != features[positions] and (is_from_end or len(usable) == len(by_column)):
         warnings.warn(
             f"the slice does not count the ids, weights and kept columns of {table}, so it takes "
             f"{_listed(features[positions])}; name the columns to be sure",
@@ -143,7 +151,8 @@ def _choose_features(table: TableInput, selection: Selection, id_name: str | Non
         known = {column.name for column in table.columns}
         return vectors if len(vectors) == 1 and not known.issuperset(fitted) else _find(table, fitted)
     if len(vectors) == 1:
-        if unread := [each for each in others if not each.is_numeric and _VECTOR_NAME.search(each.name)]:
+        unread = [each for each in others if not each.is_numeric and _VECTOR_NAME.search(each.name)]
+        if unread and not _VECTOR_NAME.search(vectors[0].name):
             warnings.warn(
                 f"{_listed(unread)} of {table} is no list of numbers, so {vectors[0].name!r} is clustered; "
                 "choose it with 'columns' to be sure",

@@ -1,5 +1,7 @@
 """Dask frames stay lazy, and their weights, ids and kept columns stay with their rows."""
 
+from decimal import Decimal
+
 import dask
 import dask.dataframe as dd
 import numpy as np
@@ -21,7 +23,8 @@ def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
     frame = dd.from_pandas(NUMBERED, npartitions=3)
     with dask.config.set({"dataframe.shuffle.method": "disk"}):
         shuffled = frame.shuffle("b")
-        assert open_data(shuffled, columns="a").feature_names == ("a",)
+        with pytest.warns(UserWarning, match="in another order each time"):
+            assert open_data(shuffled, columns="a").feature_names == ("a",)
         for options in ({"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
             with pytest.raises(InputError, match="persist"):
                 open_data(shuffled, columns="a", **options)
@@ -144,6 +147,7 @@ def kept_from(*partitions):
         ([1.5], [2], [2]),
         (np.array([1], "u8"), np.array([2**64 - 1], "u8"), [2**64 - 1]),
         (np.array([1], "M8[ns]"), np.array([2], "M8[ns]"), [pd.Timestamp(2)]),
+        ([Decimal("1.50")], [Decimal("123.25")], [Decimal("123.25")]),
         ([[1.5]], [[], [2]], [[], [2]]),
     ],
 )

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import dask.array as da
 import dask.dataframe as dd
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -357,3 +358,28 @@ def test_a_nodata_value_must_be_one_number_in_all_npy_files(tmp_path):
     assert open_data(tmp_path, nodata=-999).nodata == -999
     with pytest.raises(InputError, match="give the files one type"):
         open_data(tmp_path, nodata=-999.9)
+
+
+@pytest.mark.parametrize("dtypes", [("f4", "f8"), ("f8", "f4")])
+@pytest.mark.parametrize("columns", ["v", "a", ["a", "b"]])
+def test_a_nodata_value_must_be_one_number_in_all_parquet_files(tmp_path, dtypes, columns):
+    for number, rows in enumerate(map(X.astype, dtypes)):
+        write_parquet(
+            tmp_path / f"{number}.parquet", {"v": list_column(rows), "a": rows[:, 0], "b": rows[:, 1]}
+        )
+    assert open_data(tmp_path, columns=columns, nodata=-999).nodata == -999
+    with pytest.raises(InputError, match="is another number in 'float32', 'float64'"):
+        open_data(tmp_path, columns=columns, nodata=-999.9)
+
+
+@pytest.mark.filterwarnings("error:column")
+def test_kept_values_that_arrow_leaves_as_they_are_stored_get_a_warning(tmp_path):
+    duckdb.sql("SELECT 1.5::DOUBLE a, INTERVAL 3 DAY z").write_parquet(str(tmp_path / "duckdb"))
+    pd.DataFrame({"a": [1.5], "z": [["x"]]}).to_parquet(tmp_path / "fastparquet", engine="fastparquet")
+    fields = '{"fields":[{"name":"a","type":"double"},{"name":"z","type":"interval day to second"}]}'
+    described = {"org.apache.spark.sql.parquet.row.metadata": fields}
+    pq.write_table(pa.table({"a": [1.5], "z": [7]}, metadata=described), tmp_path / "spark")
+    for name, form in {"duckdb": "12 bytes", "fastparquet": "JSON text", "spark": "microseconds"}.items():
+        open_data(tmp_path / name, columns="a", keep="a")
+        with pytest.warns(UserWarning, match=f"column 'z' .* {form}"):
+            open_data(tmp_path / name, columns="a", keep="z")

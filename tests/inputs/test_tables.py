@@ -433,6 +433,9 @@ def test_a_slice_that_could_count_the_ids_gets_a_warning(hold):
     assert open_data(data, columns=slice(2), ids="key").feature_names == ("a", "b")
     with pytest.warns(UserWarning, match="does not count the ids.*takes 'b', 'c'"):
         open_data(data, columns=slice(1, 3), ids="key")
+    assert open_data(data, columns=slice(-1), ids="key").feature_names == ("a", "b")
+    with pytest.warns(UserWarning, match="takes 'a';"):
+        open_data(data, columns=slice(-1), ids="key", keep="c")
 
 
 @pytest.mark.filterwarnings("error:.*no list of numbers")
@@ -442,6 +445,23 @@ def test_another_list_beside_unreadable_embeddings_gets_a_warning(hold):
         open_data(data)
     open_data(data, columns="box")
     open_data(hold({"image": [b"x"] * 600, "embedding_model": ["m"] * 600, "v": list_column(X)}))
+    open_data(hold({"features": [["pool"]] * 600, "emb": list_column(X)}))
+
+
+@pytest.mark.filterwarnings("error:the columns")
+def test_another_column_of_vectors_than_the_fits_gets_a_warning(hold):
+    data = hold({"title": list_column(X), "body": list_column(X[::-1].copy())})
+    model = KMeans(2, random_state=0).fit(open_data(data, columns="title"))
+    model.predict(open_data(data, keep="body"))
+    model.predict(pd.Series(list(X)))
+    with pytest.warns(UserWarning, match="body are taken by position for the fit's title"):
+        model.predict(open_data(data, keep="title"))
+
+
+def test_the_fields_of_a_polars_struct_must_keep_their_order():
+    frame = pl.DataFrame(X, ["a", "b", "c"])
+    with pytest.raises(InputError, match="order of the fit"):
+        KMeans(2, random_state=0).fit(frame.to_struct()).predict(frame["c", "b", "a"].to_struct())
 
 
 @pytest.mark.filterwarnings("error")

@@ -68,8 +68,7 @@ class DaskFrame(PandasFrame):
                 f"column {text[0]!r} holds text, which cannot be features; choose others with 'columns', "
                 "or turn off Dask's dataframe.convert-string if it held vectors or decimals"
             )
-        if role != "features":
-            check_matchable(self._frame, role)
+        check_matchable(self._frame, role)
         # Any partition may have nulls, and pandas then hands over floats where integers were declared.
         found = [
             replace(
@@ -98,6 +97,8 @@ def _kept_type(series: pd.Series) -> pa.DataType:
     """Cells arrive as objects, from which Arrow makes no periods or intervals."""
     is_span = isinstance(series.dtype, pd.PeriodDtype | pd.IntervalDtype)
     kind = kept_type(to_arrow(series).type)
+    if pa.types.is_decimal128(kind) and series.dtype == object:  # later partitions may have more digits
+        return pa.decimal128(38, kind.scale)
     return pa.string() if is_span else kind
 
 

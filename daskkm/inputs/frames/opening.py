@@ -47,7 +47,9 @@ def open_series(series: Any, selection: Selection) -> OpenedInput:
     if is_instance(getattr(series, "dtype", None), "polars", "Array", "Struct") and not (
         selection.per_row or series.has_nulls()
     ):
-        return open_array(series, selection)  # it is a 2-D array, and checkpoints know it as one
+        opened = open_array(series, selection)  # it is a 2-D array, and checkpoints know it as one
+        fields = [field.name for field in getattr(series.dtype, "fields", ())]
+        return replace(opened, feature_coords={"column": fields} if fields else None)
     if isinstance(series, np.ndarray):
         series = pd.Series(series, dtype=object)
     frame = series.to_frame(name) if hasattr(series, "to_frame") else pa.table({name: series})
@@ -56,7 +58,7 @@ def open_series(series: Any, selection: Selection) -> OpenedInput:
         raise InputError("the input must be 2-D (rows × features), but is one column. Reshape your data")
     if is_dask(opened.values) and selection.per_row:
         return _as_released(opened, series, [series.dtype])
-    return opened
+    return replace(opened, feature_coords=None)  # the column's name is ours
 
 
 def _as_released(

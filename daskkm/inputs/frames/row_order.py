@@ -37,7 +37,14 @@ def with_fixed_order(frame: dd.DataFrame) -> dd.DataFrame:
 
 def check_matchable(frame: dd.DataFrame, role: str) -> None:
     """Weights, ids and kept columns are computed apart from the features, and matched by position."""
-    if _has_tasks(frame, _UNORDERED if role == "weights" else _UNORDERED + _ON_WORKERS):
+    if role == "features":
+        if not _is_row_by_row(frame) and _has_tasks(frame, _UNORDERED):
+            warnings.warn(
+                "the Dask frame is shuffled, sorted or merged, and its rows may come in another order each "
+                "time; to match labels to them, persist() it first",
+                stacklevel=1,
+            )
+    elif _has_tasks(frame, _UNORDERED if role == "weights" else _UNORDERED + _ON_WORKERS):
         raise InputError(
             f"the Dask frame is shuffled, sorted or merged, so its {role} cannot be matched to its rows; "
             "persist() it first"

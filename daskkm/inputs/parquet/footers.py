@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
             for length in range(len(path)):
                 leaves.setdefault(tuple(path[: length + 1]), number)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-    columns = {}
+    columns, spark_intervals = {}, _spark_intervals(schema)
     for column in describe_schema(schema):
         sizes, leaf = [], column.path
         if is_spark_vector(column.type):
@@ -43,6 +44,8 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
             column = replace(
                 column, width=max(sparse_widths), is_blank=False, page_bytes=2 * column.page_bytes
             )
+        if raw_form := _raw_form(column, metadata, leaves[leaf], spark_intervals):
+            column = replace(column, raw_form=raw_form)
         columns[column.path] = known.setdefault(column, column)
     lost_index = None
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
@@ -54,6 +57,23 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
                 column = describe_type((str(index["name"]),), pa.int64(), is_index=True)
                 columns.setdefault(column.path, replace(column, has_nulls=False, counted=counted))
     return Footer(metadata.num_rows, columns, metadata.serialized_size, lost_index)
+
+
+def _spark_intervals(schema: pa.Schema) -> set[str]:
+    described = (schema.metadata or {}).get(b"org.apache.spark.sql.parquet.row.metadata", b"")
+    fields = json.loads(described)["fields"] if b'"interval ' in described else ()
+    return {each["name"] for each in fields if str(each["type"]).startswith("interval ")}
+
+
+def _raw_form(column: Column, metadata: pq.FileMetaData, leaf: int, spark_intervals: set[str]) -> str | None:
+    if column.name in spark_intervals:
+        return "Spark's intervals, as whole microseconds or months"
+    stored = None if column.is_numeric else metadata.schema.column(leaf).converted_type
+    if stored == "JSON" and "fastparquet" in metadata.created_by:
+        return "fastparquet's objects, as JSON text"
+    return (
+        "intervals, as the 12 bytes of their months, days and milliseconds" if stored == "INTERVAL" else None
+    )
 
 
 def _with_statistics(column: Column, chunks: list[pq.ColumnChunkMetaData], n_rows: int) -> Column:

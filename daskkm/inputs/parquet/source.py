@@ -224,6 +224,8 @@ class ParquetSource(ShardSource):
     ) -> None:
         super().__init__(files, shapes, dtypes, exact=role == "ids")
         self._columns, self._role, width = columns, role, max(1, self.shape[1])
+        found = (column.dtype for each in shards for column in each.values() if not column.is_blank)
+        self.stored_dtypes = {dtype for dtype in found if dtype is not None}
         self._names = tuple(column.name for column in columns)
         self._batches = _Batches(files, shards, max(1, _BATCH_VALUES // width), role == "features")
         batch_values = min(max(_BATCH_VALUES, width), width * max(n_rows for n_rows, _ in shapes))
