@@ -283,6 +283,8 @@ def _open_held(data: Any, selection: Selection) -> OpenedInput:
         return open_anndata(
             data, selection, lambda part, own: _open_stored(part, own, None) or _open_held(part, own)
         )
+    if is_instance(data, "datasets.table", "Table"):  # NumPy would take its columns for rows
+        raise InputError("this table ignores its dataset's order; pass dataset.with_format('arrow')[:]")
     if is_instance(data, "anndata", "Raw"):
         raise InputError("pass the AnnData object with array='raw', so that the cells keep their names")
     if is_instance(chunk_like(data) if is_dask(data) else data, "scipy.sparse", "sparray", "spmatrix"):

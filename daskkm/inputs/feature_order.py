@@ -42,13 +42,8 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
             continue
         known, firsts = set(expected), (_first_of_count(labels), _first_of_count(expected))
         is_same_set = known == set(labels)
-        if (
-            kind in ("column", "vector column")
-            and labels
-            and expected
-            and not is_same_set
-            and 0 not in firsts
-        ):
+        is_unlabelled = not (labels and expected) or (0 in firsts and known.isdisjoint(labels))
+        if kind in ("column", "vector column") and not (is_same_set or is_unlabelled):
             warnings.warn(
                 f"the columns {_shown(labels)} are taken by position for the fit's {_shown(expected)}",
                 stacklevel=2,

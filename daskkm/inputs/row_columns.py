@@ -170,6 +170,9 @@ def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.Chunk
         cells = cells.astype(object)  # as from pandas.cut; Arrow cannot decode such categories
     if isinstance(dtype, np.dtype) and not dtype.isnative:  # as from FITS or HDF5; Arrow refuses these
         cells = cells.astype(dtype.newbyteorder("="))
+    if isinstance(dtype, np.dtype) and dtype.hasobject and np.ma.MaskedArray in set(map(type, cells)):
+        # DuckDB's lists with nulls, whose masks Arrow would drop.
+        cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
     try:
         return pa.array(cells, kind, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):

@@ -21,7 +21,9 @@ from daskkm.inputs.opened import (
     listed,
 )
 
-_VECTOR_NAME = re.compile(r"(?<![a-z])(emb|vec|feat|encod)(?!.*(model|name|version|_id)$)", re.IGNORECASE)
+_VECTOR_NAME = re.compile(
+    r"(?<![a-z])(emb(?![a-z])|embed|(vec|vectors?|features)$)(?!.*(model|name|version|_id)$)", re.I
+)
 
 
 class TableInput(Protocol):
@@ -151,13 +153,7 @@ def _choose_features(table: TableInput, selection: Selection, id_name: str | Non
         known = {column.name for column in table.columns}
         return vectors if len(vectors) == 1 and not known.issuperset(fitted) else _find(table, fitted)
     if len(vectors) == 1:
-        unread = [each for each in others if not each.is_numeric and _VECTOR_NAME.search(each.name)]
-        if unread and not _VECTOR_NAME.search(vectors[0].name):
-            warnings.warn(
-                f"{_listed(unread)} of {table} is no list of numbers, so {vectors[0].name!r} is clustered; "
-                "choose it with 'columns' to be sure",
-                stacklevel=1,
-            )
+        _warn_of_other_features(table, vectors[0], others)
         return vectors
     if vectors:
         raise InputError(f"{table} has several list columns: {_listed(vectors)}; choose with 'columns'")
@@ -170,6 +166,19 @@ def _choose_features(table: TableInput, selection: Selection, id_name: str | Non
             )
         return others
     return _lone_number(table, others)
+
+
+def _warn_of_other_features(table: TableInput, chosen: Column, others: Sequence[Column]) -> None:
+    """The one list of numbers may be tags or a box, and not the features."""
+    if _VECTOR_NAME.search(chosen.name):
+        return
+    if unread := [each for each in others if not each.is_numeric and _VECTOR_NAME.search(each.name)]:
+        doubt = f"{_listed(unread)} of {table} is no list of numbers"
+    elif chosen not in others and any(each.is_numeric for each in others):
+        doubt = f"the only list of numbers in {table} is a kept column"
+    else:
+        return
+    warnings.warn(f"{doubt}, so {chosen.name!r} is clustered; choose with 'columns' to be sure", stacklevel=1)
 
 
 def _lone_number(table: TableInput, columns: Sequence[Column]) -> list[Column]:

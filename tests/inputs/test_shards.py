@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -383,3 +384,11 @@ def test_kept_values_that_arrow_leaves_as_they_are_stored_get_a_warning(tmp_path
         open_data(tmp_path / name, columns="a", keep="a")
         with pytest.warns(UserWarning, match=f"column 'z' .* {form}"):
             open_data(tmp_path / name, columns="a", keep="z")
+
+
+def test_periods_are_no_integers_in_a_process_that_has_not_met_one(tmp_path):
+    months = pd.period_range("2020-01", periods=3, freq="M")
+    pd.DataFrame({"a": [1.0, 2.0, 4.0], "month": months}).to_parquet(tmp_path / "x.parquet")
+    command = "fit x.parquet -k 1 --keep month --label-format parquet -o out"
+    subprocess.run([sys.executable, "-m", "daskkm", *command.split()], cwd=tmp_path, check=True)
+    assert pd.read_parquet(tmp_path / "out/labels.parquet").month.tolist() == months.tolist()

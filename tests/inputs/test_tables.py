@@ -8,6 +8,7 @@ from decimal import Decimal
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -467,9 +468,10 @@ def test_the_fields_of_a_polars_struct_must_keep_their_order():
 @pytest.mark.filterwarnings("error")
 def test_other_numbered_columns_than_the_fits_get_a_warning():
     model = KMeans(2, random_state=0).fit(pd.DataFrame(X, columns=[1, 2, 3]))
-    model.predict(pd.DataFrame(X))
-    with pytest.warns(UserWarning, match="columns 2, 3, 4 are taken by position"):
-        model.predict(pd.DataFrame(X, columns=[2, 3, 4]))
+    model.predict(X)
+    for first in (0, 2):
+        with pytest.warns(UserWarning, match=f"columns {first}, .* are taken by position"):
+            model.predict(pd.DataFrame(X, columns=range(first, first + 3)))
 
 
 def test_labels_align_with_an_opened_pandas_frame_or_series():
@@ -484,3 +486,25 @@ def test_labels_align_with_an_opened_pandas_frame_or_series():
 def test_polars_integers_of_39_digits_are_kept_as_text():
     frame = pl.DataFrame({"a": [1.0, 2.0], "hash": pl.Series([1, 2**128 - 1], dtype=pl.UInt128)})
     assert open_data(frame, keep="hash").row_columns.read(0, 2)["hash"].to_pylist() == ["1", str(2**128 - 1)]
+
+
+def test_polars_objects_keep_their_values():
+    keys = [uuid.UUID(int=row + 1) for row in range(600)]
+    frame = pl.DataFrame({"key": pl.Series(keys, dtype=pl.Object), "v": X})
+    found = open_data(frame, ids="key", keep="key").row_columns.read(0, 600)
+    assert found["id"].to_pylist() == found["key"].to_pylist() == keys
+    assert open_data(X, ids=frame["key"]).row_columns.read(0, 600)["id"].to_pylist() == keys
+
+
+def test_a_null_in_a_kept_list_from_duckdb_stays_a_null():
+    frame = duckdb.sql("SELECT i::DOUBLE a, [nullif(i, 1), 7] z FROM range(2) t(i)").df()
+    found = open_data(frame, columns="a", keep="z").row_columns.read(0, 2)
+    assert found["z"].to_pylist() == [[0, 7], [None, 7]]
+
+
+@pytest.mark.filterwarnings("error:.*is clustered")
+def test_a_kept_list_that_is_clustered_beside_numbers_gets_a_warning(hold):
+    with pytest.warns(UserWarning, match="is a kept column, so 'tags' is clustered"):
+        open_data(hold({"a": X[:, 0], "tags": list_column(X)}), keep="tags")
+    open_data(hold({"a": X[:, 0], "embedding": list_column(X)}), keep="embedding")
+    open_data(hold({"embarked": ["S"] * 600, "x": list_column(X)}))

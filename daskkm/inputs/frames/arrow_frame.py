@@ -11,7 +11,7 @@ from daskkm.errors import InputError
 from daskkm.inputs.columns import Column, cells_at, describe_schema
 from daskkm.inputs.frames.source import FrameSource
 from daskkm.inputs.opened import ColumnReader
-from daskkm.inputs.row_columns import FrameColumns
+from daskkm.inputs.row_columns import FrameColumns, to_arrow
 
 
 class ArrowFrame:
@@ -30,7 +30,9 @@ class ArrowFrame:
                 is_whole = cells.null_count() == frame[name].null_count()
                 frame = frame.with_columns(cells if is_whole else frame[name].cast(pl.String))
         self._frame = frame
-        self.columns = list(describe_schema((frame.head(0).to_arrow() if self._is_polars else frame).schema))
+        if self._is_polars:
+            frame = pa.table({cells.name: _from_polars(_sample(cells))[:0] for cells in frame})
+        self.columns = list(describe_schema(frame.schema))
 
     def __str__(self) -> str:
         return "the data frame"
@@ -38,7 +40,7 @@ class ArrowFrame:
     def _cells(self, column: Column) -> pa.Array | pa.ChunkedArray:
         name = column.path[0]
         if self._is_polars:  # only the chosen columns are converted, and numbers without a copy
-            return cells_at(pa.table({name: self._frame.get_column(name).to_arrow()}), column.path)
+            return cells_at(pa.table({name: _from_polars(self._frame.get_column(name))}), column.path)
         if len(self._frame.schema.get_all_field_indices(name)) > 1:
             raise InputError(f"{self} has several columns called {name!r}")
         return cells_at(self._frame, column.path)
@@ -49,3 +51,12 @@ class ArrowFrame:
     def readers(self, columns: Sequence[Column]) -> list[ColumnReader]:
         cells = {column.name: self._cells(column) for column in columns}
         return [FrameColumns(cells, list(cells))]
+
+
+def _sample(cells: Any) -> Any:
+    return cells.drop_nulls().head(1) if cells.dtype.is_object() else cells.head(0)
+
+
+def _from_polars(cells: Any) -> pa.Array:
+    """Polars would hand over the addresses of its objects, such as UUIDs."""
+    return to_arrow(cells.to_list()) if cells.dtype.is_object() else cells.to_arrow()

@@ -26,7 +26,7 @@ class Footer(NamedTuple):
 def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Footer:
     """``known`` lets thousands of files share their few descriptions."""
     with open_parquet_file(file, size) as reader:
-        metadata, schema = reader.metadata, with_durations(reader.schema_arrow)
+        metadata, schema = reader.metadata, with_durations(_with_pandas_types(reader.schema_arrow))
         leaves: dict[Path, int] = {}
         for number, path in enumerate(reader.reader.column_paths):
             for length in range(len(path)):
@@ -57,6 +57,17 @@ def read_footer(file: Location, size: int, known: dict[Column, Column]) -> Foote
                 column = describe_type((str(index["name"]),), pa.int64(), is_index=True)
                 columns.setdefault(column.path, replace(column, has_nulls=False, counted=counted))
     return Footer(metadata.num_rows, columns, metadata.serialized_size, lost_index)
+
+
+def _with_pandas_types(schema: pa.Schema) -> pa.Schema:
+    """Until pandas has registered its types with Arrow, a period is read as a bare integer."""
+    names = ((field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema)
+    if not any(name.startswith(b"pandas.") for name in names):
+        return schema
+    import pandas as pd
+
+    pa.array(pd.array([], "period[D]"))  # this registers them
+    return pa.ipc.read_schema(schema.serialize())
 
 
 def _spark_intervals(schema: pa.Schema) -> set[str]:
