@@ -139,4 +139,5 @@ def _labels_of(side: Model | Dataset) -> FeatureLabels:
     labels = dict(side.feature_coords or {})
     for kind in ("name", "column", "coordinate"):
         labels.setdefault(kind, list(side.feature_names or ()))
+    labels.setdefault("band name", labels["name"])
     return labels

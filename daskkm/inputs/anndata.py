@@ -95,6 +95,8 @@ def _with_cells(
     selection: Selection,
 ) -> OpenedInput:
     """Add the ids, and the columns of ``obs`` that the selection names. Each is streamed, or in memory."""
+    import pyarrow as pa
+
     from daskkm.inputs.row_columns import ArrayColumn, FrameColumns
 
     def source(name: str, are_ids: bool = False) -> Source:
@@ -105,9 +107,9 @@ def _with_cells(
 
     def reader(name: str) -> ColumnReader:
         cells = column(name)
-        return (
-            ArrayColumn(name, cells) if isinstance(cells, GridSource) else FrameColumns({name: cells}, [name])
-        )
+        if isinstance(cells, GridSource):
+            return ArrayColumn(name, cells, pa.bool_() if cells.is_boolean else None)
+        return FrameColumns({name: cells}, [name])
 
     names = tuple(map(str, columns))
     kept = [name.removeprefix("obs/") for name in selection.keep]

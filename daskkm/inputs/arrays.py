@@ -259,7 +259,7 @@ def per_row_array(data: Any, role: str, cube_shape: Shape | None = None) -> Valu
     text = role == "ids"
     array = _as_array(data, f"the array of {role}", text)
     row_dtype(array.dtype, f"the array of {role}", text)
-    if array.shape == cube_shape:
+    if cube_shape and array.shape in (cube_shape, (1, *cube_shape)):  # rasterio reads a band as (1, y, x)
         array = array.reshape(-1)
     elif isinstance(data, np.matrix) and array.shape[1] == 1:  # a sparse matrix's sum(axis=1)
         array = array[:, 0]

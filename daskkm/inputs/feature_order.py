@@ -22,14 +22,16 @@ def labels_along(dim: str, own: list[str], others: FeatureLabels, long_name: obj
     found = {kind: labels for kind, labels in every.items() if kind == dim or are_distinct(labels)}
     joined = [" ".join(labels) for labels in zip(*every.values(), strict=True)]
     if are_distinct(joined) and not any(map(are_distinct, found.values())):
-        return {"coordinate": joined, **every}  # the levels of a stacked or concatenated dimension
-    if not found:
-        return {}
-    found["coordinate"] = next(iter(found.values()))
-    if dim == "band" and isinstance(long_name, tuple | list):  # rioxarray's, for all bands of its file
+        found = {"coordinate": joined, **every}  # the levels of a stacked or concatenated dimension
+    elif found:
+        found["coordinate"] = next(iter(found.values()))
+    if isinstance(long_name, tuple | list):  # rioxarray's, for all bands of its file
         names = {str(number): str(name) for number, name in enumerate(long_name, 1)}
-        if own and names.keys() >= set(own) and are_distinct(list(names.values())):
-            found["name"] = [names[number] for number in own]
+        numbers = every.get("band", own)
+        is_numbered = bool(numbers) and names.keys() >= set(numbers)
+        labels = [names[number] for number in (numbers if is_numbered else names)]
+        is_plain = dim == "band" and is_numbered and are_distinct(labels) and are_distinct([*names.values()])
+        found["name" if is_plain else "band name"] = labels  # only the former overrule band numbers
     return found
 
 

@@ -72,6 +72,7 @@ class GridSource:
         self.dtype = np.result_type(
             *(layer.decoding.dtype(row_dtype(layer.grid.dtype, layer.grid.name, text)) for layer in layers)
         )
+        self.is_boolean = all(layer.grid.dtype.kind == "b" for layer in layers)  # read as 0 and 1
         self.in_memory = all(layer.grid.in_memory for layer in layers)
         self.is_remote = any(getattr(layer.grid, "is_remote", False) for layer in layers)
 

@@ -229,6 +229,7 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
         variables = Variables(str(files), arrays, _attrs(group))
         names = variables.choose(selection)
         _check_layout(group[names[0]], selection, str(files))
+        variables.add_coordinates(_scales(files, group[names[0]]))
         above = (group.file[str(path)] for path in PurePosixPath(group.name).parents)
         variables.inherit(names, (partial(_find, files, each) for each in above))
         table = replace(variables.open(names, selection), locations=files.locations)
@@ -236,6 +237,17 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
             table = _with_pandas_columns(table, group[names[0]], is_chosen=selection.array is not None)
         found = variables.coordinates(names[0], table.cube or table.row_cube)
         return with_stored_coordinates(table, found, arrays[names[0]].attrs.get("grid_mapping"))
+
+
+def _scales(files: FileSet, dataset: h5py.Dataset) -> dict[str, Variable]:
+    """The attached scales whose dimensions have other names: by a label, or by default."""
+    dims = _dims(dataset) or [f"dim_{axis}" for axis in range(dataset.ndim)]
+    attached = zip(dims, () if dataset.is_scale else dataset.dims, strict=False)
+    return {
+        name: replace(_variable(files, dim[0]), dims=(name,))
+        for name, dim in attached
+        if len(dim) and _holds_values(dim[0]) and dim[0].ndim == 1 and not dim[0].name.endswith(f"/{name}")
+    }
 
 
 def _find(files: FileSet, group: h5py.Group, name: str) -> Variable | None:

@@ -51,6 +51,8 @@ def _stored_values(column: pa.ChunkedArray, stored: Stored) -> np.ndarray:
     """Nulls become NaN or NaT where the type has that, and otherwise zero or empty text."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if getattr(column.type, "extension_name", None) == "pandas.period":  # Arrow would give its ordinal
+        return column.to_pandas().map(str).mask(column.is_null().to_numpy(), "").to_numpy(object)
     if isinstance(stored, np.dtype):
         if not _has_missing_value(stored):
             column = column.fill_null(stored.type(0).item())

@@ -185,3 +185,29 @@ def test_a_variable_that_ends_before_its_unlimited_dimension(tmp_path):
         file["time"][5] = 5
     with pytest.warns(UserWarning, match="5 values along /time, which has 6"):
         np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.nc").values), X[:5])
+
+
+def with_scales(path, values, scales, labels=()):
+    with h5py.File(path, "w") as file:
+        file["x"] = values
+        for axis, scale in scales.items():
+            file[f"scale{axis}"] = scale
+            file[f"scale{axis}"].make_scale()
+            file["x"].dims[axis].attach_scale(file[f"scale{axis}"])
+        for dim, label in zip(file["x"].dims, labels, strict=False):
+            dim.label = label
+    return path
+
+
+def test_scales_are_the_coordinates_of_labelled_dimensions(tmp_path):
+    cube = image_cube()
+    scales = {axis: cube[dim].values for axis, dim in enumerate(cube.dims)}
+    path = with_scales(tmp_path / "cube.h5", cube.values, scales, cube.dims)
+    dataset = open_data(path, weights=cube[0].sortby("y"))
+    np.testing.assert_array_equal(read_all(dataset.weights), pixels(cube)[:, :1])
+    assert dataset.feature_coords["band"] == ["1", "2", "3"]
+
+
+def test_a_scale_on_the_features_alone_names_them(tmp_path):
+    path = with_scales(tmp_path / "x.h5", X, {1: list("abcdef")})
+    assert open_data(path, feature_dim="dim_1").feature_names == tuple("abcdef")

@@ -135,3 +135,15 @@ def test_rows_of_characters_are_ids_and_kept_text(tmp_path, engine):
     dataset = open_data(tmp_path / "x.nc", keep="id")
     assert dataset.row_columns.read(0, 6).to_pydict() == {"id": names, "id_input": names}
     assert read_all(dataset.ids, 4)[:, 0].tolist() == names
+
+
+def test_a_kept_obs_column_of_booleans_stays_boolean(tmp_path):
+    anndata.AnnData(X, pd.DataFrame({"b": X[:, 0] > 50}, list("abcdef"))).write_h5ad(tmp_path / "x.h5ad")
+    assert open_data(tmp_path / "x.h5ad", keep="b").row_columns.read(0, 6)["b"] == pa.chunked_array(
+        [X[:, 0] > 50]
+    )
+
+
+def test_weights_of_one_band_as_rasterio_reads_them():
+    found = open_data(CUBE, weights=WEIGHTS.values[None]).weights
+    np.testing.assert_array_equal(read_all(found)[:, 0], WEIGHTS.values.ravel())

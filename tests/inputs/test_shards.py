@@ -12,12 +12,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskkm.errors import InputError, StoreError
+from daskkm.files.locations import Location
 from daskkm.inputs.dataset import open_data
-from tests.inputs.helpers import list_column, read_all, table, write_parquet
+from tests.inputs.helpers import list_column, read_all, table, write_labels, write_parquet
 
 X = table()
 both_formats = pytest.mark.parametrize("suffix", ["npy", "parquet"])
@@ -392,3 +394,5 @@ def test_periods_are_no_integers_in_a_process_that_has_not_met_one(tmp_path):
     command = "fit x.parquet -k 1 --keep month --label-format parquet -o out"
     subprocess.run([sys.executable, "-m", "daskkm", *command.split()], cwd=tmp_path, check=True)
     assert pd.read_parquet(tmp_path / "out/labels.parquet").month.tolist() == months.tolist()
+    write_labels(Location(tmp_path), open_data(tmp_path / "x.parquet", keep="month"))
+    assert zarr.open(tmp_path / "labels.zarr")["month"][:].tolist() == ["2020-01", "2020-02", "2020-03"]

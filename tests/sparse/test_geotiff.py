@@ -404,5 +404,38 @@ def test_bands_of_which_only_some_are_described_must_keep_their_order(tmp_path):
     )
     model = KMeans(3, random_state=0).fit(first)
     np.testing.assert_array_equal(model.predict(rioxarray.open_rasterio(first)), model.labels_)
-    with pytest.raises(InputError, match="feature 0 has the name g"):
+    with pytest.raises(InputError, match="feature 0 has the band name g"):
         model.predict(second)
+
+
+def test_descriptions_that_repeat_in_each_file_must_keep_their_order(tmp_path):
+    for names in ("rgn", "ngr"):
+        (tmp_path / names).mkdir()
+        for season in ("spring", "summer"):
+            write(tmp_path / names / f"{season}.tif", attributes={"descriptions": list(names)})
+    with pytest.raises(InputError, match="feature 0 has the band name n"):
+        KMeans(3, random_state=0).fit(tmp_path / "rgn").predict(tmp_path / "ngr")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda scene: xr.concat([scene, scene * 2], "time").stack(feature=("time", "band")),
+        lambda scene: scene.rename(band="channel"),
+        lambda scene: scene.assign_coords(band=[0, 1, 2]),
+        lambda scene: scene.drop_vars("band"),
+    ],
+)
+def test_band_names_outlive_a_change_of_the_dimension(tmp_path, change):
+    first, turned = (
+        change(
+            rioxarray.open_rasterio(
+                write(tmp_path / f"{names}.tif", attributes={"descriptions": [*names]})
+            ).load()
+        )
+        for names in ("rgn", "ngr")
+    )
+    model = KMeans(3, random_state=0).fit(first)
+    np.testing.assert_array_equal(model.predict(first), model.labels_)
+    with pytest.raises(InputError, match="feature 0 has the band name n"):
+        model.predict(turned)

@@ -123,11 +123,14 @@ class Variables:
             if "/" not in leaf and not any(path in self._arrays for path in _in_reach(name, leaf))
         }
         while missing and (find := next(groups, None)):
-            found = {leaf: each for leaf in sorted(missing) if (each := find(leaf)) is not None}
-            self._arrays = {**self._arrays, **found}
-            self._coordinates |= found.keys()
-            self._inherited |= found.keys()
-            missing -= found.keys()
+            self.add_coordinates({leaf: each for leaf in sorted(missing) if (each := find(leaf)) is not None})
+            missing -= self._arrays.keys()
+
+    def add_coordinates(self, found: Mapping[str, Variable]) -> None:
+        new = {name: variable for name, variable in found.items() if name not in self._arrays}
+        self._arrays = {**self._arrays, **new}
+        self._coordinates |= new.keys()
+        self._inherited |= new.keys()
 
     def open(self, names: Sequence[str], selection: Selection, as_cube: bool = False) -> OpenedInput:
         """The chosen arrays as rows. The result's cube has no coordinates yet."""

@@ -15,7 +15,6 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.shards import FileSet
-from daskkm.inputs.feature_order import are_distinct
 from daskkm.inputs.geotiff.raster import RasterGrid, WeightGrid, open_raster
 from daskkm.inputs.grid import GridSource, Layer
 from daskkm.inputs.nodata import Decoding, share_nodata
@@ -237,15 +236,15 @@ def open_geotiff(files: FileSet, selection: Selection) -> OpenedInput:
     # The numbers are also the coordinate of the same file as a DataArray. A whole file may be an export.
     is_whole = len(chosen) == sum(not band.is_alpha for band in bands)
     kinds = ("band",) if is_whole else ("band", "band number", "coordinate")
-    labels = {kind: [str(at + 1) for at in positions] for kind in kinds}
-    described = [band.description or f"band {band.number}" for band in chosen]
-    if names is None and any(band.description for band in chosen) and are_distinct(described):
-        labels["name"] = described
+    labels = {kind: [str(at + 1) for at in positions] for kind in kinds if len(files) == 1}
+    # Descriptions are no names if they repeat, or if some bands lack one.
+    if any(band.description not in (None, *(names or ())) for band in chosen):
+        labels["band name"] = [str(band.description) for band in chosen]
     return OpenedInput(
         GridSource(layers),
         subject,
         feature_names=None if names is None else tuple(names[at] for at in positions),
-        feature_coords=labels if len(files) == 1 else None,
+        feature_coords=labels or None,
         nodata=nodata,
         cube=_cube(chosen[0].placement),
         locations=files.locations,
