@@ -332,6 +332,8 @@ def _attrs(node: h5py.HLObject) -> dict[str, Any]:
             value = node.attrs[name]
         except TypeError:  # a type that NumPy lacks
             continue
+        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "OS":
+            value = value.item()  # NetCDF's string, which holds any text that is not ASCII
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if np.asarray(value).dtype.kind in "iufU":
             attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]

@@ -211,3 +211,20 @@ def test_scales_are_the_coordinates_of_labelled_dimensions(tmp_path):
 def test_a_scale_on_the_features_alone_names_them(tmp_path):
     path = with_scales(tmp_path / "x.h5", X, {1: list("abcdef")})
     assert open_data(path, feature_dim="dim_1").feature_names == tuple("abcdef")
+
+
+def test_netcdf_attributes_that_are_not_ascii(tmp_path):
+    cube = image_cube().assign_coords(spatial_ref=((), 0, {"crs_wkt": "12°E"}), höhe=("x", range(7)))
+    cube.to_netcdf(tmp_path / "x.nc", engine="netcdf4")
+    found = open_data(tmp_path / "x.nc").cube
+    assert found.crs_wkt == "12°E"
+    assert found.coords["höhe"].values.tolist() == list(range(7))
+
+
+def test_a_kept_name_must_not_mean_two_arrays(tmp_path):
+    with h5py.File(save(tmp_path / "x.h5"), "a") as file:
+        file["y"], file["train/y"] = X[:, 0], X[:, 1]
+    with pytest.raises(InputError, match="both '/y' and 'train/y'"):
+        open_data(tmp_path / "x.h5", keep="y")
+    found = open_data(tmp_path / "x.h5", keep=["/y", "train/y"]).row_columns.read(0, 100)
+    np.testing.assert_array_equal(np.column_stack([found["y"], found["train/y"]]), X[:, :2])

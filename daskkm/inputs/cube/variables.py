@@ -165,8 +165,9 @@ class Variables:
         is_cube = as_cube or len(dims) > 1 or bool(along_rows - self._inherited)
         wanted = {"weights": selection.weights, "ids": selection.ids or self._default_ids(names, shape)}
         per_row = {role: path for role, name in wanted.items() if (path := self._beside(names[0], name))}
-        check_known(selection.keep, [name for name in self._arrays if name], "array", self._subject)
-        for name in (*names[1:], *per_row.values(), *selection.keep):
+        kept = [self._beside(names[0], name) or name for name in selection.keep]
+        check_known(kept, [name for name in self._arrays if name], "array", self._subject)
+        for name in (*names[1:], *per_row.values(), *kept):
             self._check_same_grid(names[0], name, dims)
         columns = {role: self._per_row(name, dims, shape, role, selection) for role, name in per_row.items()}
         feature_names, feature_coords = self._feature_labels(names, feature_dim, width)
@@ -175,7 +176,7 @@ class Variables:
             self._label(names[0]) if len(names) == 1 else f"{self._subject} ({listed(names)})",
             weights=columns.get("weights"),
             ids=columns.get("ids"),
-            kept=tuple(self._kept(name, dims, shape, selection) for name in selection.keep),
+            kept=tuple(self._kept(name, dims, shape, selection) for name in kept),
             feature_names=feature_names,
             feature_coords=feature_coords,
             nodata=nodata,
