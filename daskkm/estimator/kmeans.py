@@ -29,7 +29,7 @@ from daskkm.estimator.keywords import (
 from daskkm.estimator.labels import LABELS, KeptLabels
 from daskkm.estimator.predictor import Predictor, as_table, open_rows
 from daskkm.fitting import fit, label, open_engine_for
-from daskkm.fitting.frames import label_frame, to_pandas
+from daskkm.fitting.frames import label_frame, to_pandas, with_index
 from daskkm.fitting.incremental import add_rows
 from daskkm.fitting.labelling import check_top, warn_of_zero_rows
 from daskkm.fitting.parameters import require_choice
@@ -243,7 +243,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         predictor = self._predictor()
         dataset = self._open_like(predictor.model, X)
         frame = label_frame(dataset.row_columns, *self._nearest(predictor, dataset, 1))
-        return frame if dataset.index is None else frame.set_axis(dataset.index)
+        return with_index(frame, dataset.index)
 
     def transform(self, X: Data, **foreign: object) -> Array:
         """Each row's distance, not squared, to every centre. NaN for an omitted row."""

@@ -34,6 +34,13 @@ def to_pandas(table: pa.Table, start: int = 0) -> pd.DataFrame:
     return frame
 
 
+def with_index(frame: pd.DataFrame, index: pd.Index | None) -> pd.DataFrame:
+    """With the input's index, less those of its names that would make a column's name ambiguous."""
+    if index is None:
+        return frame
+    return frame.set_axis(index.set_names([None if name in frame else name for name in index.names]))
+
+
 def lazy_frame(
     read: Callable[..., pa.Table], edges: Sequence[int], schema: pa.Schema, *arrays: da.Array
 ) -> dd.DataFrame:

@@ -115,10 +115,12 @@ class Dataset(OpenedInput):
                 f"the {role} {data!r} are neither a path nor in {self.description}, "
                 f"which has {listed(self.names)}"
             )
-        if isinstance(data, Real) and role == "weights":
+        if is_constant := isinstance(data, Real) and role == "weights":
             if np.isnan(n_rows):
                 raise InputError("one weight for all rows needs a Dask array of known length")
             data = np.broadcast_to(float(data), n_rows)
+        if is_instance(data, "dask.dataframe", "Index") and role == "ids":
+            data = data.to_series()
         if is_instance(data, "xarray", "DataArray"):
             data = per_row_values(data, role)
             cube = cube or (self.row_cube if self.row_cube and data.dims == self.row_cube.dims else None)
@@ -148,6 +150,13 @@ class Dataset(OpenedInput):
             column = per_row_array(data, role, cube_shape)
         if column.shape[0] != n_rows and not np.isnan(column.shape[0] + n_rows):
             raise InputError(f"there are {column.shape[0]} {role} for {n_rows} rows")
+        if (stored and stored.has_own_order) or (self.has_own_order and not is_constant):
+            warnings.warn(
+                "Dask reads each choice of columns in partitions of its own, so after a merge, groupby or "
+                f"sample the {role} may not match the rows; name the {role} as a column, or persist() the "
+                "frame first",
+                stacklevel=1,
+            )
         if role == "weights":
             return replace(self, locations=locations, weights=column)
         return replace(self, locations=locations, ids=column, id_type=stored and stored.id_type)

@@ -100,6 +100,7 @@ class OpenedInput:
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
     names: tuple[str, ...] = ()  # the input's columns or arrays
     kept: tuple[ColumnReader, ...] = ()  # the columns of ``Selection.keep``, in its order
+    has_own_order: bool = False  # columns of a Dask frame, whose other columns may come in another order
     index: Any = None  # of a pandas frame, so that per-row frames align with it
     matrix: str | None = None  # the path of AnnData's chosen matrix
     is_sliced: bool = False  # whether the reader has applied ``Selection.column_slice``

@@ -170,9 +170,8 @@ def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.Chunk
         cells = cells.astype(object)  # as from pandas.cut; Arrow cannot decode such categories
     if isinstance(dtype, np.dtype) and not dtype.isnative:  # as from FITS or HDF5; Arrow refuses these
         cells = cells.astype(dtype.newbyteorder("="))
-    if isinstance(dtype, np.dtype) and dtype.hasobject and np.ma.MaskedArray in set(map(type, cells)):
-        # DuckDB's lists with nulls, whose masks Arrow would drop.
-        cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
+    if isinstance(dtype, np.dtype) and dtype.hasobject:
+        cells = _fit_for_arrow(cells)
     try:
         return pa.array(cells, kind, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
@@ -180,6 +179,16 @@ def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.Chunk
 
         texts = [None if pd.isna(cell) is True else str(cell) for cell in cells]
         return pa.array(texts, pa.string()).cast(kind or pa.string())
+
+
+def _fit_for_arrow(cells: Any) -> Any:
+    """Arrow drops the masks of DuckDB's lists, and reads a ``Timedelta`` in seconds as 0."""
+    kinds = {kind.__name__ for kind in set(map(type, cells))}
+    if "MaskedArray" in kinds:
+        return [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
+    if "Timedelta" in kinds:
+        return [cell.as_unit("us") if getattr(cell, "unit", "") in ("s", "ms") else cell for cell in cells]
+    return cells
 
 
 def compute_here(*collections: Any) -> tuple[Any, ...]:

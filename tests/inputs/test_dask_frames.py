@@ -112,7 +112,7 @@ def test_the_columns_of_a_reordered_frame_have_the_order_of_compute(stored, step
 @pytest.mark.parametrize("step", ["drop_duplicates", "merge", "by size", "groupby"])
 def test_a_series_that_may_have_its_own_order_is_named(stored, step):
     frame = STEPS[step](stored)
-    with pytest.warns(UserWarning, match="the Series of weights in partitions of its own"):
+    with pytest.warns(UserWarning, match="the weights may not match the rows"):
         open_data(frame[FEATURES], weights=frame.w)
 
 
@@ -148,6 +148,7 @@ def kept_from(*partitions):
         (np.array([1], "u8"), np.array([2**64 - 1], "u8"), [2**64 - 1]),
         (np.array([1], "M8[ns]"), np.array([2], "M8[ns]"), [pd.Timestamp(2)]),
         ([Decimal("1.50")], [Decimal("123.25")], [Decimal("123.25")]),
+        (np.array([1], "m8[s]"), np.array([2], "m8[s]"), [pd.Timedelta(2, "s")]),
         ([[1.5]], [[], [2]], [[], [2]]),
     ],
 )
@@ -170,3 +171,16 @@ def test_kept_values_of_a_later_partition_stay_what_they_are(first, second, expe
 def test_kept_values_that_the_declared_type_cannot_hold_are_refused(first, second):
     with pytest.raises(StoreError, match=r"'z' holds .* that its declared type"):
         kept_from(first, second)
+
+
+@pytest.mark.filterwarnings("error:Dask reads")
+def test_ids_beside_some_columns_of_a_groupby_get_a_warning(tmp_path):
+    frame = pd.DataFrame(table(600, 8), columns=list("abcdefgh")).assign(user=np.arange(600) * 7 % 450)
+    dd.from_pandas(frame, 8).to_parquet(tmp_path)
+    means = dd.read_parquet(tmp_path).groupby("user").mean()
+    for options in ({"ids": means.index}, {"weights": means.abs().sum(axis=1)}):
+        with pytest.warns(UserWarning, match="may not match the rows"):
+            open_data(means[["a", "b"]], **options)
+    dataset = open_data(means[["a", "b"]], ids="user")
+    users = dataset.row_columns.read(0, 450)["id"].to_pylist()
+    np.testing.assert_allclose(rows_of(dataset), frame.groupby("user").mean().loc[users, ["a", "b"]], 1e-6)

@@ -508,3 +508,14 @@ def test_a_kept_list_that_is_clustered_beside_numbers_gets_a_warning(hold):
         open_data(hold({"a": X[:, 0], "tags": list_column(X)}), keep="tags")
     open_data(hold({"a": X[:, 0], "embedding": list_column(X)}), keep="embedding")
     open_data(hold({"embarked": ["S"] * 600, "x": list_column(X)}))
+
+
+def test_labels_of_a_frame_whose_index_is_called_id_can_be_merged():
+    frame = pd.DataFrame(X).rename_axis("id")
+    labels = KMeans(2, random_state=0).fit(X).predict_frame(open_data(frame, ids="id"))
+    assert len(frame.reset_index().merge(labels, on="id")) == 600
+
+
+def test_nodata_must_be_one_number_in_vectors_and_numbers():
+    with pytest.raises(InputError, match="is another number in 'float32', 'float64'"):
+        open_data(pd.DataFrame({"v": list(X), "z": 1.0}), columns=["v", "z"], nodata=-999.9)

@@ -15,7 +15,7 @@ from daskkm.curation.duplicates.query import DuplicateQuery
 from daskkm.curation.stages import Workspace
 from daskkm.engine import current_client
 from daskkm.files.locations import Location, PathLike
-from daskkm.fitting.frames import lazy_frame, to_pandas
+from daskkm.fitting.frames import lazy_frame, to_pandas, with_index
 from daskkm.inputs.dataset import open_data
 
 if TYPE_CHECKING:
@@ -69,6 +69,6 @@ def find_duplicates(
         if dataset.in_memory:
             with closing(verdicts.columns):
                 frame = to_pandas(verdicts.read(0, edges[-1]))
-            return frame if dataset.index is None else frame.set_axis(dataset.index)
+            return with_index(frame, dataset.index)
         atexit.register(cleanup.pop_all().close)
     return lazy_frame(verdicts.read, edges, verdicts.schema)

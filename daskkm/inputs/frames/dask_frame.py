@@ -14,7 +14,7 @@ import pyarrow as pa
 from daskkm.errors import InputError
 from daskkm.inputs.columns import Column, common_dtype, fill_rows, kept_type, refusal
 from daskkm.inputs.frames.pandas_frame import PandasFrame, cells_of, describe_series
-from daskkm.inputs.frames.row_order import check_matchable, warn_of_own_order, with_fixed_order
+from daskkm.inputs.frames.row_order import check_matchable, with_fixed_order
 from daskkm.inputs.frames.source import cell_rows, described
 from daskkm.inputs.opened import ColumnReader, Selection, check_known
 from daskkm.inputs.row_columns import ArrayColumn, to_arrow
@@ -31,8 +31,6 @@ class DaskFrame(PandasFrame):
         from dask.dataframe.utils import make_meta
 
         self._frame, meta = with_fixed_order(frame), make_meta(frame)
-        if selection.per_row:
-            warn_of_own_order(frame, selection.per_row)
         named = (
             *(selection.columns or map(str, meta.columns)),
             selection.weights,

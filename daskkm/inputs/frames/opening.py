@@ -15,6 +15,7 @@ from daskkm.inputs.arrays import named_as, open_array
 from daskkm.inputs.frames.arrow_frame import ArrowFrame
 from daskkm.inputs.frames.dask_frame import DaskFrame
 from daskkm.inputs.frames.pandas_frame import PandasFrame
+from daskkm.inputs.frames.row_order import has_own_order
 from daskkm.inputs.opened import OpenedInput, Selection, is_dask, is_instance, is_numeric, row_dtype
 from daskkm.inputs.tables import TableInput, open_table
 
@@ -31,7 +32,10 @@ def open_frame(frame: Any, selection: Selection) -> OpenedInput:
     else:
         return open_table(ArrowFrame(frame), selection)
     opened = open_table(table, selection)
-    opened = replace(opened, index=frame.index) if isinstance(frame, pd.DataFrame) else opened
+    if isinstance(frame, pd.DataFrame):
+        opened = replace(opened, index=frame.index)
+    else:
+        opened = replace(opened, has_own_order=has_own_order(frame))
     names = opened.feature_names
     if is_dask(opened.values) and names == tuple(map(str, frame.columns)) and not selection.per_row:
         opened = _as_released(opened, frame, frame.dtypes)

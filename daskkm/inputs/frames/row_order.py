@@ -51,19 +51,14 @@ def check_matchable(frame: dd.DataFrame, role: str) -> None:
         )
 
 
-def warn_of_own_order(column: dd.DataFrame, role: str) -> None:
-    """A Series was cut from its frame before the order could be fixed."""
-    if _is_row_by_row(column):
-        return
-    tuned = column.optimize().__dask_keys__()
+def has_own_order(columns: dd.DataFrame) -> bool:
+    """Whether these were cut from a frame before its order could be fixed, and may have another."""
+    if _is_row_by_row(columns):
+        return False
+    tuned = columns.optimize().__dask_keys__()
     with dask.config.set({"optimization.tune.active": False}):
-        has_own_partitions = column.optimize().__dask_keys__() != tuned
-    if has_own_partitions or _has_tasks(column, _BY_SIZE):
-        warnings.warn(
-            f"Dask reads the Series of {role} in partitions of its own, so after a merge, groupby or "
-            f"sample it may not match the rows; name the {role} as a column, or persist() the frame first",
-            stacklevel=2,
-        )
+        has_own_partitions = columns.optimize().__dask_keys__() != tuned
+    return has_own_partitions or _has_tasks(columns, _BY_SIZE)
 
 
 def _is_row_by_row(frame: dd.DataFrame) -> bool:

@@ -44,6 +44,9 @@ class FrameSource:
         self._columns = [described(*pair, role, subject) for pair in zip(columns, cells, strict=True)]
         self.shape = (len(cells[0]), sum(column.width or 0 for column in self._columns))
         self.dtype = common_dtype(self._columns, role)
+        self.stored_dtypes = {
+            each.dtype for each in self._columns if each.dtype is not None and not each.is_blank
+        }
 
     def block_edges(self, target_rows: int) -> np.ndarray:
         return even_edges(self.shape[0], target_rows)
