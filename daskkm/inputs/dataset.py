@@ -49,6 +49,7 @@ class Dataset(OpenedInput):
     """An opened input, which ``KMeans`` takes in place of an array. It holds no stored rows."""
 
     read_with: dict[str, str] | None = None  # the given options that change which values are read
+    has_uncounted_ids: bool = False  # given apart from the rows, while the length of either was unknown
 
     def __repr__(self) -> str:
         rows, features = self.values.shape
@@ -72,9 +73,12 @@ class Dataset(OpenedInput):
     @cached_property
     def row_columns(self) -> RowColumns:
         """The ids and the kept columns. For a Dask input of unknown length, this counts its rows."""
-        from daskkm.inputs.row_columns import ArrayColumn, RowColumns
+        from daskkm.inputs.row_columns import ArrayColumn, RowColumns, counted
 
-        return RowColumns(None if self.ids is None else ArrayColumn("id", self.ids, self.id_type), self.kept)
+        ids = None if self.ids is None else ArrayColumn("id", self.ids, self.id_type)
+        if ids is not None and self.has_uncounted_ids:
+            _check_count("ids", ids.n_rows, counted(self.values).shape[0])
+        return RowColumns(ids, self.kept)
 
     def with_weights(self, weights: Any) -> Dataset:
         """The same rows with other weights: an array, a path or one number. None changes nothing."""
@@ -148,8 +152,8 @@ class Dataset(OpenedInput):
             column = stored.values
         else:
             column = per_row_array(data, role, cube_shape)
-        if column.shape[0] != n_rows and not np.isnan(column.shape[0] + n_rows):
-            raise InputError(f"there are {column.shape[0]} {role} for {n_rows} rows")
+        if not (is_uncounted := bool(np.isnan(column.shape[0] + n_rows))):
+            _check_count(role, column.shape[0], n_rows)
         if (stored and stored.has_own_order) or (self.has_own_order and not is_constant):
             warnings.warn(
                 "Dask reads each choice of columns in partitions of its own, so after a merge, groupby or "
@@ -159,7 +163,13 @@ class Dataset(OpenedInput):
             )
         if role == "weights":
             return replace(self, locations=locations, weights=column)
-        return replace(self, locations=locations, ids=column, id_type=stored and stored.id_type)
+        id_type = stored and stored.id_type
+        return replace(self, locations=locations, ids=column, id_type=id_type, has_uncounted_ids=is_uncounted)
+
+
+def _check_count(role: str, count: int, n_rows: int) -> None:
+    if count != n_rows:
+        raise InputError(f"there are {count} {role} for {n_rows} rows")
 
 
 def _unsliced(values: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
+from itertools import product
 from typing import TypeAlias
 
 from daskkm.errors import InputError
@@ -14,6 +16,7 @@ FeatureLabels: TypeAlias = dict[str, list[str]]
 # Other kinds may shift: a frame's columns do when one is dropped, and a file's bands when some are exported.
 _FIXED_KINDS = ("variable", "coordinate", "band number", "name", "long_name")
 _NUMBERINGS = ("band", "band number", "coordinate")  # band names that agree overrule these
+_NEEDLESS_END = re.compile(r"\.0$| 00:00:00$")  # as pandas writes a whole number or a day
 
 
 def labels_along(dim: str, own: list[str], others: FeatureLabels, long_name: object) -> FeatureLabels:
@@ -37,6 +40,10 @@ def labels_along(dim: str, own: list[str], others: FeatureLabels, long_name: obj
 
 def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, list[str]]) -> None:
     """Refuse labels among which one of the fit's stands at another position."""
+    fitted, found = (
+        {kind: [_NEEDLESS_END.sub("", label) for label in labels] for kind, labels in side.items()}
+        for side in (fitted, found)
+    )
     names_agree = found.get("name") and found["name"] == fitted.get("name")
     for kind, labels in found.items():
         expected = fitted.get(kind, [])
@@ -64,6 +71,19 @@ def check_feature_order(fitted: Mapping[str, list[str]], found: Mapping[str, lis
                     raise InputError(fault)
                 warnings.warn(f"unless these are bands that were numbered again, {fault}", stacklevel=2)
                 break
+    if not names_agree:
+        _warn_across_kinds(fitted, found)
+
+
+def _warn_across_kinds(fitted: FeatureLabels, found: FeatureLabels) -> None:
+    """A cube's wavelengths may be a frame's columns, and its band names a Dataset's titles."""
+    for labels, expected in product(found.values(), fitted.values()):
+        if set(labels) == set(expected) and expected not in found.values() and labels not in fitted.values():
+            warnings.warn(
+                f"the features {_shown(labels)} are taken by position for the fit's {_shown(expected)}",
+                stacklevel=3,
+            )
+            return
 
 
 def _shown(labels: list[str]) -> str:

@@ -240,13 +240,15 @@ def open_hdf5(files: FileSet, selection: Selection, group_path: str = "/") -> Op
 
 
 def _scales(files: FileSet, dataset: h5py.Dataset) -> dict[str, Variable]:
-    """The attached scales whose dimensions have other names: by a label, or by default."""
+    """The attached scales that their dimension's name does not lead to, in the dataset's group or above."""
+    above = PurePosixPath(dataset.name).parents
     dims = _dims(dataset) or [f"dim_{axis}" for axis in range(dataset.ndim)]
     attached = zip(dims, () if dataset.is_scale else dataset.dims, strict=False)
     return {
         name: replace(_variable(files, dim[0]), dims=(name,))
         for name, dim in attached
-        if len(dim) and _holds_values(dim[0]) and dim[0].ndim == 1 and not dim[0].name.endswith(f"/{name}")
+        if len(dim) and _holds_values(dim[0]) and dim[0].ndim == 1
+        if dim[0].name not in (str(folder / name) for folder in above)
     }
 
 
@@ -298,7 +300,9 @@ def _pandas_labels(frame: h5py.Group, name: str) -> list[str]:
     if any(level is None or level.ndim != 1 or level.dtype.kind not in "Siuf" for level in levels):
         return []
     if not count:
-        return as_labels(levels[0][()])
+        kind = np.bytes_(levels[0].attrs.get("kind", b"")).decode()
+        is_time = kind.startswith("datetime64[") and levels[0].dtype == np.int64
+        return as_labels(levels[0][()].view(kind) if is_time else levels[0][()])
     parts = (level[()][frame[f"{name}_label{at}"][()]] for at, level in enumerate(levels))
     values = (as_labels(part) if part.dtype.kind == "S" else part.tolist() for part in parts)
     return list(map(str, zip(*values, strict=True)))

@@ -102,14 +102,14 @@ class ArrayColumn:
     """A ``ColumnReader`` over a one-column ``Source`` or a 1-D Dask array."""
 
     def __init__(self, name: str, column: Values, kind: pa.DataType | None = None) -> None:
-        self._column = column
-        if is_dask(column) and np.isnan(column.shape[0]):
-            self._column = column.copy().compute_chunk_sizes()  # it works in place
+        self._column = counted(column)
+        self.n_rows = self._column.shape[0]
         # Only the values can tell text from bytes or numbers.
         if kind is None and column.dtype.kind in "OSTU":
-            n_rows = self._column.shape[0]
             with closing(self):
-                kind = to_arrow(self._values(0, n_rows if getattr(column, "in_memory", False) else 1)).type
+                kind = to_arrow(
+                    self._values(0, self.n_rows if getattr(column, "in_memory", False) else 1)
+                ).type
         elif kind is None:
             kind = pa.from_numpy_dtype(row_dtype(column.dtype, name, text=True))
         self.schema = pa.schema([(name, pa.string() if pa.types.is_null(kind) else kind)])
@@ -135,6 +135,11 @@ class ArrayColumn:
     def close(self) -> None:
         if not is_dask(self._column):
             self._column.close()
+
+
+def counted(values: Values) -> Values:
+    """The same values, of a known length. ``compute_chunk_sizes`` works in place."""
+    return values.copy().compute_chunk_sizes() if np.isnan(values.shape[0]) else values
 
 
 def _as_declared(cells: np.ndarray, field: pa.Field) -> pa.Array:

@@ -184,3 +184,22 @@ def test_ids_beside_some_columns_of_a_groupby_get_a_warning(tmp_path):
     dataset = open_data(means[["a", "b"]], ids="user")
     users = dataset.row_columns.read(0, 450)["id"].to_pylist()
     np.testing.assert_allclose(rows_of(dataset), frame.groupby("user").mean().loc[users, ["a", "b"]], 1e-6)
+
+
+def test_ids_of_another_count_are_refused_once_the_rows_are_counted():
+    frame = dd.from_pandas(NUMBERED, 3)
+    model, some = KMeans(2, random_state=0).fit(NUMBERED[["a"]]), frame[frame.a > 0]
+    for rows, ids in ((some[["a"]], frame.b), (some[["a"]], np.arange(40)), (NUMBERED[["a"]][1:], frame.b)):
+        with pytest.raises(InputError, match="40 ids for 39 rows"):
+            model.predict_frame(open_data(rows, ids=ids))
+    with pytest.raises(InputError, match="39 ids for 40 rows"):
+        model.predict_frame(open_data(frame[["a"]], ids=some.b))
+    assert model.predict_frame(open_data(some[["a"]], ids=some.a)).id.compute().tolist() == list(range(1, 40))
+
+
+def test_weights_that_are_shuffled_between_workers_get_a_warning():
+    frame = dd.from_pandas(NUMBERED, 3)
+    with dask.config.set({"dataframe.shuffle.method": "p2p"}):
+        counts = frame.groupby("b").a.transform("count", meta=("a", "f8"))
+        with pytest.warns(UserWarning, match="the weights may not match the rows"):
+            open_data(frame[["a"]], weights=counts)

@@ -162,3 +162,27 @@ def test_coordinates_of_pandas_types_label_a_lazy_cube(labels):
     fitted = KMeans(3, random_state=0).fit(cube)
     with pytest.raises(InputError, match="feature 0 has the group"):
         fitted.predict(cube[::-1])
+
+
+@pytest.mark.filterwarnings("error:the (features|columns)")
+@pytest.mark.parametrize(
+    "labels", [[850, 650, 450], [850.0, 650.5, 450.0], pd.date_range("2020", periods=3)[::-1]]
+)
+def test_a_cubes_coordinate_is_compared_with_a_frames_columns(tmp_path, labels):
+    cube, frame = CUBE.assign_coords(band=labels), pd.DataFrame(CUBE.values.reshape(3, -1).T, columns=labels)
+    frame.to_hdf(tmp_path / "x.h5", key="frame")
+    KMeans(2, random_state=0).fit(frame).predict(tmp_path / "x.h5")
+    for first, same, turned in ((cube, frame, frame.iloc[:, ::-1]), (frame, cube, cube[::-1])):
+        model = KMeans(2, random_state=0).fit(first)
+        model.predict(same)
+        with pytest.warns(UserWarning, match="the features .* are taken by position for the fit's"):
+            model.predict(turned)
+
+
+def test_the_titles_of_variables_are_compared_with_band_names():
+    bands = {
+        f"band_{at}": CUBE[at].drop_vars("band").assign_attrs(long_name=name) for at, name in enumerate("rgn")
+    }
+    model = KMeans(2, random_state=0).fit(open_data(xr.Dataset(bands), variables=list(bands)))
+    with pytest.warns(UserWarning, match="features n, g, r are taken by position for the fit's r, g, n"):
+        model.predict(CUBE.assign_attrs(long_name=("n", "g", "r")))

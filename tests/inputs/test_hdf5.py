@@ -228,3 +228,13 @@ def test_a_kept_name_must_not_mean_two_arrays(tmp_path):
         open_data(tmp_path / "x.h5", keep="y")
     found = open_data(tmp_path / "x.h5", keep=["/y", "train/y"]).row_columns.read(0, 100)
     np.testing.assert_array_equal(np.column_stack([found["y"], found["train/y"]]), X[:, :2])
+
+
+def test_scales_in_a_group_of_their_own(tmp_path):
+    cube = image_cube()
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["scene"] = cube.values
+        for axis, name in enumerate(cube.dims):
+            file[f"coords/{name}"] = cube[name].values
+            file["scene"].dims[axis].attach_scale(file[f"coords/{name}"])
+    assert open_data(tmp_path / "x.h5").cube.coords["y"].values.tolist() == cube.y.values.tolist()

@@ -9,6 +9,7 @@ import dask.dataframe as dd
 import duckdb
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -396,3 +397,14 @@ def test_periods_are_no_integers_in_a_process_that_has_not_met_one(tmp_path):
     assert pd.read_parquet(tmp_path / "out/labels.parquet").month.tolist() == months.tolist()
     write_labels(Location(tmp_path), open_data(tmp_path / "x.parquet", keep="month"))
     assert zarr.open(tmp_path / "labels.zarr")["month"][:].tolist() == ["2020-01", "2020-02", "2020-03"]
+
+
+@pytest.mark.filterwarnings("error:the parts")
+def test_parts_that_polars_numbered_in_hexadecimal_get_a_warning(tmp_path):
+    frame = pl.LazyFrame({"a": X[:12, 0], "key": range(12)})
+    for count in (10, 12):
+        frame.head(count).sink_parquet(pl.PartitionBy(tmp_path / str(count), max_rows_per_file=1), mkdir=True)
+    open_data(tmp_path / "10", columns="a")
+    open_data(tmp_path / "12", ids="key")
+    with pytest.warns(UserWarning, match="numbered in hexadecimal"):
+        open_data(tmp_path / "12", columns="a")

@@ -120,7 +120,7 @@ class Variables:
             leaf
             for name in names
             for leaf in (*(self._arrays[name].dims or ()), *_referred(self._arrays[name]))
-            if "/" not in leaf and not any(path in self._arrays for path in _in_reach(name, leaf))
+            if "/" not in leaf and not any(path in self._arrays for path in in_reach(name, leaf))
         }
         while missing and (find := next(groups, None)):
             self.add_coordinates({leaf: each for leaf in sorted(missing) if (each := find(leaf)) is not None})
@@ -253,7 +253,7 @@ class Variables:
 
     def _coordinate(self, name: str, dim: str) -> str | None:
         """The array that labels a dimension of another: the nearest of that name in its group or above."""
-        paths = (path for path in _in_reach(name, dim) if path in self._arrays)
+        paths = (path for path in in_reach(name, dim) if path in self._arrays)
         length = _sizes(self._arrays[name]).get(dim)
         return next((path for path in paths if _labels(self._arrays[path], length)), None)
 
@@ -381,7 +381,7 @@ def _referred(variable: Variable) -> list[str]:
     return f"{variable.attrs.get('coordinates', '')} {variable.attrs.get('grid_mapping', '')}".split()
 
 
-def _in_reach(name: str, leaf: str) -> Iterator[str]:
+def in_reach(name: str, leaf: str) -> Iterator[str]:
     """The paths of this name in an array's group and in those above it."""
     folders = name.split("/")[:-1]
     return ("/".join([*folders[:depth], leaf]) for depth in range(len(folders), -1, -1))

@@ -58,7 +58,7 @@ def has_own_order(columns: dd.DataFrame) -> bool:
     tuned = columns.optimize().__dask_keys__()
     with dask.config.set({"optimization.tune.active": False}):
         has_own_partitions = columns.optimize().__dask_keys__() != tuned
-    return has_own_partitions or _has_tasks(columns, _BY_SIZE)
+    return has_own_partitions or _has_tasks(columns, _BY_SIZE + _ON_WORKERS)
 
 
 def _is_row_by_row(frame: dd.DataFrame) -> bool:

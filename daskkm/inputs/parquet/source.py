@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +39,7 @@ _FOOTER_GROWTH = 12
 _LIBRARY_BYTES = 64 * 2**20  # Arrow's code, and what its allocator keeps
 _OPEN_FILES_BYTES = 96 * 2**20
 _SCAN_ROWS = 1024
+_POLARS_PART = re.compile(r"(^|/)0[0-9a-f]{7}\.parquet$")
 
 _Shards = dict[int, Column]
 """A column as each shard with rows has it."""
@@ -49,8 +52,22 @@ def open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
         table.warn_of_further_columns()
     if opened.ids is None and not (selection.ids or selection.per_row):
         table.warn_of_lost_index()
+        _warn_of_hexadecimal(files)
     table.warn_of_stale_files()
     return replace(opened, locations=files.locations)
+
+
+def _warn_of_hexadecimal(files: FileSet) -> None:
+    """Polars counts its parts so, and natural order puts 0000000a before 00000001."""
+    folders = groupby(files.keys, lambda key: key.rpartition("/")[0])
+    if all(map(_POLARS_PART.search, files.keys)) and any(
+        keys != sorted(keys) for keys in (list(each) for _, each in folders)
+    ):
+        warnings.warn(
+            f"the parts of {files} are numbered in hexadecimal, and are read in another order than Polars "
+            "reads them; name a column as 'ids' to match the labels to their rows",
+            stacklevel=1,
+        )
 
 
 class _ParquetTable:

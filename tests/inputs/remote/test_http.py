@@ -9,6 +9,7 @@ import time
 import dask
 import numpy as np
 import pytest
+import xarray as xr
 
 from daskkm import KMeans
 from daskkm.errors import InputError
@@ -16,11 +17,9 @@ from daskkm.files import failures
 from daskkm.files.locations import Location
 from daskkm.files.urls import redact
 from daskkm.inputs.dataset import open_data
-from tests.inputs.helpers import (
-    read_all,
-)
+from tests.inputs.helpers import image_cube, read_all
 from tests.inputs.remote.helpers import X, whole_story
-from tests.inputs.web import DROP, HANG
+from tests.inputs.web import DROP, HANG, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
 
@@ -186,3 +185,15 @@ def test_retry_after_is_heeded(web):
     began = time.monotonic()
     Location(f"http://{web.address}/x.npy").fetch()
     assert time.monotonic() - began >= 1
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_coordinates_above_an_array_in_a_store_that_cannot_be_listed(tmp_path, zarr_format):
+    cube = image_cube()
+    tree = xr.DataTree.from_dict({"/": xr.Dataset(coords=cube.coords), "/a": cube.to_dataset()})
+    tree.to_zarr(tmp_path / "x.zarr", zarr_format=zarr_format, consolidated=False)
+    with serving(tmp_path) as web:
+        dataset = open_data(f"http://{web.address}/x.zarr", array="a/scene")
+        assert dataset.cube.coords["y"].values.tolist() == cube.y.values.tolist()
+        with pytest.raises(InputError, match="cannot be listed over HTTP"):
+            open_data(f"http://{web.address}/x.zarr/a")
