@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import warnings
 import weakref
@@ -37,6 +38,8 @@ _CACHE_BYTES = 96 * 2**20
 _READ_AHEAD_BYTES = 2**16  # HDF5 reads its metadata in many small pieces
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+_PANDAS_TIME = re.compile(r"(datetime|timedelta)64(?:\[([mun]?s)\b.*\])?")
+_TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 # What NetCDF stores for a masked value when no _FillValue is set. Its unsigned ones are also real values.
 _NETCDF_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63}
 
@@ -259,11 +262,11 @@ def _find(files: FileSet, group: h5py.Group, name: str) -> Variable | None:
 
 def _check_layout(dataset: h5py.Dataset, selection: Selection, subject: str) -> None:
     """Where the library that wrote the file would give other rows than its dataset has."""
-    for length, dim in zip(dataset.shape, () if dataset.is_scale else dataset.dims, strict=False):
-        if len(dim) and _holds_values(dim[0]) and dim[0].shape[:1] != (length,):
+    for axis, dim in enumerate(() if dataset.is_scale else dataset.dims):
+        if len(dim) and dim[0].shape and (full := _dimension_length(dim[0])) != dataset.shape[axis]:
             warnings.warn(
-                f"{dataset.name} in {subject} has {length} values along {dim[0].name}, which has "
-                f"{dim[0].size}; it is read as far as it was written, and without that coordinate",
+                f"{dataset.name} in {subject} has {dataset.shape[axis]} values along {dim[0].name}, which "
+                f"has {full}; it is read as far as it was written, and without that coordinate",
                 stacklevel=1,
             )
     if dataset.name.endswith("/table") and "pandas_type" in dataset.parent.attrs:
@@ -278,6 +281,14 @@ def _check_layout(dataset: h5py.Dataset, selection: Selection, subject: str) -> 
             "pass feature_dim='dim_0' (--feature-dim dim_0), or anndata.io.read_loom of the file",
             stacklevel=1,
         )
+
+
+def _dimension_length(scale: h5py.Dataset) -> int:
+    """An unlimited dimension without a coordinate is as long as its longest variable."""
+    if _holds_values(scale) or scale.maxshape != (None,):
+        return int(scale.shape[0])
+    users = scale.attrs.get("REFERENCE_LIST", ())
+    return max((scale.file[reference].shape[axis] for reference, axis in users), default=0)
 
 
 def _with_pandas_columns(table: OpenedInput, block: h5py.Dataset, is_chosen: bool) -> OpenedInput:
@@ -343,6 +354,13 @@ def _attrs(node: h5py.HLObject) -> dict[str, Any]:
             attrs[name] = value if isinstance(value, str) else np.squeeze(value)[()]
         elif name == "long_name" and np.ndim(value) == 1:  # rioxarray's band names
             attrs[name] = as_labels(np.asarray(value))
+    if time := _PANDAS_TIME.fullmatch(str(attrs.get("value_type", attrs.get("kind")))):
+        unit = _TIME_UNITS[time[2] or "ns"]  # in CF's words
+        attrs |= (
+            {"units": f"{unit} since 1970-01-01"}
+            if time[1] == "datetime"
+            else {"units": unit, "dtype": f"timedelta64[{time[2] or 'ns'}]"}
+        )
     default = _NETCDF_FILLS.get(node.dtype.str[1:]) if hasattr(node, "dtype") else None
     if default is not None and (node.fillvalue == default or _is_unfilled_netcdf(node)):
         attrs.setdefault("_FillValue", node.dtype.type(default))

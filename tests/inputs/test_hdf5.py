@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import h5netcdf.legacyapi
 import h5py
 import netCDF4
 import numpy as np
@@ -238,3 +239,29 @@ def test_scales_in_a_group_of_their_own(tmp_path):
             file[f"coords/{name}"] = cube[name].values
             file["scene"].dims[axis].attach_scale(file[f"coords/{name}"])
     assert open_data(tmp_path / "x.h5").cube.coords["y"].values.tolist() == cube.y.values.tolist()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("library", [netCDF4.Dataset, h5netcdf.legacyapi.Dataset])
+def test_a_variable_that_ends_before_another_along_a_bare_dimension(tmp_path, library):
+    with library(tmp_path / "x.nc", "w") as file:
+        file.createDimension("row", None)
+        file.createDimension("feature", 6)
+        file.createVariable("whole", "f4", ("row", "feature"))[:6] = X[:6]
+    np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.nc").values), X[:6])
+    with netCDF4.Dataset(tmp_path / "short.nc", "w") as file:
+        dims = file.createDimension("row"), file.createDimension("feature", 6)
+        file.createVariable("x", "f4", dims)[:] = X[:5]
+        file.createVariable("stamp", "i4", dims[:1])[:] = range(6)
+    with pytest.warns(UserWarning, match="5 values along /row, which has 6"):
+        open_data(tmp_path / "short.nc")
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_the_times_of_a_pandas_frame(tmp_path, unit):
+    days, laps = pd.date_range("2020", periods=3, unit=unit), np.array([60, "NaT", 90], f"m8[{unit}]")
+    pd.DataFrame({"swim": laps, "bike": laps[[0, 0, 2]]}, days).to_hdf(tmp_path / "x.h5", key="frame")
+    with pytest.warns(UserWarning, match="holds times"):
+        dataset = open_data(tmp_path / "x.h5", ids="frame/axis1")
+    np.testing.assert_array_equal(read_all(dataset.values), [[60, 60], [np.nan, 60], [90, 90]])
+    assert dataset.row_columns.read(0, 3)["id"].to_pylist() == days.tolist()
