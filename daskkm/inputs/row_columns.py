@@ -196,12 +196,19 @@ def _fit_for_arrow(cells: Any) -> Any:
     return cells
 
 
-def compute_here(*collections: Any) -> tuple[Any, ...]:
+def compute_here(*arrays: Values) -> tuple[Any, ...]:
     """Compute a few chunks in this thread, unless they are made from data that lies on the cluster."""
     import dask
+    import dask.array as da
+    from dask.core import flatten
 
-    distributed = sys.modules.get("distributed")
-    if distributed and distributed.futures_of(collections):
+    distributed, scheduler = sys.modules.get("distributed"), "synchronous"
+    if distributed and distributed.futures_of(arrays):
         # Unlike gather, get gives up its task's thread while it waits, so a worker of one thread goes on.
-        return dask.compute(*collections, scheduler=distributed.get_client().get)
-    return dask.compute(*collections, scheduler="synchronous")
+        scheduler = distributed.get_client().get
+    # Only culled: Dask's fusion fails on one chunk of a frame that isin() has filtered.
+    culled = (
+        da.Array(each.dask.cull(set(flatten(each.__dask_keys__()))), each.name, each.chunks, meta=each)
+        for each in arrays
+    )
+    return dask.compute(*culled, scheduler=scheduler, optimize_graph=False)

@@ -90,8 +90,8 @@ def _sliced(table: TableInput, features: list[Column], positions: slice) -> list
     by_column = _outermost([each for each in table.columns if not each.is_index])[positions]
     known = set(map(id, features))
     usable = [each for each in by_column if id(each) in known]
-    is_from_end = min(positions.start or 0, positions.stop or 0) < 0
-    if usable and usable != features[positions] and (is_from_end or len(usable) == len(by_column)):
+    is_leading = not positions.start and (positions.stop or 0) >= 0  # the first so many features
+    if usable and usable != features[positions] and not (is_leading and usable != by_column):
         warnings.warn(
             f"the slice does not count the ids, weights and kept columns of {table}, so it takes "
             f"{_listed(features[positions])}; name the columns to be sure",

@@ -203,3 +203,10 @@ def test_weights_that_are_shuffled_between_workers_get_a_warning():
         counts = frame.groupby("b").a.transform("count", meta=("a", "f8"))
         with pytest.warns(UserWarning, match="the weights may not match the rows"):
             open_data(frame[["a"]], weights=counts)
+
+
+def test_ids_and_kept_columns_after_isin(stored):
+    dataset = open_data(stored[stored.group.isin([1, 2])], columns=FEATURES, ids="key", keep="group")
+    found = KMeans(2, random_state=0).fit(dataset).predict_frame(dataset).compute()
+    assert found.id.tolist() == [key for key in range(400) if key % 5 in (1, 2)]
+    assert found.group.tolist() == [1, 2] * 80

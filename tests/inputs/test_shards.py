@@ -405,6 +405,6 @@ def test_parts_that_polars_numbered_in_hexadecimal_get_a_warning(tmp_path):
     for count in (10, 12):
         frame.head(count).sink_parquet(pl.PartitionBy(tmp_path / str(count), max_rows_per_file=1), mkdir=True)
     open_data(tmp_path / "10", columns="a")
-    open_data(tmp_path / "12", ids="key")
-    with pytest.warns(UserWarning, match="numbered in hexadecimal"):
-        open_data(tmp_path / "12", columns="a")
+    for options in ({"columns": "a"}, {"ids": "key"}):
+        with pytest.warns(UserWarning, match="numbered in hexadecimal"):
+            open_data(tmp_path / "12", **options)

@@ -435,8 +435,9 @@ def test_a_slice_that_could_count_the_ids_gets_a_warning(hold):
     with pytest.warns(UserWarning, match="does not count the ids.*takes 'b', 'c'"):
         open_data(data, columns=slice(1, 3), ids="key")
     assert open_data(data, columns=slice(-1), ids="key").feature_names == ("a", "b")
-    with pytest.warns(UserWarning, match="takes 'a';"):
-        open_data(data, columns=slice(-1), ids="key", keep="c")
+    for positions, taken in ((slice(-1), "a"), (slice(1, None), "b")):
+        with pytest.warns(UserWarning, match=f"takes '{taken}';"):
+            open_data(data, columns=positions, ids="key", keep="c")
 
 
 @pytest.mark.filterwarnings("error:.*no list of numbers")

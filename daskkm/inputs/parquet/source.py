@@ -52,7 +52,7 @@ def open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
         table.warn_of_further_columns()
     if opened.ids is None and not (selection.ids or selection.per_row):
         table.warn_of_lost_index()
-        _warn_of_hexadecimal(files)
+    _warn_of_hexadecimal(files)
     table.warn_of_stale_files()
     return replace(opened, locations=files.locations)
 
@@ -65,7 +65,7 @@ def _warn_of_hexadecimal(files: FileSet) -> None:
     ):
         warnings.warn(
             f"the parts of {files} are numbered in hexadecimal, and are read in another order than Polars "
-            "reads them; name a column as 'ids' to match the labels to their rows",
+            "reads them; take ids and weights from their columns, and match nothing to them by position",
             stacklevel=1,
         )
 
