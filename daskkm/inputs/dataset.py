@@ -25,7 +25,7 @@ from daskkm.inputs.cube.xarray_objects import (
     shape_like,
 )
 from daskkm.inputs.grid import total_absent
-from daskkm.inputs.hdf5 import open_h5py
+from daskkm.inputs.hdf5.opening import open_h5py
 from daskkm.inputs.nodata import as_stored
 from daskkm.inputs.opened import (
     Absent,

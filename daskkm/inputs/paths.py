@@ -13,7 +13,7 @@ from daskkm.files.failures import with_retries
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet, format_by_name
 from daskkm.inputs.geotiff.opening import open_geotiff
-from daskkm.inputs.hdf5 import open_hdf5
+from daskkm.inputs.hdf5.opening import open_hdf5
 from daskkm.inputs.npy import open_npy
 from daskkm.inputs.opened import OpenedInput, Selection, listed
 from daskkm.inputs.unread import refuse_if_convertible

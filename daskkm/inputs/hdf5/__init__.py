@@ -1,0 +1,1 @@
+"""Reading HDF5 files, and so those of NetCDF-4."""
