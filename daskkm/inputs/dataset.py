@@ -302,6 +302,8 @@ def _open_held(data: Any, selection: Selection) -> OpenedInput:
         return open_anndata(
             data, selection, lambda part, own: _open_stored(part, own, None) or _open_held(part, own)
         )
+    if type(data).__name__.startswith("AnnCollection"):  # NumPy would index it without end
+        raise InputError("an AnnCollection is not read; join its parts with anndata.concat")
     if is_instance(data, "datasets.table", "Table"):  # NumPy would take its columns for rows
         raise InputError("this table ignores its dataset's order; pass dataset.with_format('arrow')[:]")
     if is_instance(data, "anndata", "Raw"):

@@ -265,3 +265,10 @@ def test_the_times_of_a_pandas_frame(tmp_path, unit):
         dataset = open_data(tmp_path / "x.h5", ids="frame/axis1")
     np.testing.assert_array_equal(read_all(dataset.values), [[60, 60], [np.nan, 60], [90, 90]])
     assert dataset.row_columns.read(0, 3)["id"].to_pylist() == days.tolist()
+
+
+def test_a_dataset_that_was_copied_without_its_scales(tmp_path):
+    path = with_scales(tmp_path / "x.h5", X, {0: range(100), 1: range(6)})
+    with h5py.File(path) as source, h5py.File(tmp_path / "copy.h5", "w") as target:
+        source.copy("x", target)
+    np.testing.assert_array_equal(read_all(open_data(tmp_path / "copy.h5").values), X)

@@ -147,3 +147,19 @@ def test_a_kept_obs_column_of_booleans_stays_boolean(tmp_path):
 def test_weights_of_one_band_as_rasterio_reads_them():
     found = open_data(CUBE, weights=WEIGHTS.values[None]).weights
     np.testing.assert_array_equal(read_all(found)[:, 0], WEIGHTS.values.ravel())
+
+
+@pytest.mark.parametrize("role", ["keep", "ids", "weights"])
+def test_a_derived_variable_that_inherited_a_scale(role):
+    band = WEIGHTS.astype("uint16").assign_attrs(scale_factor=1e-4)
+    data = xr.Dataset({"band": band, "ratio": band.copy(data=WEIGHTS.values), "count": band.copy()})
+    with pytest.raises(InputError, match=r"'ratio'\) holds floats and has a scale_factor"):
+        open_data(data, variables="band", **{role: "ratio"})
+    with pytest.warns(UserWarning, match=r"'count'\) is applied"):
+        open_data(data, variables="band", **{role: "count"})
+
+
+def test_a_collection_of_anndata_objects_is_refused():
+    parts = [anndata.AnnData(X, pd.DataFrame(index=list(names))) for names in ("abcdef", "ghijkl")]
+    with pytest.raises(InputError, match=r"anndata\.concat"):
+        open_data(anndata.experimental.AnnCollection(parts))

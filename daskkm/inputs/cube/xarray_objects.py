@@ -66,15 +66,29 @@ def open_xarray(data: Any, selection: Selection) -> OpenedInput:
     )
     names = variables.choose(selection)
     table = variables.open(names, selection, as_cube=True)
-    for name in (*names, selection.weights) if selection.decode is None else ():
-        if name in arrays and arrays[name].dtype.kind == "f":
-            n_features = table.values.shape[1] // len(names) if name in names else 1
-            declared = Decoding.declared(arrays[name].attrs, arrays[name].dtype, None, n_features)
+    beside = (selection.weights, selection.ids, *selection.keep)
+    for name in dict.fromkeys((*names, *beside)) if selection.decode is None else ():
+        if name not in arrays:
+            continue
+        array, label = arrays[name], f"{subject} ({name!r})" if name else subject
+        n_features = table.values.shape[1] // len(names) if name in names else 1
+        if array.dtype.kind == "f":
+            declared = Decoding.declared(array.attrs, array.dtype, None, n_features)
             # The user's own nodata is beyond doubt.
             declared = replace(declared, nodata=tuple(set(declared.nodata) - {selection.nodata}))
             if declared != Decoding():
-                values = _load(arrays[name].variable, subject, lazy) if lazy else arrays[name].values
-                check_not_decoded(values, declared, f"{subject} ({name!r})" if name else subject)
+                check_not_decoded(
+                    _load(array.variable, subject, lazy) if lazy else array.values, declared, label
+                )
+        elif (
+            name not in names
+            and array.dtype.kind in "iu"
+            and Decoding.declared(array.attrs, array.dtype, None).is_packed
+        ):
+            warnings.warn(
+                f"the scale or offset of {label} is applied; if it was only inherited, call drop_attrs()",
+                stacklevel=1,
+            )
     for name in names if selection.decode is not False and selection.nodata is None else ():
         _warn_of_rio_nodata(arrays[name], subject)
     return _with_coordinates(table, arrays[names[0]])

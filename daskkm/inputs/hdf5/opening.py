@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -87,13 +87,22 @@ def _scales(files: FileSet, dataset: h5py.Dataset) -> dict[str, Variable]:
     """The attached scales that their dimension's name does not lead to, in the dataset's group or above."""
     above = PurePosixPath(dataset.name).parents
     dims = _dims(dataset) or [f"dim_{axis}" for axis in range(dataset.ndim)]
-    attached = zip(dims, () if dataset.is_scale else dataset.dims, strict=False)
     return {
-        name: replace(_variable(files, dim[0]), dims=(name,))
-        for name, dim in attached
-        if len(dim) and _holds_values(dim[0]) and dim[0].ndim == 1
-        if dim[0].name not in (str(folder / name) for folder in above)
+        dims[axis]: replace(_variable(files, scale), dims=(dims[axis],))
+        for axis, scale in _attached(dataset).items()
+        if _holds_values(scale) and scale.ndim == 1
+        if scale.name not in (str(folder / dims[axis]) for folder in above)
     }
+
+
+def _attached(dataset: h5py.Dataset) -> dict[int, h5py.Dataset]:
+    """The first scale of each axis that has one."""
+    scales = {}
+    for axis, dim in enumerate(() if dataset.is_scale else dataset.dims):
+        with suppress(RuntimeError):  # a copy refers to scales that stayed in the other file
+            if len(dim) and dim[0].name:
+                scales[axis] = dim[0]
+    return scales
 
 
 def _find(files: FileSet, group: h5py.Group, name: str) -> Variable | None:
@@ -103,10 +112,10 @@ def _find(files: FileSet, group: h5py.Group, name: str) -> Variable | None:
 
 def _check_layout(dataset: h5py.Dataset, selection: Selection, subject: str) -> None:
     """Where the library that wrote the file would give other rows than its dataset has."""
-    for axis, dim in enumerate(() if dataset.is_scale else dataset.dims):
-        if len(dim) and dim[0].shape and (full := _dimension_length(dim[0])) != dataset.shape[axis]:
+    for axis, scale in _attached(dataset).items():
+        if scale.shape and (full := _dimension_length(scale)) != dataset.shape[axis]:
             warnings.warn(
-                f"{dataset.name} in {subject} has {dataset.shape[axis]} values along {dim[0].name}, which "
+                f"{dataset.name} in {subject} has {dataset.shape[axis]} values along {scale.name}, which "
                 f"has {full}; it is read as far as it was written, and without that coordinate",
                 stacklevel=1,
             )
@@ -139,7 +148,8 @@ def _holds_values(node: h5py.HLObject) -> bool:
 def _dims(dataset: h5py.Dataset) -> tuple[str, ...] | None:
     if dataset.is_scale and (dataset.ndim == 1 or (dataset.ndim == 2 and dataset.dtype == "S1")):
         return (dataset.name.rpartition("/")[2], "characters")[: dataset.ndim]
-    dims = tuple(dim.label or (dim[0].name.rpartition("/")[2] if len(dim) else "") for dim in dataset.dims)
+    scales = {axis: scale.name.rpartition("/")[2] for axis, scale in _attached(dataset).items()}
+    dims = tuple(dim.label or scales.get(axis, "") for axis, dim in enumerate(dataset.dims))
     return dims if all(dims) else None
 
 
