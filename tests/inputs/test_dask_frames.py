@@ -210,3 +210,12 @@ def test_ids_and_kept_columns_after_isin(stored):
     found = KMeans(2, random_state=0).fit(dataset).predict_frame(dataset).compute()
     assert found.id.tolist() == [key for key in range(400) if key % 5 in (1, 2)]
     assert found.group.tolist() == [1, 2] * 80
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_standardising_or_isin_keeps_the_order_of_weights(stored):
+    some, both = stored[stored.group.isin([1, 2])], stored[["a", "b"]]
+    dataset = open_data(some[["a", "b"]], weights=some.w)
+    np.testing.assert_array_equal(dataset.weights.compute(), rows_of(dataset)[:, 0])
+    dataset = open_data((both - both.mean()) / both.std(), weights=stored.w / stored.w.sum())
+    assert np.corrcoef(dataset.weights.compute(), rows_of(dataset)[:, 0])[0, 1] == pytest.approx(1)

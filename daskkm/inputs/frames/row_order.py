@@ -53,7 +53,7 @@ def check_matchable(frame: dd.DataFrame, role: str) -> None:
 
 def has_own_order(columns: dd.DataFrame) -> bool:
     """Whether these were cut from a frame before its order could be fixed, and may have another."""
-    if _is_row_by_row(columns):
+    if _keeps_order(columns):
         return False
     tuned = columns.optimize().__dask_keys__()
     with dask.config.set({"optimization.tune.active": False}):
@@ -62,7 +62,27 @@ def has_own_order(columns: dd.DataFrame) -> bool:
 
 
 def _is_row_by_row(frame: dd.DataFrame) -> bool:
-    return all({kind.__name__ for kind in type(step).__mro__} & _ROW_BY_ROW for step in frame.expr.walk())
+    return all(_kinds(step) & _ROW_BY_ROW for step in frame.expr.walk())
+
+
+def _keeps_order(frame: dd.DataFrame) -> bool:
+    """Row by row, apart from what every row takes alike: a mean, or the values of ``isin``."""
+    steps, seen = [frame.expr], set()
+    while steps:
+        if not _kinds(step := steps.pop()) & _ROW_BY_ROW:
+            return False
+        for source in step.dependencies():
+            is_shared = "_DelayedExpr" in _kinds(source) or (
+                source.npartitions == 1 and source.ndim < step.ndim
+            )
+            if id(source) not in seen and not (is_shared and step.npartitions > 1):
+                seen.add(id(source))
+                steps.append(source)
+    return True
+
+
+def _kinds(step: object) -> set[str]:
+    return {kind.__name__ for kind in type(step).__mro__}
 
 
 def _has_tasks(frame: dd.DataFrame, names: tuple[str, ...]) -> bool:
