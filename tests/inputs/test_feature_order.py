@@ -186,3 +186,16 @@ def test_the_titles_of_variables_are_compared_with_band_names():
     model = KMeans(2, random_state=0).fit(open_data(xr.Dataset(bands), variables=list(bands)))
     with pytest.warns(UserWarning, match="features n, g, r are taken by position for the fit's r, g, n"):
         model.predict(CUBE.assign_attrs(long_name=("n", "g", "r")))
+
+
+@pytest.mark.parametrize("bands", [["red", "green", "nir"], [665, 560, 842]])
+@pytest.mark.parametrize("variables", [["scene", "height"], ["height", "scene"]])
+def test_bands_beside_a_layer_without_them_must_keep_their_order(bands, variables):
+    data = xr.Dataset({"scene": CUBE.assign_coords(band=bands), "height": CUBE[0].drop_vars("band") * 2})
+    dataset = open_data(data, variables=variables)
+    layers = [data[name].values.reshape(-1, 63).T for name in variables]
+    np.testing.assert_array_equal(dataset.values.read(0, 63), np.hstack(layers))
+    model = KMeans(3, random_state=0).fit(dataset)
+    xr.testing.assert_equal(model.predict(dataset), model.labels_)
+    with pytest.raises(InputError, match="order of the fit"):
+        model.predict(open_data(data.sortby("band"), variables=variables))

@@ -146,16 +146,15 @@ class Variables:
         if not dims:
             check_table_shape(chosen[0].shape, self._label(names[0]))
         axes = [self._axes(name, dims, shape, feature_dim) for name in names]
-        width = sum(prod(variable.shape) // max(1, prod(shape)) for variable in chosen)
+        widths = [prod(variable.shape) // max(1, prod(shape)) for variable in chosen]
+        width = sum(widths)
         check_table_shape((prod(shape), width), self._label(names[0]))
         for name, variable in zip(names, chosen, strict=True):
             row_dtype(variable.dtype, self._label(name))
         decodings, nodata = share_nodata(
             [
-                _decoding(
-                    self._with_band_scales(name, selection), selection, selection.nodata, width // len(names)
-                )
-                for name in names
+                _decoding(self._with_band_scales(name, selection), selection, selection.nodata, own)
+                for name, own in zip(names, widths, strict=True)
             ]
         )
         if selection.decode is not False:
@@ -272,17 +271,22 @@ class Variables:
         if dim is None:
             titles = [str(self._arrays[name].attrs.get("long_name", "")) for name in names]
             return tuple(names), {"long_name": titles} if all(titles) and are_distinct(titles) else None
-        coords: FeatureLabels = {"variable": []}
+        found: dict[str, FeatureLabels] = {}
         for name in names:
             variable, path = self._arrays[name], self._coordinate(name, dim)
-            coords["variable"] += [name] * _sizes(variable).get(dim, 1) if len(names) > 1 else []
             values = coordinate_values(self._arrays[path]) if path else np.empty(0)
             if len(values) == width and all(isinstance(value, str) for value in values):
                 return tuple(map(str, values)), None
             own = [] if len(values) and isinstance(values[0], tuple) else as_labels(values)
-            found = labels_along(dim, own, self._others_along(name, dim), variable.attrs.get("long_name"))
-            for kind, labels in found.items():
-                coords.setdefault(kind, []).extend(labels)
+            found[name] = labels_along(
+                dim, own, self._others_along(name, dim), variable.attrs.get("long_name")
+            )
+        # A variable without some kind of label, such as elevation beside bands, goes by its name there.
+        plain = {name: [name] * _sizes(self._arrays[name]).get(dim, 1) for name in names}
+        coords = {
+            kind: [label for name in names for label in found[name].get(kind, plain[name])]
+            for kind in ("variable", *(kind for each in found.values() for kind in each))
+        }
         return None, {
             kind: each for kind, each in coords.items() if len(each) == width and len(set(each)) > 1
         } or None
@@ -310,7 +314,9 @@ class Variables:
 
     def _feature_dim(self, names: Sequence[str], selection: Selection, as_cube: bool) -> str | None:
         """None if each array is one feature."""
-        first, subject = self._arrays[names[0]], self._label(names[0])
+        banded = (name for name in names if _feature_dims(self._arrays[name], selection.feature_dim))
+        name = next(banded, names[0])
+        first, subject = self._arrays[name], self._label(name)
         dims = _dims(first)
         if selection.feature_dim is not None:
             check_known([selection.feature_dim], dims, "dimension", subject)
