@@ -297,3 +297,10 @@ def test_a_stored_array_whose_rows_are_variables_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="each 'variable' .* is taken as a row"):
         open_data(tmp_path)
     assert open_data(tmp_path, feature_dim="variable").feature_names == ("a", "b")
+
+
+@pytest.mark.filterwarnings("error:.*holds times")
+@pytest.mark.parametrize("units", ["mm since 1993", "m since 1993", "kg m-2 accumulated since 00 UTC"])
+def test_an_amount_since_a_date_is_no_time(tmp_path, units):
+    zarr.create_array(tmp_path, data=table(), attributes={"units": units})
+    np.testing.assert_array_equal(rows_of(open_data(tmp_path)), table())

@@ -7,6 +7,7 @@ import rioxarray
 import xarray as xr
 from PIL import Image
 from rasterio import Affine
+from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 
 from daskkm import KMeans, open_data
@@ -439,3 +440,9 @@ def test_band_names_outlive_a_change_of_the_dimension(tmp_path, change):
     np.testing.assert_array_equal(model.predict(first), model.labels_)
     with pytest.raises(InputError, match="feature 0 has the band name n"):
         model.predict(turned)
+
+
+def test_a_scene_that_ground_control_points_place_gets_a_warning(tmp_path):
+    points = [GroundControlPoint(row, col, 10 + col, 50 - row) for row in (0, 9) for col in (0, 9)]
+    with pytest.warns(UserWarning, match="placed by ground control points"):
+        open_data(write(tmp_path / "x.tif", transform=None, gcps=points))

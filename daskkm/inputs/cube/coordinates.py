@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from daskkm.inputs.cube.variables import Variable
 
 _BLOCK_VALUES = 2**20  # a longer coordinate stays lazy, since the client holds nothing per row
+_TIME_UNITS = re.compile(
+    r"\s*(\w*sec(ond)?|min(ute)?|h(ou)?r|day|month|\w*year|[dhs]|m(?=s))s? +since +[-+]?\d", re.I
+)
 _NOT_COPIED = ("bounds", "coordinates", "grid_mapping")  # they name arrays that the labels may lack
 
 
@@ -67,7 +70,7 @@ def _joined(characters: np.ndarray) -> np.ndarray:
 
 def stands_for_times(variable: Variable) -> bool:
     is_duration = str(variable.attrs.get("dtype")).startswith("timedelta64")
-    is_dated = bool(re.search(r" since +[-+]?\d", str(variable.attrs.get("units"))))
+    is_dated = bool(_TIME_UNITS.match(str(variable.attrs.get("units"))))
     return variable.dtype.kind in "iuf" and (is_duration or is_dated)
 
 

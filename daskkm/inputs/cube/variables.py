@@ -44,7 +44,18 @@ from daskkm.inputs.opened import (
 
 FEATURE_DIMS = ("band", "channel", "feature")
 _MAP_DIMS = ("x", "lon", "longitude")
-_NO_ROW_DIMS = ("variable", "lon", "longitude")  # the first of to_dataarray(), or of a turned map
+# As the first of two dimensions, these are more likely the features, or an axis of a map.
+_NO_ROW_DIMS = (
+    "variable",
+    "wavelength",
+    "lon",
+    "longitude",
+    "lat",
+    "latitude",
+    "rlat",
+    "northing",
+    "south_north",
+)
 _BAND_TERMS = {"scales": "scale_factor", "offsets": "add_offset"}
 _DASK_BLOCK_BYTES = 32 * 2**20
 

@@ -106,6 +106,12 @@ def _bands_of(raster: DatasetReader, file: int, name: str, selection: Selection)
             "write them as the bands of one page or as one file each",
             stacklevel=2,
         )
+    if raster.transform.is_identity and (raster.gcps[0] or raster.rpcs):
+        warnings.warn(
+            f"{name} is placed by ground control points or RPCs, which the labels do not get; "
+            "to put them on a map, warp it first with gdalwarp",
+            stacklevel=2,
+        )
     marked = [
         n for n, kind in zip(raster.indexes, raster.colorinterp, strict=True) if kind == ColorInterp.alpha
     ]
