@@ -156,7 +156,10 @@ def _dims(dataset: h5py.Dataset) -> tuple[str, ...] | None:
 def _attrs(node: h5py.HLObject) -> dict[str, Any]:
     """The attributes that are numbers or text."""
     attrs: dict[str, Any] = {}
+    bitfield = require("h5py", "hdf5", "reading HDF5").h5t.BITFIELD
     for name in node.attrs.keys() - _BOOKKEEPING:
+        if node.attrs.get_id(name).get_type().get_class() == bitfield:
+            continue  # PyTables' booleans, which h5py cannot always read
         try:
             value = node.attrs[name]
         except TypeError:  # a type that NumPy lacks
