@@ -120,8 +120,10 @@ def check_features(model: Model, dataset: Dataset) -> None:
 
 def _warn_of_lost_options(fitted: dict[str, str], dataset: Dataset) -> None:
     """Without the fit's options, the same file may give other values of the same width."""
+    passed_over = set(dataset.names) - set(dataset.chosen) if dataset.chosen else set()
     is_met = {
-        "array": dataset.matrix in (None, fitted.get("array")),
+        "array": dataset.matrix in (None, fitted.get("array")) and fitted.get("array") not in passed_over,
+        "feature_dim": dataset.cube is None or fitted.get("feature_dim") not in dataset.cube.dims,
         "nodata": str(dataset.nodata) == fitted.get("nodata"),
         "decode": fitted.get("decode") == "True",  # the default applies attributes too, or refuses
     }

@@ -258,7 +258,12 @@ def open_data(
         if column_slice is not None and not opened.is_sliced:
             opened = slice_features(opened, column_slice)
         matrix = None if array is None and opened.matrix == "X" else opened.matrix
-        options = {"array": matrix, "nodata": as_stored(nodata, np.dtype(float)), "decode": decode}
+        options = {
+            "array": matrix or (array and array.strip("/")),
+            "feature_dim": feature_dim,
+            "nodata": as_stored(nodata, np.dtype(float)),
+            "decode": decode,
+        }
         read_with = {option: str(value) for option, value in options.items() if value is not None}
         dataset = Dataset(**vars(opened), read_with=read_with or None)
     for role, given in (("weights", weights), ("ids", ids)):

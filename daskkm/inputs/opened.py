@@ -99,6 +99,7 @@ class OpenedInput:
     row_cube: Cube | None = None  # what weights and ids are matched to, where the output stays a plain array
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
     names: tuple[str, ...] = ()  # the input's columns or arrays
+    chosen: tuple[str, ...] = ()  # the arrays of a group that hold the features
     kept: tuple[ColumnReader, ...] = ()  # the columns of ``Selection.keep``, in its order
     has_own_order: bool = False  # columns of a Dask frame, whose other columns may come in another order
     index: Any = None  # of a pandas frame, so that per-row frames align with it

@@ -199,3 +199,21 @@ def test_bands_beside_a_layer_without_them_must_keep_their_order(bands, variable
     xr.testing.assert_equal(model.predict(dataset), model.labels_)
     with pytest.raises(InputError, match="order of the fit"):
         model.predict(open_data(data.sortby("band"), variables=variables))
+
+
+@pytest.mark.filterwarnings("error:the fit's input")
+def test_predict_without_the_fits_array_or_feature_dim_gets_a_warning(tmp_path):
+    series = CUBE.expand_dims(time=[1, 2, 3])
+    xr.Dataset({"raw": series, "scores": series.drop_vars("band").rename(band="pc")}).to_zarr(
+        tmp_path / "x.zarr"
+    )
+    for lost, options in {
+        "array": {"array": "scores", "feature_dim": "pc"},
+        "feature_dim": {"feature_dim": "time"},
+    }.items():
+        dataset = open_data(tmp_path / "x.zarr", **{"array": "raw"} | options)
+        model = KMeans(2, random_state=0).fit(dataset)
+        model.predict(dataset)
+        with pytest.warns(UserWarning, match=f"read with {lost}={options[lost]}"):
+            model.predict(tmp_path / "x.zarr")
+    model.predict(CUBE)

@@ -192,6 +192,7 @@ class Variables:
             nodata=nodata,
             cube=Cube(dims, shape) if is_cube else None,
             row_cube=Cube(dims, shape) if along_rows and not is_cube else None,
+            chosen=tuple(names),
             names=tuple(name for name in self._arrays if name),
         )
 
