@@ -32,6 +32,7 @@ from daskkm.inputs.opened import (
     OpenedInput,
     Selection,
     chunk_like,
+    counted,
     is_dask,
     is_instance,
     is_on_device,
@@ -73,7 +74,7 @@ class Dataset(OpenedInput):
     @cached_property
     def row_columns(self) -> RowColumns:
         """The ids and the kept columns. For a Dask input of unknown length, this counts its rows."""
-        from daskkm.inputs.row_columns import ArrayColumn, RowColumns, counted
+        from daskkm.inputs.row_columns import ArrayColumn, RowColumns
 
         ids = None if self.ids is None else ArrayColumn("id", self.ids, self.id_type)
         if ids is not None and self.has_uncounted_ids:

@@ -131,6 +131,11 @@ def chunk_like(array: Values) -> np.ndarray:
     return meta_from_array(array)
 
 
+def counted(values: Values) -> Values:
+    """The same values, of a known shape. ``compute_chunk_sizes`` works in place."""
+    return values.copy().compute_chunk_sizes() if np.isnan(values.shape).any() else values
+
+
 def is_on_device(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 

@@ -17,6 +17,7 @@ from daskkm.inputs.opened import (
     ColumnReader,
     Values,
     cast_exactly,
+    counted,
     is_dask,
     is_instance,
     is_on_device,
@@ -116,7 +117,7 @@ class ArrayColumn:
 
     def _values(self, start: int, stop: int) -> np.ndarray:
         if is_dask(self._column):
-            (values,) = compute_here(self._column[start:stop])
+            values = _compute_here(self._column[start:stop])
             values = cast_exactly(values, row_dtype(self._column.dtype, "", text=True), "a Dask chunk")
         else:
             values = self._column.read(start, stop)[:, 0]
@@ -135,11 +136,6 @@ class ArrayColumn:
     def close(self) -> None:
         if not is_dask(self._column):
             self._column.close()
-
-
-def counted(values: Values) -> Values:
-    """The same values, of a known length. ``compute_chunk_sizes`` works in place."""
-    return values.copy().compute_chunk_sizes() if np.isnan(values.shape[0]) else values
 
 
 def _as_declared(cells: np.ndarray, field: pa.Field) -> pa.Array:
@@ -196,19 +192,16 @@ def _fit_for_arrow(cells: Any) -> Any:
     return cells
 
 
-def compute_here(*arrays: Values) -> tuple[Any, ...]:
+def _compute_here(array: Values) -> Any:
     """Compute a few chunks in this thread, unless they are made from data that lies on the cluster."""
-    import dask
     import dask.array as da
     from dask.core import flatten
 
     distributed, scheduler = sys.modules.get("distributed"), "synchronous"
-    if distributed and distributed.futures_of(arrays):
+    if distributed and distributed.futures_of(array):
         # Unlike gather, get gives up its task's thread while it waits, so a worker of one thread goes on.
         scheduler = distributed.get_client().get
     # Only culled: Dask's fusion fails on one chunk of a frame that isin() has filtered.
-    culled = (
-        da.Array(each.dask.cull(set(flatten(each.__dask_keys__()))), each.name, each.chunks, meta=each)
-        for each in arrays
-    )
-    return dask.compute(*culled, scheduler=scheduler, optimize_graph=False)
+    graph = array.dask.cull(set(flatten(array.__dask_keys__())))
+    culled = da.Array(graph, array.name, array.chunks, meta=array)
+    return culled.compute(scheduler=scheduler, optimize_graph=False)

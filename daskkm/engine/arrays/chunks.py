@@ -14,7 +14,7 @@ import numpy as np
 from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
 from daskkm.inputs.arrays import named_as, released_name
-from daskkm.inputs.opened import cast_exactly
+from daskkm.inputs.opened import cast_exactly, counted
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
 from daskkm.protocols.rows import is_sparse, row_bytes_of
@@ -41,8 +41,7 @@ class Chunked:
         self.is_sparse = is_sparse(array)
         if self.is_sparse:
             self.row_bytes = row_bytes_of(array)
-        if np.isnan(array.shape).any():
-            array = array.copy().compute_chunk_sizes()  # it works in place
+        array = counted(array)
         if array.ndim == 2 and array.numblocks[1] > 1:  # joining would cast them all to the first one's type
             cast = array.map_blocks(cast_exactly, array.dtype, "a Dask chunk", meta=array)
             array = named_as(array.rechunk({1: -1}), cast.rechunk({1: -1}))

@@ -91,7 +91,7 @@ class Variables:
             folder, slash, leaf = name.rpartition("/")
             if variable.dims == (leaf,) or (is_characters(variable) and _dims(variable)[0] == leaf):
                 self._coordinates.add(name)
-            named = (*_referred(variable), *str(variable.attrs.get("bounds", "")).split())
+            named = (*referred(variable.attrs), *str(variable.attrs.get("bounds", "")).split())
             self._coordinates.update(folder + slash + other for other in named)
 
     def choose(self, selection: Selection) -> list[str]:
@@ -130,7 +130,7 @@ class Variables:
         missing = {
             leaf
             for name in names
-            for leaf in (*(self._arrays[name].dims or ()), *_referred(self._arrays[name]))
+            for leaf in (*(self._arrays[name].dims or ()), *referred(self._arrays[name].attrs))
             if "/" not in leaf and not any(path in self._arrays for path in in_reach(name, leaf))
         }
         while missing and (find := next(groups, None)):
@@ -395,8 +395,9 @@ def _decoding(
     return Decoding.declared(attrs, variable.dtype, nodata, n_features)
 
 
-def _referred(variable: Variable) -> list[str]:
-    return f"{variable.attrs.get('coordinates', '')} {variable.attrs.get('grid_mapping', '')}".split()
+def referred(attrs: Mapping[str, Any]) -> list[str]:
+    """The coordinates that an array's attributes name."""
+    return f"{attrs.get('coordinates', '')} {attrs.get('grid_mapping', '')}".split()
 
 
 def in_reach(name: str, leaf: str) -> Iterator[str]:

@@ -21,7 +21,7 @@ from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
 from daskkm.inputs.anndata import open_stored_anndata
 from daskkm.inputs.cube.coordinates import with_stored_coordinates
-from daskkm.inputs.cube.variables import Variable, Variables, in_reach
+from daskkm.inputs.cube.variables import Variable, Variables, in_reach, referred
 from daskkm.inputs.opened import ID_NAMES, OpenedInput, Selection
 from daskkm.inputs.zarr.codecs import refuse_pickle
 from daskkm.inputs.zarr.folder import StoreFolder, location_of
@@ -183,10 +183,9 @@ def _look_up(group: Any, named: list[str], selection: Selection) -> dict[str, An
     related: list[str] = []
     for name, array in found.items():
         folder, slash, _ = name.rpartition("/")
-        referred = f"{array.attrs.get('coordinates', '')} {array.attrs.get('grid_mapping', '')}".split()
         dims = _dims(array) if hasattr(array, "shape") else None
         related += [folder + slash + leaf for leaf in ID_NAMES]
-        related += [path for leaf in (*(dims or ()), *referred) for path in in_reach(name, leaf)]
+        related += [path for leaf in (*(dims or ()), *referred(array.attrs)) for path in in_reach(name, leaf)]
     return found | {name: group[name] for name in dict.fromkeys(related) if name in group}
 
 
