@@ -1,6 +1,5 @@
 """What release 0.1.0 wrote or read: job files, results and checkpoints."""
 
-import json
 import shutil
 
 import numpy as np
@@ -10,16 +9,17 @@ import xarray as xr
 import yaml
 
 from daskkm.commands import load_job
-from daskkm.outputs.archive import pack, unpack
-from tests import oracle
-from tests.product.commands import ROOT, centers, contents, labels, record
+from daskkm.outputs.archive import unpack
+from tests import oracle, released
+from tests.product.commands import centers, contents, labels, record
 
-RELEASED = ROOT / "tests/released/v1"
+RELEASED = released.FOLDER / "v1"
 
 
 @pytest.fixture
-def rows(command):
-    return np.load(shutil.copy(RELEASED / "rows.npy", "rows.npy"))
+def rows(command, tmp_path):
+    released.restore("v1", tmp_path)
+    return np.load("rows.npy")
 
 
 @pytest.mark.parametrize("name", ["deduplication", "demo", "embedding_index", "land_cover"])
@@ -42,7 +42,7 @@ def test_a_job_file_runs(command, rows, tmp_path):
 
 @pytest.mark.parametrize("label_format", ["zarr", "parquet"])
 def test_a_result_opens_counts_as_complete_and_can_be_replaced(command, rows, tmp_path, label_format):
-    old = shutil.copytree(RELEASED / f"result-{label_format}", tmp_path / "old")
+    old = tmp_path / f"result-{label_format}"
     if label_format == "zarr":
         written = xr.open_zarr(old / "labels.zarr").labels
     else:
@@ -52,10 +52,6 @@ def test_a_result_opens_counts_as_complete_and_can_be_replaced(command, rows, tm
     np.testing.assert_array_equal(labels("again"), written)
     assert record("again")["inertia"] == pytest.approx(record(old)["inertia"], rel=1e-12)
 
-    # A fingerprint covers the file's time stamp, which a copy changes.
-    run = record(old)
-    run["input"]["fingerprint"] = record("again")["input"]["fingerprint"]
-    (old / "run.json").write_text(json.dumps(run))
     before = contents(old)
     fit = ("fit", "rows.npy", "-k", 5, "--seed", 0, "--label-format", label_format, "-o", old)
     assert "already holds" in command(*fit, "--resume").succeeded()
@@ -65,16 +61,11 @@ def test_a_result_opens_counts_as_complete_and_can_be_replaced(command, rows, tm
     assert not (old / "labels.parquet").exists()
 
 
-def test_a_checkpoint_of_the_default_start_resumes(command, rows, tmp_path, monkeypatch):
+def test_a_checkpoint_of_the_default_start_resumes(command, rows, tmp_path):
     fit = ("fit", "rows.npy", "-k", 5, "--seed", 0, "--tol", 0, "-o", "out", "--resume")
-    with monkeypatch.context() as patched:  # to learn the copy's fingerprint
-        patched.setattr("daskkm.commands.fit.save_model", lambda *_: open(tmp_path))  # noqa: SIM115
-        command(*fit).failed(1, "--resume")
-    checkpoint = tmp_path / "out/checkpoint.npz"
-    fingerprint = unpack("checkpoint", 99, checkpoint.read_bytes(), "")[0]["identity"]["fingerprint"]
-    metadata, arrays = unpack("checkpoint", 1, (RELEASED / "default-start-checkpoint.npz").read_bytes(), "")
-    metadata["identity"]["fingerprint"] = fingerprint
-    checkpoint.write_bytes(pack("checkpoint", 1, metadata, arrays))
+    (tmp_path / "out").mkdir()
+    checkpoint = (tmp_path / "default-start-checkpoint.npz").rename("out/checkpoint.npz")
+    metadata, _ = unpack("checkpoint", 1, checkpoint.read_bytes(), "")
 
     assert "seeding" not in command(*fit).succeeded()
     assert record("out")["history"][:2] == metadata["state"]["run"]["history"]
