@@ -19,7 +19,7 @@ kind: auto
 # rmm_pool_size: 20GB        # of each GPU; needs the package rmm. Default: CuPy's own pool
 
 # Everything listens on 127.0.0.1 unless host or interface says otherwise.
-# Whoever can reach a Dask port can run code as you, so name only a network that you trust.
+# The cluster admits only the process that started it. The dashboard is open to all who can reach it.
 # host: 10.0.0.5
 # interface: ib0
 # dashboard: 8787            # a port on 127.0.0.1, or HOST:PORT; needs the package bokeh
@@ -42,6 +42,7 @@ kind: auto
 #   walltime: 04:00:00
 #   queue_wait: 24h          # for the first worker; the others join as they begin
 #   log_directory: logs
+#   key_directory: /shared/me             # for the cluster's key; all nodes must see it. Default: your home
 #   python: /opt/envs/daskkm/bin/python   # default: the one that runs daskkm
 #   directives: ["--qos=high"]            # further #SBATCH lines
 #   prologue: ["module load cuda"]        # shell commands before the worker starts

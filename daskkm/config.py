@@ -234,6 +234,7 @@ class SlurmConfig(Strict):
     prologue: tuple[str, ...] = ()  # shell commands, run as they are
     python: Line | None = None
     log_directory: Line | None = None
+    key_directory: Line | None = None
     queue_wait: Duration = 24 * 3600.0
 
 
@@ -305,7 +306,9 @@ class ClusterConfig(Strict):
             path = getattr(section, key)
             return {key: str(folder.absolute() / Path(path).expanduser())} if path else {}
 
-        slurm = self.slurm and self.slurm.model_copy(update=resolve(self.slurm, "log_directory"))
+        slurm = self.slurm and self.slurm.model_copy(
+            update=resolve(self.slurm, "log_directory") | resolve(self.slurm, "key_directory")
+        )
         paths = resolve(self, "scheduler_file") | resolve(self, "local_directory")
         return self.model_copy(update={**paths, "slurm": slurm})
 

@@ -14,18 +14,20 @@ import dask
 import psutil
 import pytest
 from dask_jobqueue.slurm import SLURMJob
+from distributed import Security
 
 from daskkm.cluster import (
     ClusterConfig,
     describe_cluster,
     load_cluster_config,
-    slurm_job_options,
     start_cluster,
 )
+from daskkm.cluster.slurm import slurm_job_options
 from daskkm.config import SlurmConfig
 from daskkm.engine import current_client
 from daskkm.errors import ClusterError, InputError
 from tests.engine.helpers import until
+from tests.stand_ins.slurm import RUN_HERE, sbatch  # noqa: F401
 
 SHIPPED = Path(__file__).parents[2] / "cluster.yaml"
 RELEASED = Path(__file__).parents[1] / "released/v1"
@@ -149,7 +151,7 @@ def test_started_clusters_listen_on_loopback_only_and_leave_malloc_alone(client)
     assert set(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values()) == {None}
     assert client.cluster.scheduler.worker_ttl == 60
     assert dask.config.get("distributed.deploy.lost-worker-timeout") == "10m"
-    assert describe_cluster(client).startswith("3 CPU workers (LocalCluster at tcp://127.0.0.1:")
+    assert describe_cluster(client).startswith("3 CPU workers (LocalCluster at tls://127.0.0.1:")
 
 
 def test_an_existing_scheduler_is_used_and_left_running(client):
@@ -226,7 +228,8 @@ def test_a_script_needs_no_main_guard_and_ctrl_c_closes_its_workers_quietly(tmp_
 
 
 def script_of(config):
-    options = slurm_job_options(load_cluster_config(config))
+    security = Security(tls_ca_file="ca.pem", tls_worker_cert="cert.pem", tls_worker_key="key.pem")
+    options = slurm_job_options(load_cluster_config(config), security)
     return SLURMJob("tcp://127.0.0.1:8786", name="job-0", **options).job_script()
 
 
@@ -278,22 +281,9 @@ def test_text_in_a_slurm_script_stays_text(tmp_path):
     assert output == f"--output={awkward}%/daskkm-%j.log"
 
 
-@pytest.fixture
-def sbatch(tmp_path, monkeypatch):
-    """Installs stand-ins for SLURM's commands, where a job's number is its process id."""
-
-    def install(body):
-        for name, text in (("sbatch", body), ("scancel", 'kill "$1"')):
-            (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
-            (tmp_path / name).chmod(0o755)
-
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    return install
-
-
 @pytest.mark.slow
-def test_the_slurm_script_brings_a_worker_that_ends_with_the_cluster(sbatch):
-    sbatch('bash -c "$(cat "$1")" >/dev/null 2>&1 &\necho "Submitted batch job $!"')
+def test_the_slurm_script_brings_a_worker_that_ends_with_the_cluster(sbatch):  # noqa: F811
+    sbatch(RUN_HERE)
     config = {**SLURM, "memory_limit": "1GB", "slurm": {"gpus_per_job": 0, "cores_per_worker": 1}}
     with dask.config.set({"jobqueue.slurm.interface": "lo"}), start_cluster(config) as client:
         (worker,) = map(psutil.Process, client.run(os.getpid).values())
@@ -304,7 +294,7 @@ def test_the_slurm_script_brings_a_worker_that_ends_with_the_cluster(sbatch):
     until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_slurm_leaves_the_handler_of_ctrl_c(sbatch, monkeypatch):
+def test_slurm_leaves_the_handler_of_ctrl_c(sbatch, monkeypatch):  # noqa: F811
     sbatch("exit 1")
     for name in ("dask_jobqueue", "dask_jobqueue.runner", "dask_jobqueue.slurm"):
         monkeypatch.delitem(sys.modules, name)
@@ -314,7 +304,7 @@ def test_slurm_leaves_the_handler_of_ctrl_c(sbatch, monkeypatch):
     assert signal.getsignal(signal.SIGINT) is before
 
 
-def test_a_job_that_slurm_refuses_or_never_starts(sbatch):
+def test_a_job_that_slurm_refuses_or_never_starts(sbatch):  # noqa: F811
     sbatch("echo 'sbatch: error: invalid partition specified: gpu' >&2; exit 1")
     with pytest.raises(InputError, match="invalid partition"), start_cluster(SLURM):
         pass
