@@ -8,7 +8,7 @@ import secrets
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -53,7 +53,7 @@ class Command(ABC):
 
     @abstractmethod
     def carry_out(self, run: CommandRun) -> str:
-        """Write the results into ``run.begin()``, and return the outcome in a few words."""
+        """Write the results, in ``run.begin()`` or for ``publish_from_scratch``. Returns a short outcome."""
 
 
 class _DryRunOver(Exception):
@@ -148,6 +148,17 @@ class CommandRun:
             write_atomic(self.folder.scratch / _REQUEST, record_bytes(self._request))
         return self.folder.scratch
 
+    def publish_from_scratch(
+        self, name: str, source: Location, files: Mapping[str, str] | None = None
+    ) -> None:
+        """Make ``source``, a file or folder below ``scratch()``, the result ``name`` when the command ends.
+
+        If that is cut short, a resumed run finds ``source`` whole. ``files`` is as in ``OutputFolder.adopt``.
+        """
+        places = [source, *source.ancestors()]
+        depth = [each.path for each in places].index(self.folder.scratch.path)
+        self.folder.adopt(name, "/".join(each.name for each in reversed(places[:depth])), files)
+
     def seed(self) -> int:
         """The request's seed, or that of the run being resumed, or a new one. Call it before ``scratch``."""
         parameters, earlier = self.record["parameters"], self.folder.scratch / _REQUEST
@@ -196,7 +207,7 @@ class CommandRun:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
             else:
                 write_atomic(staging / "report.html", page.encode(errors="replace"))
-        self.record["files"] = sorted(name for name in staging.names() if not name.startswith("."))
+        self.record["files"] = self.folder.new_results()
         self.folder.publish(record_bytes(self.record))
 
     @contextmanager

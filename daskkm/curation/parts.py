@@ -1,4 +1,4 @@
-"""A result as a folder of Parquet files, written by tasks in the scratch folder and then moved."""
+"""A result as a folder of Parquet files, written by tasks in the scratch folder."""
 
 from __future__ import annotations
 
@@ -56,15 +56,10 @@ class Parts(NamedTuple):
     folder: Location
     files: list[ScratchFile]
 
-    def move_to(self, target: Location) -> None:
-        """Move them into the folder ``target``, under names that sort in their order."""
+    def named(self) -> dict[str, str]:
+        """Each file's name in the result, which sorts in their order, and its name in ``folder``."""
         sizes = {entry.key: entry.size for entry in self.folder.listing()}
         if any(sizes.get(file.name) != file.size for file in self.files):
             raise missing_from(self.folder)
-        for name in sorted(sizes, reverse=True):  # a run that resumes from here must write the files again
-            if name.endswith(".json"):
-                (self.folder / name).remove()
-        target.make_folder()
         digits = max(5, len(str(len(self.files))))
-        for number, file in enumerate(self.files):
-            (self.folder / file.name).move(target / f"part-{number:0{digits}}.parquet")
+        return {f"part-{number:0{digits}}.parquet": file.name for number, file in enumerate(self.files)}

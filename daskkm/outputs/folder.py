@@ -11,6 +11,7 @@ from typing import Any
 
 from daskkm.errors import InputError, StoreError
 from daskkm.files.locations import Location, PathLike, remove_temporaries, write_file
+from daskkm.outputs.moves import Move, carry_out, undo
 
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.npz"
@@ -20,6 +21,7 @@ _STAGING = ".daskkm-staging"
 _SCRATCH = ".daskkm-scratch"
 _REPLACED = ".replaced"
 _CLAIM = ".claim-"
+_JOURNAL = ".moves.json"  # in the scratch folder from when results begin to leave it
 
 
 class TakenOverError(StoreError):
@@ -52,6 +54,7 @@ class OutputFolder:
         self._own = self._staging / uuid.uuid4().hex
         self._claim = self._staging / f"{_CLAIM}{self._own.name}"
         self._resume, self._overwrite = resume, overwrite
+        self._moves: dict[str, list[Move]] = {}  # by the name of the result
         try:
             self._check_place([Location(each) for each in inputs])
             self._existed = self.location.exists()
@@ -130,9 +133,42 @@ class OutputFolder:
             if not self._resume:
                 self.checkpoint.remove()
                 self.scratch.remove()
+            elif (self.scratch / _JOURNAL).exists():
+                self._recover_scratch()
         except OSError as error:
             raise self._unusable(error) from None
         return self._own
+
+    def _recover_scratch(self) -> None:
+        """After a publication that was cut short, the scratch folder is either whole again or gone."""
+        if self.is_complete:
+            self._remove_scratch()
+        else:
+            undo(self.scratch / _JOURNAL, self.location)
+            (self.scratch / _JOURNAL).remove()
+
+    def _remove_scratch(self) -> None:
+        for name in self.scratch.names():
+            if name != _JOURNAL:  # it goes last, since it marks the rest as used up
+                (self.scratch / name).remove()
+        self.scratch.remove()
+
+    def adopt(self, name: str, key: str, files: Mapping[str, str] | None = None) -> None:
+        """Have ``publish`` take the result ``name`` from the file or folder ``scratch / key``.
+
+        With ``files``, it takes only those: each one's name in the result, and its name in that folder.
+        """
+        source, path = self.scratch / key, f"{_SCRATCH}/{key}"
+        if not source.exists():
+            raise StoreError(f"{source} is missing; do all workers see that place?")
+        if files is None:
+            self._moves[name] = [Move(path, name, is_folder=source.stat() is None)]
+        else:
+            self._moves[name] = [Move(f"{path}/{old}", f"{name}/{new}", False) for new, old in files.items()]
+
+    def new_results(self) -> list[str]:
+        """The names of what is staged or adopted."""
+        return sorted({*self._moves, *(name for name in self._own.names() if not name.startswith("."))})
 
     def _check_still_unused(self) -> None:
         if not self._overwrite and self.is_complete:
@@ -161,26 +197,37 @@ class OutputFolder:
         return {name for name in self.location.names() if name in listed and not name.startswith(".")}
 
     def publish(self, record: bytes) -> None:
-        """Replace the old result by the staged one, with ``record`` as its ``run.json``."""
+        """Replace the old result by the staged and adopted one, with ``record`` as its ``run.json``."""
         self.check_claim()
         self._check_still_unused()
-        staged = [name for name in self._own.names() if not name.startswith(".")]
-        replaced = self._old_results() | set(staged)
+        new = self.new_results()
+        replaced = self._old_results() | set(new)
+        moves = [move for each in self._moves.values() for move in each]
         # All that needs space is written before anything old is touched.
         write_file(self._staging / RECORD, record)
+        if moves:
+            write_file(self._own / _JOURNAL, json.dumps(moves).encode())
         (self._own / _REPLACED).make_folder()
         (self.location / RECORD).remove()
-        self._sync()
+        _sync(self.location)
         for name in sorted(replaced):
             self._discard(name)
-            if name in staged:
+        if moves:
+            _sync(self.location)
+            (self._own / _JOURNAL).move(self.scratch / _JOURNAL)
+            _sync(self.scratch)
+            carry_out(moves, self.location)
+        for name in new:
+            if name in self._moves:
+                _sync(self.location / name)
+            else:
                 (self._own / name).move(self.location / name)
-        self._sync()
+        _sync(self.location)
         (self._staging / RECORD).move(self.location / RECORD)
-        self._sync()
+        _sync(self.location)
         self.checkpoint.remove()
         with suppress(OSError):  # the result is whole, whatever stays behind here
-            self.scratch.remove()
+            self._remove_scratch()
             self._staging.remove()
 
     def _discard(self, name: str) -> None:
@@ -189,14 +236,6 @@ class OutputFolder:
             old.remove()
         elif os.path.lexists(old.path):
             old.move(self._own / _REPLACED / name)  # at once, where deleting could take minutes
-
-    def _sync(self) -> None:
-        """Keep the order of the renames across a power cut."""
-        if self.location.is_local and os.name == "posix":
-            folder = os.open(self.location.path, os.O_RDONLY)
-            with suppress(OSError):  # some network file systems cannot sync a folder
-                os.fsync(folder)
-            os.close(folder)
 
     def abandon(self) -> None:
         """Clear up after a failure. The checkpoint and an old result stay."""
@@ -212,3 +251,12 @@ class OutputFolder:
         if self.location.is_local and not self._existed:
             with suppress(OSError):
                 os.rmdir(self.location.path)
+
+
+def _sync(folder: Location) -> None:
+    """Keep the order of the renames across a power cut."""
+    if folder.is_local and os.name == "posix":
+        descriptor = os.open(folder.path, os.O_RDONLY)
+        with suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(descriptor)
+        os.close(descriptor)

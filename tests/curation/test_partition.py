@@ -1,5 +1,8 @@
 """Rows grouped by cluster, and the external sort beneath."""
 
+import os
+import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -114,23 +117,82 @@ def test_output_in_a_store_without_local_files(command):
 
 
 @pytest.mark.slow
-def test_all_three_commands_on_s3(command, monkeypatch, s3_server):  # noqa: F811
-    for name, value in s3_server.environment.items():
-        monkeypatch.setenv(name, value)
-    rows, url = awkward_rows(300), s3_server.url
+def test_all_three_commands_on_s3(command, s3):
+    rows, url = awkward_rows(300), s3.url
     centers, data = saved(rows[:3], "centers.npy"), sharded(rows, 2)
     command("partition", centers, data, "-o", url("lists")).succeeded()
     command("dedup", data, "--threshold", 0.9, "-k", 3, "-o", url("dedup")).succeeded()
     command("predict", centers, data, "-o", url("labels")).succeeded()
     command("sample", url("labels"), "--size", 9, "--exclude", url("dedup"), "-o", url("sample")).succeeded()
-    s3_server.fs.get(url("lists"), "lists", recursive=True)
+    s3.fs.get(url("lists"), "lists", recursive=True)
     check_rows("lists", rows, rows, rows[:3])
     duplicates, sample = (
-        pq.read_table(f"{s3_server.bucket}/{name}.parquet", filesystem=s3_server.fs)
+        pq.read_table(f"{s3.bucket}/{name}.parquet", filesystem=s3.fs)
         for name in ("dedup/duplicates", "sample/sample")
     )
     assert_equals_brute_force(duplicates, brute_force(rows), 0.9)
     assert duplicates["keep"].take(sample["id"]).to_pylist() == [True] * 9
+
+
+@pytest.fixture
+def s3(monkeypatch, s3_server):  # noqa: F811
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    s3_server.traffic.reset()
+    yield s3_server
+    s3_server.traffic.reset()
+
+
+def is_copy_of_part(request):
+    return request.method == "PUT" and "rows.parquet/part-" in request.path
+
+
+def test_each_file_is_copied_once_on_s3_and_many_at_a_time(command, small_files, s3):
+    rows, copies, together = awkward_rows(), [], threading.Barrier(4, timeout=30)
+
+    def answer(request):
+        if is_copy_of_part(request):
+            copies.append(request.path)
+            if re.search("part-0000[0-3]", request.path):
+                together.wait()
+
+    s3.traffic.answer = answer
+    command("partition", saved(rows[:9], "centers.npy"), saved(rows), "-o", s3.url("once")).succeeded()
+    s3.fs.get(s3.url("once"), "once", recursive=True)
+    check_rows("once", rows, rows, rows[:9])
+    assert len(copies) > 4
+    assert not together.broken
+    assert sorted(copies) == [
+        f"/{s3.bucket}/once/rows.parquet/{name}" for name in names_in("once/rows.parquet")
+    ]
+
+
+def test_copying_that_was_cut_short_on_s3_resumes_without_sorting_again(
+    command, monkeypatch, small_files, s3
+):
+    rows = awkward_rows()
+    flags = "partition", saved(rows[:9], "centers.npy"), saved(rows), "-o", s3.url("cut")
+    s3.traffic.answer = lambda request: 403 if is_copy_of_part(request) and "00003" in request.path else None
+    assert "--resume" in command(*flags).err
+    assert not s3.fs.exists(s3.url("cut/run.json"))
+    s3.traffic.reset()
+    monkeypatch.delattr(partition._WriteRange, "perform")
+    command(*flags, "--resume").succeeded()
+    s3.fs.get(s3.url("cut"), "cut", recursive=True)
+    check_rows("cut", rows, rows, rows[:9])
+
+
+def test_renaming_that_was_cut_short_resumes_without_sorting_again(command, monkeypatch, small_files):
+    rows, replace = awkward_rows(), os.replace
+    flags = "partition", saved(rows[:9], "centers.npy"), saved(rows), "-o", "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda old, new: replace(old, "" if "part-00003" in new else new))
+        command(*flags).failed(1, "--resume")
+    assert len(names_in("out/rows.parquet")) == 3
+    monkeypatch.delattr(partition._WriteRange, "perform")
+    command(*flags, "--resume").succeeded()
+    check_rows("out", rows, rows, rows[:9])
+    assert record("out")["files"] == ["rows.parquet"]
 
 
 FIELDS = st.sampled_from([0, 1, 2, 255, 256, 2**32, 2**63])  # with zero bytes in every place

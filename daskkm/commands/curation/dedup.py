@@ -51,7 +51,7 @@ class DedupCommand(Command):
         query, space = self._query, CommandWorkspace(run)
         search = search_duplicates(space, query)
         parts, counts = write_verdicts(space, search, query.threshold)
-        parts.move_to(run.begin() / DUPLICATES)
+        run.publish_from_scratch(DUPLICATES, parts.folder, parts.named())
 
         n_rows, n_duplicates = int(search.block_edges[-1]), counts.by_threshold[query.threshold]
         run.record |= {

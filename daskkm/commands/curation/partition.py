@@ -34,7 +34,7 @@ class PartitionCommand(Command):
 
     def carry_out(self, run: CommandRun) -> str:
         parts, counts = partition(CommandWorkspace(run), self._dataset, self._model, self._job.nan_policy)
-        parts.move_to(run.begin() / ROWS)
+        run.publish_from_scratch(ROWS, parts.folder, parts.named())
         n_omitted, sizes = int(counts[0]), counts[1:]
         run.record["omitted_rows"] = n_omitted
         omitted = f"; {n_omitted:,} row(s) omitted" if n_omitted else ""

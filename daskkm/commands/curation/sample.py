@@ -64,7 +64,7 @@ class SampleCommand(Command):
     def carry_out(self, run: CommandRun) -> str:
         job = self._job
         sample = balanced_sample(CommandWorkspace(run), self._labelled, job.size, job.pick, job.seed)
-        sample.parts.move_to(run.begin() / SAMPLE)
+        run.publish_from_scratch(SAMPLE, sample.parts.folder, sample.parts.named())
         run.record["parameters"] = run.record["parameters"] | {"seed": sample.seed}
         run.record["eligible_rows"] = int(sample.sizes.sum())
         return (
