@@ -1,6 +1,6 @@
-"""What blocks, iterations and workers cost: planning, scheduler tasks, network bytes and parallel speed-up.
+"""What blocks, iterations and workers cost: planning, scheduler tasks and parallel speed-up.
 
-python -m benchmarks.scaling [--scale 1] [--cases planning tasks network speedup]
+python -m benchmarks.scaling [--scale 1] [--cases planning tasks speedup]
 """
 
 import argparse
@@ -103,26 +103,6 @@ def saved(folder, workload):
     return open_data(Path(folder) / "rows.npy"), rows[workload.start_positions()]
 
 
-def network(scale):
-    workload = WORKLOADS["k1024-d128"]
-    workload = replace(workload, n_rows=int(workload.n_rows * scale))
-    with tempfile.TemporaryDirectory() as folder, cluster(8):
-
-        def counters(engine):
-            return engine.stats.bytes_moved, engine.stats.bytes_broadcast
-
-        seen = observe_fit(*saved(folder, workload), 4, counters)
-    partial = workload.n_clusters * (workload.n_features + 3) * 8
-    names = ["Partials between workers", "Centres to workers"]
-    print_table(
-        [f"One iteration of {workload.name} on 8 workers", "MB", "In partials for each worker"],
-        [
-            (name, f"{n_bytes / 1e6:.1f}", f"{n_bytes / partial / 8:.2f}")
-            for name, n_bytes in zip(names, np.diff(seen, axis=0).max(axis=0), strict=True)
-        ],
-    )
-
-
 def speedup(scale):
     workload = WORKLOADS["k1024-d128"]
     workload = replace(workload, n_rows=int(workload.n_rows * scale))
@@ -151,7 +131,7 @@ def speedup(scale):
     )
 
 
-CASES = {case.__name__: case for case in (planning, tasks, network, speedup)}
+CASES = {case.__name__: case for case in (planning, tasks, speedup)}
 
 
 def main():

@@ -16,7 +16,7 @@ import zarr
 from daskkm import open_data
 from daskkm.engine import open_engine
 from daskkm.engine.runner import usable_cores
-from daskkm.passes.base import HostPass
+from daskkm.protocols import Pass
 
 N_FEATURES, CHUNK_ROWS = 128, 2**16
 
@@ -46,7 +46,7 @@ class FreeDevice:
         pass
 
 
-class CountRows(HostPass):
+class CountRows(Pass):
     def apply(self, backend, context, block):
         return len(block.values)
 

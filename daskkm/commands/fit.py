@@ -107,19 +107,19 @@ class FitCommand(Command):
             # Another fit's checkpoint is refused now, since that fit may still be running.
             if self._job.resume and read_checkpoint(checkpoint, identity_of(engine, dataset, parameters)):
                 run.console.print(f"resuming from {checkpoint}")
-            outputs = LabelOutputs(run, self._job, dataset, engine)
-            run.display.expect_fit(parameters.sample_rows(engine.shape[0]), parameters.n_restarts)
-            fit = fitting.fit(
-                engine,
-                dataset,
-                parameters,
-                checkpoint=checkpoint,
-                on_progress=run.on_event,
-                write=outputs.writer.write,
-                observer=outputs.observer,
-            )
-            model = fit.model
-            omitted = outputs.finish(model, fit.labelling)
+            with LabelOutputs(run, self._job, dataset, engine) as outputs:
+                run.display.expect_fit(parameters.sample_rows(engine.shape[0]), parameters.n_restarts)
+                fit = fitting.fit(
+                    engine,
+                    dataset,
+                    parameters,
+                    checkpoint=checkpoint,
+                    on_progress=run.on_event,
+                    open_writer=outputs.open_writer,
+                    observer=outputs.observer,
+                )
+                model = fit.model
+                omitted = outputs.finish(model, fit.labelling)
         save_model(model, run.begin() / "model.npz")
         run.record["parameters"]["seed"] = fit.seed
         run.record |= {

@@ -113,7 +113,15 @@ class CommandRun:
             yield engine
             if "plan" not in self.record:
                 self.record |= describe_engine(engine)
+            elif dataset is not None:
+                self._add_rows(engine.describe()["workers"])
         self.stats.add(engine.stats)
+
+    def _add_rows(self, workers: list[Record]) -> None:
+        known = {worker["name"]: worker for worker in self.record["workers"]}
+        for worker in workers:
+            known.setdefault(worker["name"], worker | {"rows": 0})["rows"] += worker["rows"]
+        self.record["workers"] = list(known.values())
 
     def _introduce(self, dataset: Dataset, engine: BaseEngine) -> None:
         absent = dataset.survey()

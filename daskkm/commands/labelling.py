@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import uuid
+from contextlib import closing, suppress
+from typing import Self
+
 from daskkm.commands.frame import CommandRun
+from daskkm.commands.receipts import ReceiptFiles
+from daskkm.commands.record import digest
 from daskkm.engine import BaseEngine
-from daskkm.files.locations import write_atomic
+from daskkm.errors import InputError
+from daskkm.files.locations import Location, write_atomic
 from daskkm.fitting.summary import cluster_table
 from daskkm.inputs.dataset import Dataset
 from daskkm.job import LabelJob
 from daskkm.outputs.labels import create_label_writer, label_writer_kind, parquet_bytes
 from daskkm.outputs.model import Model
-from daskkm.passes.labelling import Labelling, writing_footprint
+from daskkm.passes.labelling import Labelling, Receipts, Writer, writing_footprint
 from daskkm.protocols.passes import Footprint
 from daskkm.report.run import render_run
 from daskkm.report.sample import Sampler
 
 RESULTS = ("labels.zarr", "labels.parquet", "labels.tif", "clusters.parquet", "report.html")
-_KEPT_VALUE_BYTES = 128  # a guess, as the length of text is known only once it is read
+_MEASURED_ROWS = 64
+_KEPT_COPIES = 4  # as they are read, joined, encoded and written
 
 
 def check_labels(job: LabelJob, dataset: Dataset, top: int = 0) -> None:
@@ -24,24 +32,55 @@ def check_labels(job: LabelJob, dataset: Dataset, top: int = 0) -> None:
 
 
 def output_footprint(dataset: Dataset, n_clusters: int, top: int = 0) -> Footprint:
-    kept_bytes = _KEPT_VALUE_BYTES * (len(dataset.row_columns.schema) - 1)
-    return writing_footprint(n_clusters, top) + Footprint(per_thread=lambda _, rows: rows * kept_bytes)
+    """The length of text is known only once it is read, so the first rows stand for all."""
+    kept_bytes = 0
+    if len(dataset.row_columns.schema) > 1 and (n_rows := min(_MEASURED_ROWS, dataset.values.shape[0])):
+        with closing(dataset.row_columns) as columns:
+            kept_bytes = columns.read(0, n_rows).nbytes // n_rows
+    return writing_footprint(n_clusters, top) + Footprint(side_per_row=_KEPT_COPIES * kept_bytes)
 
 
 class LabelOutputs:
-    """The labels, clusters.parquet and the report. ``writer`` and ``observer`` go to the labelling pass."""
+    """The labels, clusters.parquet and the report. Labels grow in the scratch folder, for ``--resume``."""
 
     def __init__(
         self, run: CommandRun, job: LabelJob, dataset: Dataset, engine: BaseEngine, top: int = 0
     ) -> None:
-        self._run, self._dataset = run, dataset
-        self.writer = create_label_writer(run.begin(), dataset, engine.block_edges, job.label_format, top)
+        run.begin()
+        self._run, self._format, self._dataset, self._top = run, job.label_format, dataset, top
+        self._edges = engine.block_edges
         self.observer = Sampler.for_dataset(dataset, engine.shape)
+        self._folder: Location | None = None
+
+    def open_writer(self) -> tuple[Writer, Receipts]:
+        scratch, stem = self._run.scratch(), f"labels-{digest(self._edges.tobytes())[:12]}-"
+        # A name of its own, so that the workers of a run that this one has displaced cannot write here.
+        name = next((name for name in scratch.names() if name.startswith(stem)), stem + uuid.uuid4().hex[:12])
+        self._folder = scratch / name
+        self._writer = create_label_writer(self._folder, self._dataset, self._edges, self._format, self._top)
+        (receipts := self._folder / "receipts").make_folder()
+        if n_done := sum(name.endswith(".npz") for name in receipts.names()):
+            self._run.console.print(f"resuming with {n_done:,} of {len(self._edges) - 1:,} blocks labelled")
+        return self._writer.write, ReceiptFiles(receipts, self._writer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Labels of refused data are of no use, and would only stand in the way of the corrected data."""
+        if (
+            self._folder
+            and error
+            and (isinstance(error, InputError) or not (self._folder / "receipts").names())
+        ):
+            with suppress(OSError):
+                self._folder.remove()
 
     def finish(self, model: Model, labelling: Labelling) -> str:
         """Complete the files and the record. Returns what the closing line says of omitted rows."""
         run, dataset = self._run, self._dataset
-        self.writer.finish(len(model.centers))
+        self._writer.finish(len(model.centers))
+        run.publish_from_scratch(self._writer.name, self._writer.location)
         clusters = cluster_table(model, labelling, dataset.feature_names)
         write_atomic(run.begin() / "clusters.parquet", parquet_bytes(clusters))
         run.report(lambda record: render_run(record, model, labelling, dataset))

@@ -25,17 +25,18 @@ class PredictCommand(Command):
 
     def carry_out(self, run: CommandRun) -> str:
         dataset, model, top = self._dataset, self._model, self._job.top or 0
-        with run.engine_for(
-            dataset, model, labelling=output_footprint(dataset, len(model.centers), top)
-        ) as engine:
-            outputs = LabelOutputs(run, self._job, dataset, engine, top)
+        footprint = output_footprint(dataset, len(model.centers), top)
+        with (
+            run.engine_for(dataset, model, labelling=footprint) as engine,
+            LabelOutputs(run, self._job, dataset, engine, top) as outputs,
+        ):
             labelling = fitting.label(
                 engine,
                 dataset,
                 model,
                 nan_policy=self._job.nan_policy,
                 on_progress=run.on_event,
-                write=outputs.writer.write,
+                open_writer=outputs.open_writer,
                 observer=outputs.observer,
                 top=top,
             )

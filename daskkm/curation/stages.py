@@ -24,9 +24,8 @@ from daskkm.files.failures import with_retries
 from daskkm.files.locations import Location, write_file
 from daskkm.inputs.dataset import Dataset
 from daskkm.inputs.row_columns import RowColumns
-from daskkm.passes.base import HostPass
 from daskkm.protocols import Backend, Block
-from daskkm.protocols.passes import Footprint
+from daskkm.protocols.passes import Footprint, PerBlock
 from daskkm.protocols.rows import is_sparse
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ class Work:
 
 
 @dataclass(frozen=True, eq=False)
-class _Stage(HostPass):
+class _Stage(PerBlock):
     work: Work
     folder: Location
 
@@ -83,14 +82,14 @@ class _Stage(HostPass):
             raise missing_from(self.folder)
         return self.work.begin(backend, dtype)
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> Receipt:
-        file = self.folder / f"{block.index}.json"
+    def recall(self, index: int) -> Receipt | None:
+        file = self.folder / f"{index}.json"
+        return with_retries(lambda: Receipt.load(file) if file.exists() else None)
 
+    def apply(self, backend: Backend, context: Any, block: Block) -> Receipt:
         def attempt() -> Receipt:
-            if file.exists():  # a worker that was lost had got this far
-                return Receipt.load(file)
             receipt = self.work.perform(backend, context, block, self.folder)
-            receipt.save(file)
+            receipt.save(self.folder / f"{block.index}.json")
             return receipt
 
         try:
@@ -235,14 +234,9 @@ class Workspace:
         # The engine's threads each make their own products. Dask's workers limit BLAS themselves.
         with opened() as engine, threadpool_limits(1, "blas"):
             n_tasks, names = len(engine.block_edges) - 1, set(folder.names())
-            pending = [task for task in range(n_tasks) if f"{task}.json" not in names]
-            if len(pending) == n_tasks:
-                receipt = engine.reduce(_Stage(work, folder))
-            else:
-                self.say(f"resuming with {n_tasks - len(pending):,} of {n_tasks:,} tasks done")
-                if pending:
-                    engine.reduce(_Stage(work, folder), np.array(pending))
-                receipt = sum((Receipt.load(folder / f"{task}.json") for task in range(n_tasks)), Receipt())
+            if n_done := sum(f"{task}.json" in names for task in range(n_tasks)):
+                self.say(f"resuming with {n_done:,} of {n_tasks:,} tasks done")
+            receipt = sum(engine.reduce(_Stage(work, folder)), Receipt())
         receipt.save(complete)
         return receipt
 

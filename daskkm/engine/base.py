@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,7 +16,6 @@ from daskkm.engine.checks import Guard
 from daskkm.engine.memory import Needs
 from daskkm.engine.plan import Plan
 from daskkm.engine.stats import Stats
-from daskkm.engine.tree import Span
 from daskkm.errors import InputError
 from daskkm.kernels import create_backend
 from daskkm.kernels.cuda import device_empty
@@ -55,7 +54,6 @@ class BaseEngine(ABC):
         self.on_progress: Callable[[int], None] | None = None
         """Called during a pass, on the caller's thread, with the rows done in that pass so far."""
         self._guard = Guard([column for column in data.columns if is_stored(column)])
-        self._everything = Span(range(data.layout.tree.n_blocks))
         self._closed = self._has_run = False
         self._rows_visited = 0
 
@@ -89,7 +87,7 @@ class BaseEngine(ABC):
         """JSON values: ``backend``, ``distributed``, the first ``fallback`` or None, and ``workers``."""
 
     @abstractmethod
-    def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome: ...
+    def _run(self, job: Pass[Outcome], blocks: Sequence[int]) -> Outcome: ...
 
     @abstractmethod
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None: ...
@@ -107,25 +105,23 @@ class BaseEngine(ABC):
             "backend": self.backend_name,
             "distributed": distributed,
             "fallback": fallback,
-            "workers": workers,
+            "workers": [worker | {"rows": self.stats.rows.get(worker["name"], 0)} for worker in workers],
         }
 
-    def reduce(self, job: Pass[Any, Outcome], blocks: np.ndarray | None = None) -> Outcome:
+    def reduce(self, job: Pass[Outcome], blocks: np.ndarray | None = None) -> Outcome:
         if self._closed:
             raise RuntimeError("the engine is closed")
-        span = self._everything if blocks is None else Span(np.asarray(blocks).tolist())
-        if not span.blocks:
+        indices = range(self.layout.n_blocks) if blocks is None else np.asarray(blocks).tolist()
+        if not indices:
             raise InputError("there are no rows")
         self._has_run = True
-        read_before = self.stats.bytes_read
+        read_before, rows_before = self.stats.bytes_read, sum(self.stats.rows.values())
         try:
-            result = self._run(job, span)
+            result = self._run(job, indices)
         except (InputError, OSError):
             self._guard.check()  # a store that changed is the cause of whatever was found in it
             raise
-        self._rows_visited += (
-            self.shape[0] if blocks is None else int(np.diff(self.block_edges)[blocks].sum())
-        )
+        self._rows_visited += sum(self.stats.rows.values()) - rows_before
         self.stats.passes = -(-self._rows_visited // self.shape[0])
         self._guard.check(now=blocks is None and self.stats.bytes_read > read_before)
         return result
@@ -133,7 +129,7 @@ class BaseEngine(ABC):
     def open_subset(self, values: Column, weights: Column) -> BaseEngine:
         """An engine for rows picked from these. It runs on the same workers, in the memory of this one."""
         engine = self._make_way(values, weights, replace(self._options, backend=self.backend_name))
-        engine.on_progress = self.on_progress
+        engine.on_progress, engine.stats.rows = self.on_progress, self.stats.rows
         return engine
 
     def map(self, row_map: RowMap, outputs: Outputs, now: bool = False) -> tuple[Array, ...]:

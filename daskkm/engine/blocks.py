@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, is_dask_array
-from daskkm.engine.tree import LARGE_PARTIAL_BYTES, Tree
 from daskkm.errors import InputError
+from daskkm.kernels.accumulators import MAX_TERMS
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
 from daskkm.protocols.passes import Footprint
@@ -24,6 +25,9 @@ VALUES, WEIGHTS = 0, 1
 # A block below both of these sizes spends more time in Python than in the kernel.
 NARROW_ROWS, NARROW_BYTES = 2**15, 2**19
 AMPLE_BYTES = 2**22  # up to this size, halving the number of blocks still saves time in Python
+LARGE_PARTIAL_BYTES = 2**25
+_ENOUGH_BLOCKS = 64
+_MOST_SIDE_BYTES = 2**27  # of a block's kept columns, in all their copies
 
 
 @dataclass(frozen=True)
@@ -32,23 +36,25 @@ class _BlockRule:
     min_rows: int
     max_rows: int
     max_bytes: float
+    shared_bytes: float = math.inf  # blocks above this size are halved until there are enough to share
 
     def target_rows(self, n_rows: int, row_bytes: int) -> int:
         """A power of two, so that chunks of 2**n rows give the blocks, and bits, of a plain array."""
         even = -(-n_rows // self.max_blocks)
         narrow = max(NARROW_BYTES // row_bytes, min(2 * even, AMPLE_BYTES // row_bytes))
         wanted = max(even, self.min_rows, min(NARROW_ROWS, narrow))
-        allowed = max(1, int(min(self.max_rows, self.max_bytes / row_bytes)))
+        shared = max(n_rows / _ENOUGH_BLOCKS, self.shared_bytes / row_bytes)
+        allowed = max(1, int(min(self.max_rows, self.max_bytes / row_bytes, shared)))
         return 1 << min((wanted - 1).bit_length(), allowed.bit_length() - 1)
 
 
-# Threads want many blocks. A device pays for each launch, and so wants few.
+# Threads want many blocks. A device pays for each launch, and so wants no more than its peers need.
 _RULES = {
     "cpu": _BlockRule(96, 8192, 2**20, 2**25),
-    "cuda": _BlockRule(24, 2**16, 2**21, 2**28),
+    "cuda": _BlockRule(24, 2**16, 2**21, 2**28, 32e6),
 }
 _ON_DEVICE = _BlockRule(1, 1, 2**22, float("inf"))
-# Merging their partials costs as much as labelling, so there should be few.
+# Adding their partials costs as much as labelling, so there should be few.
 _SPARSE_WITH_LARGE_PARTIALS = _BlockRule(24, 2**15, 2**20, 2**24)
 
 
@@ -60,13 +66,17 @@ class BlockLayout:
     n_features: int
     dtype: np.dtype
     weighted: bool
-    tree: Tree
+    chunk_edges: np.ndarray  # of the chunks in which columns are handed over
     value_bytes: int  # of one row, without its weight
     sparse: bool
 
     @property
     def n_rows(self) -> int:
         return int(self.edges[-1])
+
+    @property
+    def n_blocks(self) -> int:
+        return len(self.edges) - 1
 
     @property
     def row_bytes(self) -> int:
@@ -77,11 +87,17 @@ class BlockLayout:
         """Of the longest block."""
         return int(np.diff(self.edges).max(initial=0))
 
-    def chunks(self, column: int, arrays: Mapping[int, Array]) -> EvaluatedChunks:
-        """The values or the weights, from arrays by their first rows."""
+    def chunks(self, column: int, arrays: Mapping[tuple[int, int], Array]) -> EvaluatedChunks:
+        """The values or the weights, from arrays by their ranges of rows."""
         if column == VALUES:
             return EvaluatedChunks(arrays, self.n_features, self.dtype)
         return EvaluatedChunks(arrays, 1, np.dtype(np.float64))
+
+
+def divide(sizes: Sequence[int] | np.ndarray, speeds: Sequence[int]) -> np.ndarray:
+    """For each block a worker's number: contiguous ranges, with rows in proportion to the speeds."""
+    middles = np.cumsum(sizes) - np.divide(sizes, 2)
+    return np.searchsorted(np.cumsum(speeds) / sum(speeds) * np.sum(sizes), middles)
 
 
 def is_stored(column: Column) -> bool:
@@ -137,16 +153,22 @@ class BlockedColumns:
         target = rule.target_rows(n_rows, max(1, row_bytes))
         if backend_name == "cpu":
             target = min([target, *_rows_for_small_values(footprints)])
+        if side_bytes := max((each.side_per_row for each in footprints), default=0):
+            target = min(target, 1 << max(0, (_MOST_SIDE_BYTES // side_bytes).bit_length() - 1))
         edges = np.unique(np.asarray(values.block_edges(target) if n_rows else [0], np.int64))
-        # Dask's chunks lie anywhere, so no two of them may share a leaf.
+        if len(edges) > MAX_TERMS:
+            raise InputError(f"the data has {len(edges) - 1:,} blocks, and a job can have {MAX_TERMS - 1:,}")
         self.placed = isinstance(values, Chunked)
-        tree = Tree.over(len(edges) - 1, one_block_leaves=self.placed)
-        for each in () if self.placed else footprints:
-            tree = tree.capped(each.partial, n_rows * each.partial_per_row or tree.n_blocks * each.partial)
-        self.layout = BlockLayout(
-            edges, n_features, values.dtype, weights is not None, tree, row_bytes, is_sparse(values)
-        )
         self.chunk_edges = values.chunk_edges if self.placed else edges
+        self.layout = BlockLayout(
+            edges,
+            n_features,
+            values.dtype,
+            weights is not None,
+            self.chunk_edges,
+            row_bytes,
+            is_sparse(values),
+        )
         if isinstance(weights, Chunked) and n_rows:
             chunks = values.array.chunks[0] if self.placed else tuple(np.diff(edges).tolist())
             weights = Chunked(weights.array.rechunk({0: chunks}))

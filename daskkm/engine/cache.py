@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakSet
 
@@ -49,8 +49,8 @@ class Cache:
 
     def close(self) -> None:
         self.set_aside = 0
-        self.retain(range(0))
-        self.capacity = 0
+        self.resize(0)
+        self.forget(lambda key: True)
 
     def reserve(self, key: Key, n_bytes: int) -> bool:
         """Make room for an entry of ``values``, in place of any that the key has."""
@@ -67,10 +67,15 @@ class Cache:
             self.values.pop(key, None)
             self.n_bytes -= self._sizes.pop(key, 0)
 
-    def retain(self, blocks: range) -> None:
-        """Give up other blocks, and room that was reserved but never filled."""
+    def fill(self, key: Key, value: object) -> None:
+        """A read that was given up may end after its room has gone."""
         with _lock:
-            for key in [key for key in self._sizes if key[0] not in blocks or key not in self.values]:
+            if key in self._sizes:
+                self.values[key] = value
+
+    def forget(self, is_unwanted: Callable[[Key], bool]) -> None:
+        with _lock:
+            for key in list(filter(is_unwanted, self._sizes)):
                 self.drop(key)
 
     def resize(self, capacity: int) -> None:

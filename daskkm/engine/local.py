@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import islice, pairwise
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, batches, leading
 from daskkm.engine.base import BaseEngine, Options
 from daskkm.engine.blocks import BlockedColumns, Column
+from daskkm.engine.fold import Fold, Subtotal
 from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Fill
 from daskkm.engine.runner import Runner, usable_cores
-from daskkm.engine.tree import Node, Span
 from daskkm.files.failures import with_retries
 from daskkm.protocols import Array, Outcome, Pass, RowMap
 
@@ -50,17 +53,16 @@ class LocalEngine(BaseEngine):
             self._runner = Runner(
                 self._needs, options.footprints, backend, "this process", options.memory_limit, threads
             )
-            self._own_all()
+            self._runner.plan_for(self.layout.n_rows)
         except BaseException:
             backend.close()
             raise
         self.stats = self._runner.stats
+        self._sizes: list[int] = np.diff(self.block_edges).tolist()
+        self._stops = dict(pairwise(data.chunk_edges.tolist()))
         self._rows_done = 0
         self._lazy = [column for column in data.columns if isinstance(column, Chunked)]
         self._kept: dict[Column, dict[int, Array]] = {column: {} for column in self._lazy}
-
-    def _own_all(self) -> None:
-        self._runner.own(range(self.layout.tree.n_blocks), self.layout.n_rows)
 
     @property
     def plan(self) -> Plan:
@@ -71,32 +73,51 @@ class LocalEngine(BaseEngine):
         worker = {"name": plan.name, "threads": plan.threads, "memory_limit": plan.limit}
         return self._describe([{**worker, **self._runner.backend.describe()}], distributed=False)
 
-    def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
-        self._own_all()
-        return self._runner.retrying(partial(self._attempt, job, span))
-
-    def _attempt(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
+    def _run(self, job: Pass[Outcome], blocks: Sequence[int]) -> Outcome:
         runner = self._runner
-        context = job.begin(runner.backend, runner.layout.dtype)
-        forest: list[Node] = []
+        runner.plan_for(self.layout.n_rows)
+        return runner.finish(job, *runner.retrying(partial(self._add_up, job, blocks)))
+
+    def _add_up(self, job: Pass, blocks: Sequence[int]) -> tuple[object, object]:
+        """The pass's context and total."""
+        context, subtotal = job.begin(self._runner.backend, self.dtype), Subtotal()
         self._rows_done = 0
-        on_block = self._report if self.on_progress else None
+        for batch, columns in self._batches(blocks):
+            fold = Fold(self._runner, job, lambda: context, columns, subtotal)
+            fold.run(self._supply(batch, len(subtotal.blocks)))
+            if fold.failure:
+                raise fold.failure[1]
+            del fold, columns
+        return context, subtotal.value
+
+    def _supply(self, batch: Sequence[int], n_earlier: int) -> Callable[[Fold], list[int] | None]:
+        remaining = iter(batch)
+
+        def supply(fold: Fold) -> list[int] | None:
+            nonlocal n_earlier
+            for index in fold.subtotal.blocks[n_earlier:] if self.on_progress else ():
+                self._rows_done, n_earlier = self._rows_done + self._sizes[index], n_earlier + 1
+                self.on_progress(self._rows_done)  # type: ignore[misc]
+            if fold.failure:  # only a lower block's error could take its place
+                return [] if min(fold.running, default=fold.failure[0]) < fold.failure[0] else None
+            blocks = list(islice(remaining, max(fold.room, not fold.running)))
+            return blocks if blocks or fold.running else None
+
+        return supply
+
+    def _batches(self, blocks: Sequence[int]) -> Iterator[tuple[Sequence[int], Sequence[Column]]]:
+        runner = self._runner
         if not self._lazy:
-            runner.fold(job, context, [span], self._data.columns, forest, on_block)
-            return runner.finish(job, context, forest)
+            yield blocks, self._data.columns
+            return
         sizes = self._data.chunk_bytes(self._lazy)
         resident = set(leading(sizes, sizes, runner.plan.chunks(self._needs).resident))
         costs = {chunk: 0 if chunk in resident else size for chunk, size in sizes.items()}
         if len(resident) < len(sizes):
             self._lazy[0].settle_reductions(self._get)
-        budget = (
-            runner.plan.chunks(self._needs).read_ahead // 2
-        )  # the other half is for what the chunks are made from
-        for batch, chunks in batches(span, self._data.chunk_of_block, costs, budget):
-            columns = [self._evaluate(column, chunks, resident) for column in self._data.columns]
-            runner.fold(job, context, [batch], columns, forest, on_block)
-            del columns
-        return runner.finish(job, context, forest)
+        budget = runner.plan.chunks(self._needs).read_ahead // 2  # half is for what chunks are made from
+        for batch, chunks in batches(blocks, self._data.chunk_of_block, costs, budget):
+            yield batch, [self._evaluate(column, chunks, resident) for column in self._data.columns]
 
     def _get(self, graph: object, keys: list) -> Sequence[Array]:
         from dask.base import get_scheduler
@@ -117,12 +138,8 @@ class LocalEngine(BaseEngine):
                 if chunk in resident:
                     self._kept[column][chunk] = array
             self.stats.read_seconds += perf_counter() - began
-        return EvaluatedChunks(arrays, column.shape[1], column.dtype)
-
-    def _report(self, n_rows: int) -> None:
-        self._rows_done += n_rows
-        if self.on_progress:
-            self.on_progress(self._rows_done)
+        by_range = {(chunk, self._stops[chunk]): array for chunk, array in arrays.items()}
+        return EvaluatedChunks(by_range, column.shape[1], column.dtype)
 
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
         self.reduce(Fill(row_map, outputs))

@@ -19,7 +19,7 @@ _DEVICE_SHARE = 0.85  # of what is free; the rest is for fragmentation and for l
 _MAX_ROW_STATE_BYTES = 256  # the most that memos get for each row, once all rows are cached
 _MAX_READERS = 32  # a thread decodes about a twentieth of what the bus to a GPU carries
 _REMOTE_READERS = 16  # latency limits remote reads, not the cores
-_MERGED_AT_ONCE = 4  # partials on the worker that joins two others: both as they came, and a copy of each
+_TOTALS = 2  # a worker's own, and as much again for what it merges into that or rounds it to
 
 
 def format_size(n_bytes: float) -> str:
@@ -60,6 +60,10 @@ class Needs:
     @property
     def block(self) -> int:
         return self.layout.block_rows * self.layout.row_bytes
+
+    @property
+    def data(self) -> int:
+        return self.layout.n_rows * self.layout.row_bytes
 
     def share_bytes(self, rows: int) -> int:
         """A worker's share is whole blocks, so it may be one more than its rows suggest."""
@@ -143,39 +147,39 @@ class WorkerPlan:
     device: Budget | None
     task_threads: int  # on which Dask computes lazy results, however few the plan uses
 
+    @property
+    def in_flight(self) -> int:
+        return _in_flight(self.threads, self.readers)
+
     def chunks(self, needs: Needs) -> Budget:
         """The budget that holds the chunks of a Dask array."""
         return self.device if self.device and needs.on_device else self.host
 
 
-def results_in_flight(threads: int, readers: int) -> int:
-    """How far the threads may run ahead of the oldest block that is not yet merged."""
-    return 2 * threads + readers
+def _in_flight(threads: int, readers: int) -> int:
+    """Blocks that are begun and not yet added. The spare ones keep threads busy while values are added."""
+    return 2 * threads - 1 + readers
 
 
-def _partials(needs: Needs, declared: Footprint, rows: int, in_flight: int, compact: bool) -> int:
-    """One waits on each level of the worker's subtree, beside the values of the blocks in flight."""
-    layout, tree = needs.layout, needs.layout.tree
-    n_blocks = -(-rows * tree.n_blocks // max(layout.n_rows, 1))
-    levels = max(0, tree.depth + 1 - (tree.n_blocks // max(n_blocks, 1)).bit_length())
-    of_block = declared.partial
+def _partials(needs: Needs, declared: Footprint, in_flight: int, compact: bool) -> int:
+    """The total, beside the values of the blocks in flight and of the first, which waits for a second."""
+    layout, of_block = needs.layout, declared.partial
     if compact and declared.partial_per_row:
         of_block = min(of_block, layout.block_rows * declared.partial_per_row)
-    folding = min(n_blocks, levels + 1) * declared.partial + min(n_blocks, in_flight) * of_block
-    return max(folding, _MERGED_AT_ONCE * declared.partial * (rows < layout.n_rows))
+    return max(declared.total + min(layout.n_blocks, in_flight + 1) * of_block, _TOTALS * declared.total)
 
 
 def _largest(capacity: Capacity, budget_of: Callable[[PassBytes], Budget]) -> tuple[Budget, Footprint]:
     return max(((budget_of(each), each.declared) for each in capacity.passes), key=lambda pair: pair[0].total)
 
 
-def _divide(spare: int, rows: int, data: int, per_row: int) -> tuple[int, int]:
-    """Share spare memory between resident blocks and per-row state."""
+def _divide(spare: int, rows: int, data: int, per_row: int, most: int) -> tuple[int, int]:
+    """Share spare memory between resident blocks and per-row state. Others' blocks may fill the rest."""
     spare = max(0, spare)
-    if data + rows * per_row <= spare:
-        return data, min(spare - data, rows * max(per_row, _MAX_ROW_STATE_BYTES) + 2**20)
     row_state = min(rows * per_row, spare // 2)
-    return min(data, spare - row_state), row_state
+    if data + rows * per_row <= spare:
+        row_state = min(spare - data, rows * max(per_row, _MAX_ROW_STATE_BYTES) + 2**20)
+    return min(most, spare - row_state), row_state
 
 
 def _refusal(
@@ -207,12 +211,12 @@ def _batch_room(least: int, data: int, spare: int) -> int:
 
 def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     def working(threads: int, readers: int) -> tuple[Budget, Footprint]:
-        in_flight = results_in_flight(threads, readers)
+        in_flight = _in_flight(threads, readers)
         return _largest(
             capacity,
             lambda each: Budget(
                 read_ahead=_reading(needs, threads + readers),
-                partials=each.declared.on_host + _partials(needs, each.declared, rows, in_flight, True),
+                partials=each.declared.on_host + _partials(needs, each.declared, in_flight, True),
                 workspace=threads * each.per_thread,
                 shared=each.per_worker,
             ),
@@ -226,7 +230,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     threads = capacity.threads
     readers = 0 if needs.held or needs.chunk else 1 + threads // 4
     if needs.remote and readers:
-        most = min(_REMOTE_READERS, needs.layout.tree.n_blocks)
+        most = min(_REMOTE_READERS, needs.layout.n_blocks)
         while readers < most and _reading(needs, threads + readers + 1) <= capacity.budget // 2:
             readers += 1
     while readers > 1 and working(threads, readers)[0].total > allowed:
@@ -246,9 +250,9 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         data = 0  # a CPU back end cannot tell how many chunks the device has room for
     elif needs.chunk:
         read_ahead = _batch_room(read_ahead, everything, spare)
-    elif everything + decoding <= spare:
+    elif needs.data + rows * capacity.per_row + decoding <= spare:
         read_ahead = decoding  # every block is read straight into its place
-    resident, row_state = _divide(spare - read_ahead, rows, data, capacity.per_row)
+    resident, row_state = _divide(spare - read_ahead, rows, data, capacity.per_row, data and needs.data)
     if least.total > capacity.budget:  # memos are small beside such a job, and save much of its work
         row_state = min(2 * rows * capacity.per_row, least.total // 8, capacity.ceiling - least.total)
     resident = resident if needs.host_cache is None else needs.host_cache
@@ -259,7 +263,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
 def _device_readers(needs: Needs, capacity: Capacity, usable: int) -> int:
     """Each decodes a block into a pinned buffer and uploads it, so each needs room on both sides."""
     wanted = max(_REMOTE_READERS if needs.remote else 2, capacity.cores)
-    readers = 0 if needs.on_device else min(_MAX_READERS, wanted, needs.layout.tree.n_blocks)
+    readers = 0 if needs.on_device else min(_MAX_READERS, wanted, needs.layout.n_blocks)
     while readers > 1 and (
         (not needs.chunk and _reading(needs, readers) > capacity.budget // 2)
         or (readers + 1) * needs.block > usable // 4
@@ -277,7 +281,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         capacity,
         lambda each: Budget(
             read_ahead=0 if needs.on_device else _reading(needs, readers),
-            partials=each.declared.on_host + _MERGED_AT_ONCE * each.declared.partial,
+            partials=each.declared.on_host + _TOTALS * each.declared.total,
         ),
     )
     if host.total > capacity.ceiling:
@@ -291,7 +295,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         lambda each: Budget(
             read_ahead=blocks + needs.on_device * _reading(needs, 0),
             # Picked rows may go back to the device, to be compared there.
-            partials=each.declared.on_host // 2 + _partials(needs, each.declared, rows, 1, False),
+            partials=each.declared.on_host // 2 + _partials(needs, each.declared, 1, False),
             workspace=each.per_thread,
             shared=each.per_worker,
         ),
@@ -304,7 +308,8 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         spare = usable - least.total + least.read_ahead
         least = replace(least, read_ahead=_batch_room(least.read_ahead, data, spare))
     wanted = 8 * rows * needs.layout.weighted if already_there else data
-    resident, row_state = _divide(usable - least.total, rows, wanted, capacity.per_row)
+    most = wanted if already_there else needs.data
+    resident, row_state = _divide(usable - least.total, rows, wanted, capacity.per_row, most)
     resident = resident if needs.device_cache is None else needs.device_cache
     device = replace(least, resident=resident, row_state=row_state)
 
@@ -315,11 +320,11 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
                 host, read_ahead=_batch_room(host.read_ahead, data, capacity.budget - host.partials)
             )
         # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
-        resident = max(0, min(data, capacity.budget - host.total))
+        resident = max(0, min(needs.data, capacity.budget - host.total))
     host = replace(host, resident=resident if needs.host_cache is None else needs.host_cache)
     return WorkerPlan(capacity.name, capacity.limit, rows, 1, readers, host, device, capacity.threads)
 
 
 def plan_worker(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
-    """The plan of a worker that owns so many rows. Raises ``InputError`` if nothing can make them fit."""
+    """The plan for a share of about so many rows. Raises ``InputError`` if nothing can make them fit."""
     return (_plan_device if capacity.on_device else _plan_cpu)(needs, capacity, rows)

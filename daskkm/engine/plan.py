@@ -34,7 +34,7 @@ class Plan:
                 size = 0 if size <= budget.resident else size - whole_blocks
             again += size
         shape = layout.n_rows, layout.n_features, layout.dtype.name
-        blocks = layout.tree.n_blocks, layout.block_rows, needs.block
+        blocks = layout.n_blocks, layout.block_rows, needs.block
         return cls(backend, *shape, *blocks, layout.n_rows * layout.row_bytes, again, workers)
 
     def to_dict(self) -> dict[str, Any]:

@@ -32,17 +32,16 @@ class Loader:
         self._layout, self._backend = layout, backend
         self._edges = layout.edges.tolist()
         self.host, self.device = Cache("host"), Cache("device")
-        self.owned = range(layout.tree.n_blocks)  # only these are admitted
         self.stats = Stats()
-        self.stop: threading.Event | None = None  # ends reads that wait
-        self._lock = threading.Lock()
+        self._lock, self._reader = threading.Lock(), threading.local()
         self._ring: list[np.ndarray] = []  # idle buffers; there is never more than one for each thread
 
     def is_ready(self, index: int) -> bool:
         return (index, VALUES) in (self.device if self._backend.on_device else self.host).values
 
-    def load(self, index: int, columns: Sequence[Column]) -> Loaded:
-        """The block, until it is given to ``release``."""
+    def load(self, index: int, columns: Sequence[Column], stop: threading.Event) -> Loaded:
+        """The block, until it is given to ``release``. ``stop`` ends a read that waits."""
+        self._reader.stop = stop
         borrowed: list[Array] = []
         buffers: list[np.ndarray] = []
         try:
@@ -60,6 +59,11 @@ class Loader:
             self._backend.release(array)
         self._ring.extend(loaded.buffers)
 
+    def tidy(self) -> None:
+        """Give up room that was reserved but never filled."""
+        for cache in (self.host, self.device):
+            cache.forget(lambda key: key not in cache.values)  # noqa: B023
+
     def close(self) -> None:
         self.host.close()
         self.device.close()
@@ -69,7 +73,7 @@ class Loader:
         index = key[0]
         row_bytes = 8 if key[1] == WEIGHTS else self._layout.value_bytes
         n_bytes = (self._edges[index + 1] - self._edges[index]) * row_bytes
-        return index in self.owned and cache.reserve(key, n_bytes)
+        return cache.reserve(key, n_bytes)
 
     def _borrow_buffer(self, n_rows: int, buffers: list[np.ndarray]) -> np.ndarray:
         try:
@@ -104,7 +108,7 @@ class Loader:
         while buffers:
             self._ring.append(buffers.pop())
         if stays:
-            self.device.values[key] = array
+            self.device.fill(key, array)
         else:
             borrowed.append(array)
         return array
@@ -119,7 +123,7 @@ class Loader:
             out = self._borrow_buffer(n_rows, buffers)
         array = self._read(key, column, out)
         if stays:
-            self.host.values[key] = array
+            self.host.fill(key, array)
         return array
 
     def _read(self, key: Key, column: Column, out: np.ndarray | None) -> Array:
@@ -128,7 +132,7 @@ class Loader:
             array = column.read(start, stop)
         else:
             began = perf_counter()
-            array = with_retries(lambda: column.read(start, stop, out), self._count_retry, self.stop)
+            array = with_retries(lambda: column.read(start, stop, out), self._count_retry, self._reader.stop)
             with self._lock:
                 self.stats.read_seconds += perf_counter() - began
                 self.stats.bytes_read += array.nbytes

@@ -8,6 +8,7 @@ import numpy as np
 
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array, Backend, Block, RowMap
+from daskkm.protocols.passes import PerBlock
 
 
 def store(outputs: tuple[Array, ...], start: int, results: tuple[Array, ...]) -> None:
@@ -20,7 +21,7 @@ def store(outputs: tuple[Array, ...], start: int, results: tuple[Array, ...]) ->
 
 
 @dataclass(frozen=True, eq=False)
-class Collect:
+class Collect(PerBlock):
     """Lists each block's first row and results, in block order."""
 
     row_map: RowMap
@@ -28,17 +29,8 @@ class Collect:
     def begin(self, backend: Backend, dtype: np.dtype) -> object:
         return self.row_map.begin(backend, dtype)
 
-    def apply(self, backend: Backend, context: object, block: Block) -> list:
-        return [(block.start, tuple(map(backend.download, self.row_map.apply(backend, context, block))))]
-
-    def merge(self, backend: Backend, left: list, right: list) -> list:
-        return left + right
-
-    def export(self, backend: Backend, value: list) -> list:
-        return value
-
-    def finish(self, backend: Backend, context: object, value: list) -> list:
-        return value
+    def apply(self, backend: Backend, context: object, block: Block) -> tuple[int, tuple]:
+        return block.start, tuple(map(backend.download, self.row_map.apply(backend, context, block)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +39,9 @@ class Fill(Collect):
 
     outputs: tuple[Array, ...]
 
-    def apply(self, backend: Backend, context: object, block: Block) -> list:
+    def apply(self, backend: Backend, context: object, block: Block) -> tuple[int, tuple]:
         results = self.row_map.apply(backend, context, block)
         if not is_device_array(self.outputs[0]):
             results = tuple(map(backend.download, results))
         store(self.outputs, block.start, results)
-        return []
+        return block.start, ()

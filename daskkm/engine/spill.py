@@ -8,12 +8,11 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskkm.engine.blocks import VALUES
-from daskkm.errors import ClusterError
 from daskkm.files.shards import even_edges
 from daskkm.protocols import Array, Backend
 from daskkm.protocols.rows import stack_rows
@@ -23,13 +22,6 @@ _IN_MEMORY_BYTES = 2**24  # a smaller spill never reaches the disk
 _lock = threading.Lock()
 _spills: weakref.WeakValueDictionary[str, Spill] = weakref.WeakValueDictionary()
 _owners: weakref.WeakKeyDictionary[Backend, Spill] = weakref.WeakKeyDictionary()
-
-
-class SpillLost(ClusterError):
-    """Spilled rows are gone with their worker. The pass that picked them can run again."""
-
-    def __str__(self) -> str:
-        return "the sample was lost with a worker"
 
 
 class PickedRows(NamedTuple):
@@ -73,9 +65,6 @@ class Spill:
     def put(self, block: int, rows: PickedRows) -> None:
         self.write(block, pickle.dumps(rows, pickle.HIGHEST_PROTOCOL))
 
-    def get(self, block: int) -> PickedRows:
-        return pickle.loads(self.read(block))
-
     def write(self, block: int, pickled: bytes) -> None:
         with self._lock:
             start = self._file.seek(0, 2)
@@ -88,10 +77,10 @@ class Spill:
                 raise
             self._extents[block] = start, len(pickled)
 
-    def read(self, block: int) -> bytes:
+    def read(self, block: int) -> bytes | None:
         with self._lock:
             if block not in self._extents:
-                raise SpillLost
+                return None
             start, length = self._extents[block]
             self._file.seek(start)
             return self._file.read(length)
@@ -115,6 +104,7 @@ class SpilledColumn:
     """A ``Source`` over the values or the weights of the first ``counts`` ranks of each block."""
 
     in_memory = False
+    fetch: Callable[[str, int, Any], bytes]  # set by a worker: a spill's block from its holder
 
     def __init__(
         self,
@@ -127,12 +117,18 @@ class SpilledColumn:
     ) -> None:
         """``holders``: the worker that has each block's rows. ``row_shape``: features, type and bytes."""
         self.spill, self._column, self.counts = spill, column, counts
-        self.holders = [{holder} for holder in holders]
+        self._holders = holders
         self._edges = np.concatenate([[0], np.cumsum(counts)])
         n_features, self.dtype, self.row_bytes = row_shape
         self.shape, self.is_sparse = (int(self._edges[-1]), n_features), is_sparse
 
-    def blocks_of(self, start: int, stop: int) -> list[int]:
+    def _picked(self, block: int) -> PickedRows:
+        if (pickled := self.spill.read(block)) is None:
+            pickled = self.fetch(self.spill.name, block, self._holders[block])
+            self.spill.write(block, pickled)  # it may be read in every pass
+        return pickle.loads(pickled)
+
+    def _blocks_of(self, start: int, stop: int) -> list[int]:
         """The blocks of the original data that these rows were picked from."""
         first, last = np.searchsorted(self._edges, [start, stop - 1], side="right") - 1
         return (first + np.flatnonzero(self.counts[first : last + 1])).tolist() if start < stop else []
@@ -142,8 +138,8 @@ class SpilledColumn:
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array:
         parts = []
-        for block in self.blocks_of(start, stop):
-            picked, first = self.spill.get(block), int(self._edges[block])
+        for block in self._blocks_of(start, stop):
+            picked, first = self._picked(block), int(self._edges[block])
             offsets = np.flatnonzero(picked.ranks < self.counts[block])[max(0, start - first) : stop - first]
             parts.append(picked.values[offsets] if self._column == VALUES else picked.weights[offsets, None])  # type: ignore[index]
         return stack_rows(parts) if self.is_sparse else np.concatenate(parts, out=out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -14,8 +14,9 @@ class Stats:
 
     passes: int = 0  # the rows that passes have visited, in units of all rows and rounded up
     bytes_read: int = 0  # decoded from a store, or evaluated from a lazy array
-    bytes_moved: int = 0  # partials that went from one worker to another
-    bytes_broadcast: int = 0  # passes, with their centres, that went to workers
+    bytes_broadcast: int = 0  # passes, with their centres, that went from the client to workers
+    rows: dict[str, int] = field(default_factory=dict)  # that each worker has computed, by its name
+    received: dict[str, int] = field(default_factory=dict)  # the bytes that each got from other workers
     read_retries: int = 0
     workers_lost: int = 0
     read_seconds: float = 0.0
@@ -24,12 +25,21 @@ class Stats:
     reduce_seconds: float = 0.0
 
     def add(self, other: Stats) -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
+        for name, value in vars(other).items():
+            if not isinstance(value, dict):
+                setattr(self, name, getattr(self, name) + value)
+                continue
+            for worker, count in value.items():
+                self.count(name, worker, count)
+
+    def count(self, name: str, worker: str, count: int) -> None:
+        counts = getattr(self, name)
+        counts[worker] = counts.get(worker, 0) + count
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(self.received.values())
 
     @property
     def seconds(self) -> dict[str, float]:
         return {use: getattr(self, f"{use}_seconds") for use in ("read", "transfer", "compute", "reduce")}
-
-    def to_dict(self) -> dict[str, float]:
-        return asdict(self)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from daskkm.engine import BaseEngine
-from daskkm.engine.spill import SpillLost
+from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location, PathLike
 from daskkm.fitting.incremental import warn_of_input_units
 from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
@@ -25,11 +25,11 @@ from daskkm.lloyd import Run
 from daskkm.outputs.model import Model
 from daskkm.passes.checks import Statistics
 from daskkm.passes.final import label_all
-from daskkm.passes.labelling import Labelling, Observer, Writer
+from daskkm.passes.labelling import Labelling, Observer, OpenWriter
 from daskkm.passes.prepared import PreparedData
 from daskkm.protocols import Preparation
 
-MAX_DRAWS = 6  # of a sample that is lost with its workers while the fit makes no progress
+MAX_LOSSES = 6  # of a sample or of centres, with their workers, while the fit makes no progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +47,14 @@ def fit(
     *,
     checkpoint: PathLike | None = None,
     on_progress: Listener | None = None,
-    write: Writer | None = None,
+    open_writer: OpenWriter | None = None,
     observer: Observer | None = None,
     sample: BaseEngine | None = None,
     statistics: Statistics | None = None,
 ) -> Fit:
     """Fit, and score all rows against the result.
 
-    The scoring pass hands each block's labels to ``write`` and ``observer``. The ``checkpoint`` is
+    The scoring pass hands each block's labels to the writer and the ``observer``. The ``checkpoint`` is
     resumed from if it exists, and is left for the caller to remove. Fits that share a ``sample`` get it from
     ``open_sample``, and may be given the ``statistics`` of the stored rows, so that they are not read again.
     """
@@ -66,7 +66,7 @@ def fit(
         stored.statistics = statistics
         table, run, variance = _find_centers(stored, dataset, parameters, checkpointer, tell, sample)
         tell(Progress("labelling"))
-        labelling = label_all(table, run.centers, write, observer)
+        labelling = label_all(table, run.centers, open_writer, observer)
     warn_of_outliers(table, dataset, run, labelling, variance)
     warn_of_zero_rows(labelling.n_zero_rows)
     _warn_of_empty_clusters(labelling.sizes)
@@ -105,7 +105,7 @@ def _checkpointer(
 def open_sample(
     engine: BaseEngine, dataset: Dataset, parameters: Parameters, seed: int
 ) -> tuple[BaseEngine, Statistics]:
-    """The sample's engine, which raises ``SpillLost`` if a worker dies, and all rows' statistics."""
+    """The sample's engine, which raises ``StateLost`` if a worker dies, and all rows' statistics."""
     stored = _table(engine, Preparation(dataset.nodata), parameters)
     with locating_bad_rows(dataset):
         return _open_sample(stored, parameters, seed), stored.measure()
@@ -127,33 +127,44 @@ def _find_centers(
     """All rows as they are clustered, the best run, and the variance that scaled its tolerance."""
     engine = stored.engine
 
-    def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run, float]:
+    def prepared() -> PreparedData:
         preparation = Preparation(dataset.nodata, unit_norm=parameters.metric == "cosine")
         if parameters.standardize:
-            tell(Progress("checking"))
-            statistics = stored.measure()
-            preparation = replace(preparation, offset=statistics.mean, scale=statistics.scales)
+            if checkpointer.state.scaling is None:
+                tell(Progress("checking"))
+                statistics = stored.measure()
+                checkpointer.advance(
+                    replace(checkpointer.state, scaling=(statistics.mean, statistics.scales))
+                )
+            offset, scale = checkpointer.state.scaling or (None, None)
+            preparation = replace(preparation, offset=offset, scale=scale)
             warn_of_input_units(parameters.init, preparation)
-        table = trained = _table(engine, preparation, parameters)
+        return _table(engine, preparation, parameters)
+
+    def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run, float]:
+        table = trained = prepared()
         if sample is not None:  # it has no row with the no-data value
-            trained = _table(sample, replace(preparation, nodata=None), parameters, "the sample")
+            trained = _table(sample, replace(table.preparation, nodata=None), parameters, "the sample")
         run = train(trained, parameters, checkpointer, tell, dataset.values if sample is None else None)
         table.summary = table.summary or stored.summary
         return table, run, trained.variance if trained.summary else 0.0
 
-    if sample is not None or parameters.sample_rows(engine.shape[0]) is None:
+    if sample is not None:  # whoever drew it draws it again after a loss
         return train_on(sample)
-    draws: Counter[tuple[int, int]] = Counter()
+    losses: Counter[tuple[int, int]] = Counter()
     while True:
-        tell(Progress("sampling"))
         try:
+            is_trained = checkpointer.state.restart == parameters.n_restarts
+            if is_trained or parameters.sample_rows(engine.shape[0]) is None:
+                return train_on(None)
+            tell(Progress("sampling"))
             with _open_sample(stored, parameters, checkpointer.state.seed) as sample:
                 return train_on(sample)
-        except SpillLost:  # the same rows are drawn again, so the fit continues with the same bits
-            state = checkpointer.state
+        except StateLost:  # the same rows are drawn again, so the fit continues with the same bits
+            state = checkpointer.fall_back()
             reached = state.restart, len(state.run.history) if state.run else -1
-            draws[reached] += 1
-            if draws[reached] == MAX_DRAWS:
+            losses[reached] += 1
+            if losses[reached] == MAX_LOSSES:
                 raise
 
 

@@ -22,7 +22,9 @@ def add_rows(
     """Label the rows in one read, and move each centre to the mean of its earlier rows and its new ones."""
     check = check_for(model, dataset)
     # The sums come first, because the bounds that they leave spare the labelling most of its work.
-    job = Together((SumRows(check, model.centers), LabelRows(check, model.centers, observer=observer)))
+    job = Together(
+        (SumRows(check.preparation, model.centers), LabelRows(check, model.centers, observer=observer))
+    )
     with locating_bad_rows(dataset):
         sums, labelling = engine.reduce(job)
     warn_of_zero_rows(labelling.n_zero_rows)

@@ -14,7 +14,7 @@ from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.inputs.dataset import Dataset
 from daskkm.outputs.model import NAN_POLICIES, Model
 from daskkm.passes.checks import BadRowError, Check
-from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
+from daskkm.passes.labelling import Labelling, LabelRows, Observer, OpenWriter
 from daskkm.protocols import Engine, Preparation
 
 
@@ -23,17 +23,18 @@ def label(
     dataset: Dataset,
     model: Model,
     *,
-    write: Writer | None = None,
+    open_writer: OpenWriter | None = None,
     observer: Observer | None = None,
     nan_policy: str | None = None,
     on_progress: Listener | None = None,
     top: int = 0,
 ) -> Labelling:
-    """Check, label and score all rows in one read. With ``top``, ``write`` gets so many nearest centres."""
+    """Check, label and score all rows in one read. With ``top``, the writer gets so many nearest centres."""
     if top:
         check_top("top", top, model)
     check_features(model, dataset)
-    job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer, top)
+    write, receipts = open_writer() if open_writer else (None, None)
+    job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer, top, receipts)
     (on_progress or ignore)(Progress("labelling"))
     with locating_bad_rows(dataset):
         labelling = engine.reduce(job)

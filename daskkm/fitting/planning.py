@@ -24,7 +24,7 @@ from daskkm.protocols.passes import Footprint
 from daskkm.protocols.rows import Array, row_bytes_of
 from daskkm.seeding import seeding_bytes
 
-_SUMMARY_BYTES = 32  # for each cluster in the labelling pass: its size, weight, inertia and length
+_SUMMARY_BYTES = 75  # for each cluster in the labelling pass: the sums of its rows, weight and inertia
 
 
 def open_engine_for(
@@ -45,7 +45,7 @@ def open_engine_for(
     prepared = dataset.nodata is not None or task.metric == "cosine" or task.standardize
     n_clusters = len(task.centers) if isinstance(task, Model) else task.n_clusters
     centers = centers_footprint(n_clusters, n_features, values.dtype, prepared)
-    footprints = [centers + Footprint(partial=_SUMMARY_BYTES * n_clusters) + labelling, *passes]
+    footprints = [centers + Footprint(total=_SUMMARY_BYTES * n_clusters) + labelling, *passes]
     if isinstance(task, Model):
         check_features(task, dataset)
     else:

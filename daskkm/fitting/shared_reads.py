@@ -38,7 +38,7 @@ class _PrefixedMemo:
 
 
 @dataclass(frozen=True, eq=False)
-class _TogetherApart(Together):
+class _SharedPass(Together):
     """Passes of different fits, each of which sees only its own memos."""
 
     names: tuple[int, ...]
@@ -53,7 +53,7 @@ class _TogetherApart(Together):
 @dataclass(frozen=True, eq=False)
 class _Request:
     engine: BaseEngine
-    job: Pass[Any, Any]
+    job: Pass[Any]
     blocks: tuple[int, ...] | None
     outcome: Future[Any]
 
@@ -67,7 +67,7 @@ class _EngineProxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def reduce(self, job: Pass[Any, Outcome], blocks: np.ndarray | None = None) -> Outcome:
+    def reduce(self, job: Pass[Outcome], blocks: np.ndarray | None = None) -> Outcome:
         request = _Request(self._engine, job, None if blocks is None else tuple(blocks.tolist()), Future())
         self._submit(request)
         return request.outcome.result()
@@ -76,7 +76,7 @@ class _EngineProxy:
 class SharedReads:
     """Each fit runs in a thread. Once all of them wait for a pass, the calling thread runs those as one.
 
-    A fit's partials are merged along the engine's tree as if it were alone, so its result has the same bits.
+    Each fit keeps totals of its own, so its result has the bits of a fit alone.
     """
 
     def __init__(self, engine: BaseEngine) -> None:
@@ -137,7 +137,7 @@ class SharedReads:
             if request.engine is first.engine and request.blocks == first.blocks
         }
         on_pass(first.engine, len(self._waiting))
-        together = _TogetherApart(tuple(request.job for request in group.values()), tuple(group))
+        together = _SharedPass(tuple(request.job for request in group.values()), tuple(group))
         outcomes = first.engine.reduce(together, None if first.blocks is None else np.array(first.blocks))
         with self._changed:
             for name, outcome in zip(group, outcomes, strict=True):

@@ -8,13 +8,14 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from daskkm.engine import BaseEngine
-from daskkm.errors import InputError
+from daskkm.engine.held import Held, StateLost
+from daskkm.errors import ClusterError, InputError
 from daskkm.files.locations import Location
 from daskkm.fitting.parameters import Parameters
 from daskkm.inputs.dataset import Dataset
@@ -24,10 +25,12 @@ from daskkm.outputs.folder import TakenOverError
 from daskkm.passes.checks import Check
 from daskkm.passes.steps import Score
 from daskkm.protocols import Preparation
-from daskkm.protocols.rows import is_sparse
+from daskkm.protocols.rows import arrays_of_rows, is_sparse, rows_from_arrays
+from daskkm.seeding import Start
 
 # Between iterations, checkpoints take at most this share of the time.
 TIME_SHARE = 0.05
+BACKUP_SECONDS = 60  # without a file, so much work may be repeated if centres are lost with their worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,24 @@ class State:
     restart: int = 0
     run: Run | None = None  # of this restart, once it is seeded
     best: Run | None = None  # of the earlier restarts
+    start: Start | None = None  # of this restart, until it is seeded
+    scaling: tuple[np.ndarray, np.ndarray] | None = None  # the offset and scale that standardise the rows
+
+    @property
+    def is_held(self) -> bool:
+        """Whether part of it is only on the workers."""
+        return any(
+            isinstance(each, Held) for each in (self.run and self.run.centers, self.start and self.start.rows)
+        )
+
+    def fetched(self) -> State:
+        if self.run:
+            return replace(self, run=replace(self.run, centers=np.asarray(self.run.centers)))
+        return (
+            replace(self, start=self.start._replace(rows=np.asarray(self.start.rows)))
+            if self.start and self.is_held
+            else self
+        )
 
 
 def _to_checkpoint(state: State, identity: dict[str, Any], began_with: str | None) -> Checkpoint:
@@ -50,6 +71,11 @@ def _to_checkpoint(state: State, identity: dict[str, Any], began_with: str | Non
             arrays[f"{name}_centers"] = run.centers
             if run.score is not None:
                 arrays[f"{name}_sizes"] = run.score.sizes
+    if state.start is not None:
+        values["start"] = {"step": state.start.step, "n_chosen": state.start.n_chosen}
+        arrays |= arrays_of_rows("start_rows", state.start.rows)
+    if state.scaling is not None:
+        arrays["offset"], arrays["scale"] = state.scaling
     return Checkpoint(identity, values, arrays)
 
 
@@ -64,9 +90,12 @@ def _from_checkpoint(checkpoint: Checkpoint, shape: tuple[int, int]) -> State:
         score = None if inertia is None else Score(inertia, checkpoint.arrays[f"{name}_sizes"])
         return Run(centers, tuple(values["history"]), values["converged"], score)
 
-    return State(
-        int(checkpoint.state["seed"]), int(checkpoint.state["restart"]), restore("run"), restore("best")
-    )
+    values, arrays, start, scaling = checkpoint.state, checkpoint.arrays, None, None
+    if "start" in values:
+        start = Start(rows_from_arrays("start_rows", arrays), **values["start"])
+    if "offset" in arrays:
+        scaling = arrays["offset"].reshape(shape[1]), arrays["scale"].reshape(shape[1])
+    return State(int(values["seed"]), int(values["restart"]), restore("run"), restore("best"), start, scaling)
 
 
 def identity_of(engine: BaseEngine, dataset: Dataset, parameters: Parameters) -> dict[str, Any]:
@@ -117,12 +146,23 @@ class Checkpointer:
             self.state = fresh if saved is None else _from_checkpoint(saved, shape)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the checkpoint {file} is damaged: {error}") from None
-        self._saved = self.state
+        self._saved = self._backup = self.state
+        if file is None:
+            self._due = time.monotonic() + BACKUP_SECONDS
 
     def advance(self, state: State, *, milestone: bool = False) -> None:
         self.state = state
-        if self._file is not None and (milestone or time.monotonic() >= self._due):
+        if not state.is_held:
+            self._backup = state
+        if milestone or time.monotonic() >= self._due:
             self._save()
+
+    def fall_back(self) -> State:
+        """After a loss: to the latest state that is here, or can still be fetched."""
+        with suppress(StateLost):
+            self._backup = self.state.fetched() if self.state.is_held else self.state
+        self.state = self._backup
+        return self.state
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -131,15 +171,18 @@ class Checkpointer:
         except TakenOverError:
             raise  # the file is now another fit's
         except BaseException:
-            with suppress(OSError):  # the first failure is the one to report
-                self._save()
+            if self._file is not None:
+                with suppress(OSError, ClusterError):  # the first failure is the one to report
+                    self.fall_back()
+                    self._save()
             raise
 
     def _save(self) -> None:
-        state = self.state
-        if self._file is None or state is self._saved:
+        state, began = self.state, time.monotonic()
+        if state is self._saved:
             return
-        began = time.monotonic()
-        write_checkpoint(self._file, _to_checkpoint(state, self._identity, self.began_with))
-        self._saved = state
-        self._due = began + (time.monotonic() - began) / TIME_SHARE
+        self._backup = state.fetched() if state.is_held else state
+        if self._file is not None:
+            write_checkpoint(self._file, _to_checkpoint(self._backup, self._identity, self.began_with))
+        pause = (time.monotonic() - began) / TIME_SHARE
+        self._saved, self._due = state, began + (pause if self._file else max(pause, BACKUP_SECONDS))

@@ -11,11 +11,11 @@ import numpy as np
 from daskkm.engine.blocks import VALUES, WEIGHTS
 from daskkm.engine.spill import PickedRows, Spill, SpilledColumn, open_spill
 from daskkm.errors import InputError
-from daskkm.passes.base import HostPass, host_weights
+from daskkm.passes.base import host_weights
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import gather
 from daskkm.protocols import Backend, Block, Preparation, Rows, center_dtype
-from daskkm.protocols.passes import Footprint
+from daskkm.protocols.passes import Footprint, PerBlock
 from daskkm.seeding import Streams
 
 
@@ -54,7 +54,7 @@ class _Candidates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _SpillCandidates(HostPass):
+class _SpillCandidates(PerBlock):
     """Spill the rows with keys up to ``ceiling``. Those below ``floor`` are sure to be in the sample."""
 
     preparation: Preparation  # it may omit rows, but not change them
@@ -67,7 +67,7 @@ class _SpillCandidates(HostPass):
     def begin(self, backend: Backend, dtype: np.dtype) -> str | None:
         return self.spill.hold(backend)
 
-    def apply(self, backend: Backend, context: str | None, block: Block) -> list[_Candidates]:
+    def apply(self, backend: Backend, context: str | None, block: Block) -> _Candidates:
         rows = Rows(block.values, None, self.preparation)
         draw = backend.draw(rows, None, self.seed, block.start, self.count, self.ceiling)
         ranks = np.argsort(draw.offsets)
@@ -79,7 +79,7 @@ class _SpillCandidates(HostPass):
         with_weight = ranks if weights is None else ranks[weights > 0]
         n_certain = int(np.searchsorted(draw.keys, self.floor))
         first = with_weight.min() if len(with_weight) else math.inf
-        return [_Candidates(context, n_certain, draw.keys[n_certain:].copy(), first)]
+        return _Candidates(context, n_certain, draw.keys[n_certain:].copy(), first)
 
 
 def _counts(blocks: list[_Candidates], count: int) -> np.ndarray:

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 
 from daskkm.engine import BaseEngine
-from daskkm.engine.spill import SpillLost
+from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location
-from daskkm.fitting.driver import MAX_DRAWS, Fit, fit, open_sample
+from daskkm.fitting.driver import MAX_LOSSES, Fit, fit, open_sample
 from daskkm.fitting.labelling import check_for, locating_bad_rows
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import fit_footprints
@@ -62,6 +62,7 @@ def sweep_footprint(dataset: Dataset, fits: Sequence[Parameters]) -> Footprint:
         per_worker,
         per_thread,
         per_row=total("per_row"),
+        total=total("total"),
         partial=total("partial"),
         on_host=total("on_host"),
         purpose=f"a read that {len(fits)} fits share",
@@ -77,8 +78,8 @@ def sweep(
     on_pass: PassListener,
 ) -> dict[int, MeasuredFit]:
     """By number of clusters, which is all that ``fits`` differ in. Each has a file in ``checkpoints``."""
-    for _ in range(MAX_DRAWS - 1):
-        with suppress(SpillLost):  # the same sample is drawn again, and the fits go on from their checkpoints
+    for _ in range(MAX_LOSSES - 1):
+        with suppress(StateLost):  # the fits go on from their checkpoints, with the same sample
             return _sweep_once(engine, dataset, fits, checkpoints, on_pass)
     return _sweep_once(engine, dataset, fits, checkpoints, on_pass)
 

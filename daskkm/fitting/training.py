@@ -13,7 +13,7 @@ from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters, as_centers
 from daskkm.fitting.planning import check_init_shape
 from daskkm.fitting.progress import Listener, Progress
-from daskkm.fitting.state import Checkpointer, State
+from daskkm.fitting.state import Checkpointer
 from daskkm.inputs.arrays import ArraySource
 from daskkm.lloyd import Run, iterate
 from daskkm.passes.checks import refuse_overflow
@@ -21,7 +21,7 @@ from daskkm.passes.labelling import PreparedRows
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.steps import score
 from daskkm.protocols.rows import is_sparse, stack_rows
-from daskkm.seeding import Streams, seed_centers
+from daskkm.seeding import Start, Streams, seed_centers
 
 # Restarts that find the same clusters in another order differ in inertia by rounding alone.
 _SAME_INERTIA = 1e-12
@@ -34,7 +34,8 @@ def train(
     while (state := checkpointer.state).restart < parameters.n_restarts:
         run = state.run
         if run is None:
-            run = Run(_initial_centers(table, parameters, Streams(state.seed, state.restart), tell, values))
+            run = Run(_initial_centers(table, parameters, checkpointer, tell, values))
+            state = replace(state, start=None)
             # Unchecked data may yet be refused, and its checkpoint would then block the corrected data.
             if table.summary is not None:
                 checkpointer.advance(replace(state, run=run), milestone=True)
@@ -46,9 +47,8 @@ def train(
 
         if parameters.n_restarts > 1 and run.score is None:
             run = replace(run, score=score(table, run.centers))
-        checkpointer.advance(
-            State(state.seed, state.restart + 1, best=_better(state.best, run)), milestone=True
-        )
+        best = _better(state.best, replace(run, centers=np.asarray(run.centers)))
+        checkpointer.advance(replace(state, restart=state.restart + 1, run=None, best=best), milestone=True)
     assert state.best is not None
     return state.best
 
@@ -62,18 +62,22 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    table: PreparedData, parameters: Parameters, streams: Streams, tell: Listener, values: Column
+    table: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):
         return _adopt(init, table)
 
-    def on_pass(n_chosen: int) -> None:
-        tell(Progress("seeding", streams.restart, n_chosen, n_clusters))
+    state = checkpointer.state
+    streams = Streams(state.seed, state.restart)
 
-    on_pass(0)
+    def on_step(start: Start) -> None:
+        checkpointer.advance(replace(state, start=start))
+        tell(Progress("seeding", state.restart, start.n_chosen, n_clusters))
+
+    tell(Progress("seeding", state.restart, state.start.n_chosen if state.start else 0, n_clusters))
     if isinstance(init, str):
-        return seed_centers(table, init, streams, on_pass)
+        return seed_centers(table, init, streams, state.start, on_step)
 
     table.measure()  # the user's function must not be the one to trip over a bad row
     if isinstance(values, ArraySource) and table.preparation.is_identity:

@@ -37,6 +37,8 @@ class LabelWriter(ABC):
         self._edges = np.asarray(edges, np.int64)
         self._columns = dataset.row_columns.avoiding(*TOP_NAMES) if top else dataset.row_columns
         self._distance_dtype = center_dtype(dataset.values.dtype)
+        if self.location.stat():  # an earlier attempt has joined its blocks into one file
+            self.location.remove()
         self.location.make_folder()
 
     @classmethod  # noqa: B027
@@ -60,6 +62,9 @@ class LabelWriter(ABC):
         for key, content in self._encode(index, arrays, columns):
             write_file(self.location / key, content)
         return columns
+
+    def has_block(self, index: int) -> bool:
+        return all((self.location / key).exists() for key in self._keys(index))
 
     def finish(self, n_clusters: int = 0) -> None:
         """Check that every block has arrived, and that the ids and kept columns have not changed.

@@ -87,8 +87,10 @@ class ZarrLabelWriter(LabelWriter):
         for column, name in self._names.items():
             if not _has_missing_value(self._types[name]):
                 self._masks[column] = self._free_name(f"{name}_is_null", taken)
-        with self._store() as store:
-            self._create(store, cube)
+        if not (self.location / next(reversed(self._types)) / "zarr.json").exists():  # it is made last
+            self.location.remove()
+            with self._store() as store:
+                self._create(store, cube)
 
     @staticmethod
     def _free_name(wanted: str, taken: set[str]) -> str:
@@ -120,7 +122,7 @@ class ZarrLabelWriter(LabelWriter):
             shared["coordinates"] = " ".join(named)
         if cube.grid_mapping:
             shared["grid_mapping"] = cube.grid_mapping
-        for name, stored in (self._types | dict.fromkeys(self._masks.values(), np.dtype(bool))).items():
+        for name, stored in (dict.fromkeys(self._masks.values(), np.dtype(bool)) | self._types).items():
             ranks = (self._top,) if name in self._ranked else ()
             own = name.removeprefix("top_") if ranks else name
             # rioxarray reads "nodata". With "_FillValue", xarray would turn the labels into floats.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskkm.kernels.accumulators import Accumulator, limbs_for
 from daskkm.protocols import Backend, Block, Pass, Preparation, Rows, center_dtype
-from daskkm.protocols.passes import Footprint
+from daskkm.protocols.passes import Footprint, Result
 
 
 def rows_of(block: Block, preparation: Preparation) -> Rows:
@@ -38,27 +39,51 @@ def centers_footprint(n_clusters: int, n_features: int, dtype: np.dtype, prepare
     )
 
 
-class HostPass:
-    """Defaults for a pass whose values lie on the host and merge by ``+``."""
+class _Single(NamedTuple):
+    """The partial of a worker's first block. A pass of one block needs no accumulator."""
 
-    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
-        return None
-
-    def merge(self, backend: Backend, left: Any, right: Any) -> Any:
-        return left + right
-
-    def export(self, backend: Backend, value: Any) -> Any:
-        return value
-
-    def finish(self, backend: Backend, context: Any, value: Any) -> Any:
-        return value
+    block: int
+    partial: Any
 
 
 @dataclass(frozen=True, eq=False)
-class Together:
-    """Several passes in one read. Contexts, values and results are lists in the order of ``jobs``."""
+class SummingPass(Pass[Result]):
+    """A pass whose values are the back end's partials, which stay where it computes until they are merged."""
 
-    jobs: tuple[Pass[Any, Any], ...]
+    preparation: Preparation
+    centers: Any  # an array, or one that the workers hold
+
+    @property
+    def n_limbs(self) -> int:
+        return limbs_for(self.centers.dtype)
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+        return backend.load_centers(np.asarray(self.centers), dtype)
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> Any:
+        return backend.step(rows_of(block, self.preparation), context, block.memo)
+
+    def add(self, backend: Backend, total: Any, index: int, value: Any) -> Any:
+        if total is None:
+            return _Single(index, value)
+        return backend.accumulate(self._accumulator(backend, total), index, value, self.n_limbs)
+
+    def _accumulator(self, backend: Backend, total: Any) -> Any:
+        return backend.accumulate(None, *total, self.n_limbs) if isinstance(total, _Single) else total
+
+    def export(self, backend: Backend, total: Any) -> Accumulator:
+        return backend.export(self._accumulator(backend, total))
+
+    def rounded(self, backend: Backend, total: Any) -> Any:
+        """The partial of all blocks."""
+        return total.partial if isinstance(total, _Single) else backend.rounded(total)
+
+
+@dataclass(frozen=True, eq=False)
+class Together(Pass[list[Any]]):
+    """Several passes in one read. Contexts, values, totals and results are lists in the order of ``jobs``."""
+
+    jobs: tuple[Pass[Any], ...]
 
     def begin(self, backend: Backend, dtype: np.dtype) -> list[Any]:
         return [job.begin(backend, dtype) for job in self.jobs]
@@ -66,15 +91,27 @@ class Together:
     def apply(self, backend: Backend, context: list[Any], block: Block) -> list[Any]:
         return [job.apply(backend, own, block) for job, own in zip(self.jobs, context, strict=True)]
 
-    def merge(self, backend: Backend, left: list[Any], right: list[Any]) -> list[Any]:
-        return [job.merge(backend, *pair) for job, *pair in zip(self.jobs, left, right, strict=True)]
+    def add(self, backend: Backend, total: list[Any] | None, index: int, value: list[Any]) -> list[Any]:
+        triples = zip(self.jobs, total or [None] * len(value), value, strict=True)
+        return [job.add(backend, own, index, more) for job, own, more in triples]
 
-    def export(self, backend: Backend, value: list[Any]) -> list[Any]:
-        return [job.export(backend, own) for job, own in zip(self.jobs, value, strict=True)]
+    def export(self, backend: Backend, total: list[Any]) -> list[Any]:
+        return [job.export(backend, own) for job, own in zip(self.jobs, total, strict=True)]
 
-    def finish(self, backend: Backend, context: list[Any], value: list[Any]) -> list[Any]:
-        return [job.finish(backend, *pair) for job, *pair in zip(self.jobs, context, value, strict=True)]
+    def merge(self, total: list[Any], other: list[Any]) -> list[Any]:
+        triples = zip(self.jobs, total, other, strict=True)
+        return [None if own is None else job.merge(own, more) for job, own, more in triples]
 
-    def kept(self, results: list[Any]) -> np.ndarray | None:
-        pairs = zip(self.jobs, results, strict=True)
-        return next((job.kept(result) for job, result in pairs if hasattr(job, "kept")), None)
+    def finish(self, backend: Backend, context: list[Any], total: list[Any]) -> list[Any]:
+        triples = zip(self.jobs, context, total, strict=True)
+        return [None if own is None else job.finish(backend, shared, own) for job, shared, own in triples]
+
+    def divisible(self, dtype: np.dtype) -> tuple[int, int]:
+        most, sizes = zip(*(job.divisible(dtype) for job in self.jobs), strict=True)
+        return min((count for count, size in zip(most, sizes, strict=True) if size), default=1), sum(sizes)
+
+    def part(self, total: list[Any], number: int, count: int) -> list[Any]:
+        return [job.part(own, number, count) for job, own in zip(self.jobs, total, strict=True)]
+
+    def join(self, results: list[list[Any]]) -> list[Any]:
+        return [job.join(list(own)) for job, *own in zip(self.jobs, *results, strict=True)]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.passes.base import HostPass, rows_of
-from daskkm.protocols import Backend, Block, Moments, Preparation
+from daskkm.passes.base import rows_of
+from daskkm.protocols import Backend, Block, Moments, Pass, Preparation
 from daskkm.protocols.rows import dense_rows
 
 
@@ -37,7 +37,7 @@ def refuse_overflow(*magnitudes: float) -> None:
 def mean_error(n_rows: np.ndarray | int) -> np.ndarray:
     """A bound on the relative rounding error of the mean of equal values.
 
-    Rows are added one by one within a block only; above that the sum is a tree.
+    Rows are added one by one within a block only; above that, sums lose no more than float64 would.
     """
     return (np.minimum(n_rows, 2**20) + 2) * np.finfo(np.float64).eps
 
@@ -73,6 +73,9 @@ class Statistics:
         return np.where(deviations > mean_error(self.n_valid) * np.abs(self.mean), deviations, 1.0)
 
 
+Subtrees = dict[tuple[int, int], Statistics]  # by height, and by index at that height
+
+
 def _refuse_large(moments: Moments | Statistics) -> None:
     with np.errstate(over="ignore"):
         # Two rows are at most twice as far from each other as the farther is from the mean.
@@ -80,7 +83,7 @@ def _refuse_large(moments: Moments | Statistics) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Check(HostPass):
+class Check(Pass[Statistics]):
     """Refuse bad values as soon as they are read, and take the statistics of the prepared rows.
 
     The engine raises the error of the lowest block, so the row that is named is the first.
@@ -100,9 +103,23 @@ class Check(HostPass):
             stored.n_valid, prepared.n_valid, prepared.weight, prepared.mean, prepared.squared_deviations
         )
 
-    def finish(self, backend: Backend, context: None, value: Statistics) -> Statistics:
-        _refuse_large(value)
-        return value
+    def add(self, backend: Backend, total: Subtrees | None, index: int, value: Statistics) -> Subtrees:
+        return self.merge(total or {}, {(0, index): value})
+
+    def merge(self, total: Subtrees, other: Subtrees) -> Subtrees:
+        """Moments are no plain sums, so only siblings in a binary tree over the blocks are ever joined."""
+        for (height, index), value in other.items():
+            while (sibling := total.pop((height, index ^ 1), None)) is not None:
+                value = sibling + value if index & 1 else value + sibling
+                height, index = height + 1, index >> 1
+            total[height, index] = value
+        return total
+
+    def finish(self, backend: Backend, context: None, total: Subtrees) -> Statistics:
+        first, *others = (total[node] for node in sorted(total))
+        statistics = sum(others, first)
+        _refuse_large(statistics)
+        return statistics
 
     def hides_overflow(self, block: Block) -> bool:
         """Whether a norm can overflow, which would turn its row into zeros without a trace."""

@@ -23,7 +23,7 @@ def described_step(n_clusters: int) -> int:
 def extremes_bytes(n_clusters: int) -> int:
     """For both kinds, with ids of up to 40 bytes and one text column, in four copies while they merge."""
     described = min(n_clusters, MAX_DESCRIBED_CLUSTERS)
-    return 2 * 4 * ROWS_PER_CLUSTER * (60 * n_clusters + MAX_TEXT_LENGTH * described)
+    return 2 * 4 * ROWS_PER_CLUSTER * (68 * n_clusters + MAX_TEXT_LENGTH * described)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +36,18 @@ class Extremes:
     sign: int  # 1 for the nearest rows, -1 for the farthest
     labels: np.ndarray
     distances: np.ndarray  # squared
+    positions: np.ndarray
     rows: pa.Table  # id, and the kept columns that can be shown, as text
 
     @classmethod
     def of_block(
-        cls, sign: int, labels: np.ndarray, distances: np.ndarray, columns: pa.Table, n_clusters: int
+        cls,
+        sign: int,
+        start: int,
+        labels: np.ndarray,
+        distances: np.ndarray,
+        columns: pa.Table,
+        n_clusters: int,
     ) -> Extremes:
         chosen = _least(labels, sign * distances, n_clusters)
         described = pa.array(chosen, mask=labels[chosen] % described_step(n_clusters) != 0)
@@ -49,14 +56,17 @@ class Extremes:
             if field.name != "id" and _is_showable(field.type):
                 text = _take(columns[field.name], described).cast(pa.string())
                 rows[field.name] = pc.utf8_slice_codeunits(text, 0, MAX_TEXT_LENGTH)
-        return cls(sign, labels[chosen], distances[chosen], pa.table(rows))
+        return cls(sign, labels[chosen], distances[chosen], start + chosen, pa.table(rows))
 
-    def __add__(self, later: Extremes) -> Extremes:
-        labels = np.concatenate([self.labels, later.labels])
-        distances = np.concatenate([self.distances, later.distances])
-        chosen = _least(labels, self.sign * distances, labels.max(initial=0) + 1)
-        rows = pa.concat_tables([self.rows, later.rows]).take(chosen)
-        return Extremes(self.sign, labels[chosen], distances[chosen], rows)
+    def __add__(self, other: Extremes) -> Extremes:
+        labels, distances, positions = (
+            np.concatenate([getattr(self, name), getattr(other, name)])
+            for name in ("labels", "distances", "positions")
+        )
+        order = np.argsort(positions)
+        chosen = order[_least(labels[order], self.sign * distances[order], labels.max(initial=0) + 1)]
+        rows = pa.concat_tables([self.rows, other.rows]).take(chosen)
+        return Extremes(self.sign, labels[chosen], distances[chosen], positions[chosen], rows)
 
     def offsets(self, n_clusters: int) -> np.ndarray:
         """The rows of cluster ``i`` are those from ``offsets[i]`` up to ``offsets[i + 1]``."""

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from daskkm.engine.rows import store
+from daskkm.kernels.accumulators import FLOAT64_LIMBS
 from daskkm.kernels.cuda import is_device_array
-from daskkm.passes.base import rows_of
+from daskkm.passes.base import SummingPass, rows_of
 from daskkm.passes.checks import refuse_overflow
-from daskkm.passes.labelling import Labelling, LabelRows, Observer, Writer
+from daskkm.passes.labelling import Labelling, LabelRows, Observer, OpenWriter
 from daskkm.passes.prepared import PreparedData
-from daskkm.protocols import Array, Backend, Block, Preparation, Rows, Totals
+from daskkm.protocols import Array, Backend, Block, Rows, Totals
 
 if TYPE_CHECKING:
     from daskkm.kernels.cuda.backend import CudaBackend
-    from daskkm.kernels.cuda.launcher import DeviceCenters
-    from daskkm.kernels.cuda.partials import Partial
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,17 +32,16 @@ class FillLabels:
 
 
 @dataclass(frozen=True, eq=False)
-class _TallyOnDevice:
-    """Pass: each cluster's rows and weight, with its inertia as the only column of the sums."""
+class _TallyOnDevice(SummingPass[Totals]):
+    """Each cluster's rows and weight, with its inertia as the only column of the sums."""
 
-    preparation: Preparation
-    centers: np.ndarray
     fill: FillLabels | None
 
-    def begin(self, backend: Backend, dtype: np.dtype) -> DeviceCenters:
-        return backend.load_centers(self.centers, dtype)
+    @property
+    def n_limbs(self) -> int:
+        return FLOAT64_LIMBS
 
-    def apply(self, backend: Backend, context: DeviceCenters, block: Block) -> Partial:
+    def apply(self, backend: Backend, context: object, block: Block) -> object:
         rows = rows_of(block, self.preparation)
         assignment = backend.assign(rows, context)
         partial = cast("CudaBackend", backend).tally(assignment, block.weights, len(self.centers))
@@ -51,24 +49,19 @@ class _TallyOnDevice:
             self.fill(backend, rows, block.start, assignment.labels)
         return partial
 
-    def merge(self, backend: Backend, left: Partial | Totals, right: Partial | Totals) -> Partial:
-        return backend.merge(left, right)
-
-    def export(self, backend: Backend, value: Partial | Totals) -> Totals:
-        return backend.totals(value)
-
-    def finish(self, backend: Backend, context: DeviceCenters, value: Partial | Totals) -> Totals:
-        return backend.totals(value)
+    def finish(self, backend: Backend, context: object, total: object) -> Totals:
+        return backend.totals(self.rounded(backend, total))
 
 
 def label_all(
-    table: PreparedData, centers: np.ndarray, write: Writer | None, observer: Observer | None
+    table: PreparedData, centers: np.ndarray, open_writer: OpenWriter | None, observer: Observer | None
 ) -> Labelling:
     """Label and score all rows, and check them if no pass has."""
     engine, checked = table.engine, table.summary
+    write, receipts = open_writer() if open_writer else (None, None)
     needs_host = write is not None or not isinstance(observer, FillLabels | None)
     if engine.backend_name != "cuda" or checked is None or needs_host:
-        return engine.reduce(LabelRows(table.check, centers, write, observer))
+        return engine.reduce(LabelRows(table.check, centers, write, observer, receipts=receipts))
     totals = engine.reduce(_TallyOnDevice(table.preparation, centers, cast("FillLabels | None", observer)))
     inertias, n_labelled = totals.sums[:, 0].copy(), int(totals.counts.sum())
     with np.errstate(over="ignore"):

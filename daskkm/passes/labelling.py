@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.kernels.accumulators import BinnedSums
+from daskkm.passes.base import SummingPass, host_weights, rows_of
 from daskkm.passes.checks import Check, refuse_overflow
 from daskkm.passes.extremes import Extremes, extremes_bytes
-from daskkm.protocols import OMITTED, Array, Assignment, Backend, Block, Preparation, Rows, Totals
+from daskkm.protocols import OMITTED, Array, Assignment, Backend, Block, Pass, Preparation, Rows
 from daskkm.protocols.passes import Footprint
 
 Writer: TypeAlias = Callable[..., pa.Table | None]
@@ -128,43 +131,66 @@ class Labelling:
 
 
 @dataclass(frozen=True, eq=False)
-class LabelTotals:
-    """The same for a run of blocks. It lists only the clusters that have rows there, so it stays small."""
+class BlockLabelling:
+    """The same for one block. It lists only the clusters that have rows there, so it stays small."""
 
     clusters: np.ndarray  # sorted labels
-    sums: np.ndarray  # (3, len(clusters)) float64: rows, weight and inertia
+    sums: np.ndarray  # (len(clusters), 3) float64: rows, weight and inertia
     inertia: float
     n_omitted: int
     n_zero_rows: int
     observed: list[Any]
     extremes: tuple[Extremes, ...]  # none, or the nearest and the farthest
 
-    def __add__(self, later: LabelTotals) -> LabelTotals:
-        clusters, places = np.unique(np.concatenate([self.clusters, later.clusters]), return_inverse=True)
-        sums = np.zeros((3, len(clusters)))
-        sums[:, places[: len(self.clusters)]] = self.sums
-        with np.errstate(over="ignore"):  # refused when the pass ends
-            sums[:, places[len(self.clusters) :]] += later.sums
-        return LabelTotals(
-            clusters,
-            sums,
-            self.inertia + later.inertia,
-            self.n_omitted + later.n_omitted,
-            self.n_zero_rows + later.n_zero_rows,
-            self.observed + later.observed,
-            tuple(left + right for left, right in zip(self.extremes, later.extremes, strict=True)),
-        )
+
+class Receipts(Protocol):
+    """Keeps what each block's labelling found, so that no block whose labels are written is read again."""
+
+    def save(self, index: int, centers_digest: str, found: BlockLabelling) -> None: ...
+
+    def load(self, index: int, centers_digest: str) -> BlockLabelling | None: ...
+
+
+OpenWriter: TypeAlias = Callable[[], tuple[Writer | None, Receipts | None]]
+"""Called once, just before the rows are labelled."""
+
+
+@dataclass(eq=False)
+class _LabelTotals:
+    sums: BinnedSums  # a row for each cluster: its rows, weight and inertia
+    overall: BinnedSums  # one row: the inertia, the omitted rows and the zero rows
+    observed: dict[int, list[Any]]  # by block
+    extremes: tuple[Extremes, ...]
+
+    def __iadd__(self, other: _LabelTotals) -> _LabelTotals:
+        self.sums += other.sums
+        self.overall += other.overall
+        self.observed |= other.observed
+        self.extremes = _joined(self.extremes, other.extremes)
+        return self
+
+
+def _joined(first: tuple[Extremes, ...], second: tuple[Extremes, ...]) -> tuple[Extremes, ...]:
+    return tuple(left + right for left, right in zip(first, second, strict=True)) if first else second
 
 
 @dataclass(frozen=True, eq=False)
-class LabelRows(_AgainstCenters, HostPass):
-    """Pass: check, label, write and score in one read."""
+class LabelRows(_AgainstCenters, Pass[Labelling]):
+    """Check, label, write and score in one read."""
 
     write: Writer | None = None
     observer: Observer | None = None
     top: int = 0  # how many nearest centres ``write`` gets for each row
+    receipts: Receipts | None = None
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> LabelTotals:
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(np.ascontiguousarray(self.centers).data).hexdigest()
+
+    def recall(self, index: int) -> BlockLabelling | None:
+        return self.receipts.load(index, self._digest) if self.receipts else None
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> BlockLabelling:
         rows = rows_of(block, self.check.preparation)
         found = (
             backend.rank(rows, context, self.top) if self.top else backend.assign(rows, context, block.memo)
@@ -181,7 +207,8 @@ class LabelRows(_AgainstCenters, HostPass):
             if columns is None:
                 columns = pa.table({"id": np.arange(block.start, block.start + len(labels))})
             extremes = tuple(
-                Extremes.of_block(sign, labels, distances, columns, len(self.centers)) for sign in (1, -1)
+                Extremes.of_block(sign, block.start, labels, distances, columns, len(self.centers))
+                for sign in (1, -1)
             )
         observed = [] if self.observer is None else self.observer(backend, rows, block.start, labels)
 
@@ -193,43 +220,34 @@ class LabelRows(_AgainstCenters, HostPass):
             costs = distances if weights is None else distances * weights
             inertia = float(np.nansum(costs) if n_omitted else costs.sum())
         by_bin = counts, counts if weights is None else np.bincount(bins, weights), np.bincount(bins, costs)
-        sums = np.stack([each[clusters - OMITTED] for each in by_bin])
+        sums = np.stack([each[clusters - OMITTED] for each in by_bin], axis=1)
         n_zero_rows = n_omitted - (len(labels) - n_finite)
-        return LabelTotals(clusters, sums, inertia, n_omitted, n_zero_rows, observed, extremes)
+        labelling = BlockLabelling(clusters, sums, inertia, n_omitted, n_zero_rows, observed, extremes)
+        if self.receipts:
+            self.receipts.save(block.index, self._digest, labelling)
+        return labelling
 
-    def finish(self, backend: Backend, context: Any, value: LabelTotals) -> Labelling:
-        refuse_overflow(value.inertia)
-        sums = np.zeros((3, len(self.centers)))
-        sums[:, value.clusters] = value.sums
-        sizes, weights, inertias = sums
-        return Labelling(
-            value.inertia,
-            sizes.astype(np.int64),
-            value.n_omitted,
-            value.n_zero_rows,
-            value.observed,
-            weights,
-            inertias,
-            *value.extremes,
-        )
+    def add(self, backend: Backend, total: _LabelTotals | None, index: int, value: BlockLabelling) -> Any:
+        total = total or _LabelTotals(BinnedSums.zeros(len(self.centers), 3), BinnedSums.zeros(1, 3), {}, ())
+        total.sums.add(value.sums, value.clusters)
+        total.overall.add(np.array([value.inertia, value.n_omitted, value.n_zero_rows]))
+        total.observed[index], total.extremes = value.observed, _joined(total.extremes, value.extremes)
+        return total
+
+    def finish(self, backend: Backend, context: Any, total: _LabelTotals) -> Labelling:
+        inertia, n_omitted, n_zero_rows = total.overall.rounded()[0].tolist()
+        refuse_overflow(inertia)
+        sizes, weights, inertias = total.sums.rounded().T.copy()
+        observed = [each for index in sorted(total.observed) for each in total.observed[index]]
+        counts = sizes.astype(np.int64), int(n_omitted), int(n_zero_rows)
+        return Labelling(inertia, *counts, observed, weights, inertias, *total.extremes)
 
 
-@dataclass(frozen=True, eq=False)
-class SumRows(_AgainstCenters):
-    """Pass: each cluster's weighted sum of rows, in float64. It checks nothing."""
+class SumRows(SummingPass[np.ndarray]):
+    """Each cluster's weighted sum of rows, in float64. It checks nothing."""
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> Any:
-        return backend.step(rows_of(block, self.check.preparation), context, block.memo)
-
-    def merge(self, backend: Backend, left: Any, right: Any) -> Any:
-        with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses such sums
-            return backend.merge(left, right)
-
-    def export(self, backend: Backend, value: Any) -> Totals:
-        return value if isinstance(value, Totals) else backend.totals(value)
-
-    def finish(self, backend: Backend, context: Any, value: Any) -> np.ndarray:
-        return backend.totals(value).sums
+    def finish(self, backend: Backend, context: Any, total: Any) -> np.ndarray:
+        return backend.totals(self.rounded(backend, total)).sums
 
 
 def keep_labels(backend: Backend, rows: Rows, start: int, labels: np.ndarray) -> list[np.ndarray]:

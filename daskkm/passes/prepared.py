@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -57,7 +56,7 @@ class PreparedData:
         assert self.summary is not None, "known after the first pass"
         return self.summary.variance
 
-    def reduce(self, job: Pass[Any, Outcome]) -> Outcome:
+    def reduce(self, job: Pass[Outcome]) -> Outcome:
         if self.summary is not None:
             return self.engine.reduce(job)
         statistics, outcome = self.engine.reduce(Together((self.check, job)))

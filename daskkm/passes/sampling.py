@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.passes.base import HostPass, host_weights, rows_of
-from daskkm.protocols import Array, Backend, Block, Preparation, Rows, center_dtype
+from daskkm.passes.base import host_weights, rows_of
+from daskkm.protocols import Array, Backend, Block, Pass, Preparation, Rows, center_dtype
 from daskkm.protocols.rows import is_sparse, stack_rows
 
 NEAREST = "nearest"
@@ -95,23 +95,24 @@ def gather(backend: Backend, rows: Rows, offsets: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Pick(HostPass):
+class Pick(Pass[Any]):
     """The merging of a pass whose value is a list of samples, and whose result their ``count`` best rows."""
 
     preparation: Preparation
     count: int
 
-    def merge(self, backend: Backend, left: list[Sample], right: list[Sample]) -> list[Sample]:
-        pieces = left + right
+    def merge(self, total: list[Sample], other: list[Sample]) -> list[Sample]:
+        total += other
         # Joining copies rows, so it waits until there are many to drop or many small pieces.
-        due = len(pieces) > 256 or sum(map(len, pieces)) > 1.5 * self.count
-        return self.export(backend, pieces) if due else pieces
+        due = len(total) > 256 or sum(map(len, total)) > 1.5 * self.count
+        return [smallest(total, self.count)] if due else total
 
-    def export(self, backend: Backend, value: list[Sample]) -> list[Sample]:
-        return value if len(value) == 1 else [smallest(value, self.count)]
+    def export(self, backend: Backend, total: list[Sample]) -> list[Sample]:
+        total[:] = [smallest(total, self.count)]
+        return total
 
-    def finish(self, backend: Backend, context: Any, value: list[Sample]) -> Any:
-        return smallest(value, self.count)
+    def finish(self, backend: Backend, context: Any, total: list[Sample]) -> Any:
+        return smallest(total, self.count)
 
 
 class _Ceiling:
@@ -187,10 +188,10 @@ class DrawRows(Pick):
 class FarthestRows(Pick):
     """The rows with weight that lie farthest from their centres, and their labels."""
 
-    centers: np.ndarray
+    centers: Any  # an array, or one that the workers hold
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
-        return backend.load_centers(self.centers, dtype)
+        return backend.load_centers(np.asarray(self.centers), dtype)
 
     def apply(self, backend: Backend, context: Any, block: Block) -> list[Sample]:
         rows = rows_of(block, self.preparation)

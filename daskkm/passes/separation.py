@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.passes.base import HostPass, host_weights, rows_of
-from daskkm.protocols import OMITTED, Backend, Block, Preparation
+from daskkm.kernels.accumulators import BinnedSums
+from daskkm.passes.base import host_weights, rows_of
+from daskkm.protocols import OMITTED, Backend, Block, Pass, Preparation
 
 _PAIRS_AT_ONCE = 2**21
 
@@ -21,13 +22,6 @@ class Separation:
     weights: np.ndarray  # (n_clusters,)
     distances: np.ndarray  # (n_clusters,): from each cluster's rows to its centre
     silhouettes: float  # of 1 - nearest distance / second nearest
-
-    def __add__(self, other: Separation) -> Separation:
-        return Separation(
-            self.weights + other.weights,
-            self.distances + other.distances,
-            self.silhouettes + other.silhouettes,
-        )
 
     @property
     def silhouette(self) -> float:
@@ -50,7 +44,7 @@ class Separation:
 
 
 @dataclass(frozen=True, eq=False)
-class MeasureSeparation(HostPass):
+class MeasureSeparation(Pass[Separation]):
     """Pass over checked rows, against at least two centres."""
 
     preparation: Preparation
@@ -59,7 +53,7 @@ class MeasureSeparation(HostPass):
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
         return backend.load_centers(self.centers, dtype)
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> Separation:
+    def apply(self, backend: Backend, context: Any, block: Block) -> BinnedSums:
         found = backend.rank(rows_of(block, self.preparation), context, 2)
         labels = backend.download(found.labels)[:, 0]
         used = labels != OMITTED
@@ -67,8 +61,9 @@ class MeasureSeparation(HostPass):
         weights = host_weights(backend, block)
         weights = np.ones(len(nearest)) if weights is None else weights[used]
         ratios = np.divide(nearest, second, out=np.ones(len(nearest)), where=second > 0)
-        return Separation(
-            np.bincount(labels[used], weights, len(self.centers)),
-            np.bincount(labels[used], weights * nearest, len(self.centers)),
-            float((weights * (1 - ratios)).sum()),
-        )
+        terms = weights, weights * nearest, weights * (1 - ratios)
+        return BinnedSums.of(np.stack([np.bincount(labels[used], each, len(self.centers)) for each in terms]))
+
+    def finish(self, backend: Backend, context: Any, total: BinnedSums) -> Separation:
+        weights, distances, silhouettes = total.rounded()
+        return Separation(weights, distances, float(silhouettes.sum()))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from daskkm.passes.base import rows_of
+from daskkm.engine.held import hold, patched, stacked
+from daskkm.kernels.accumulators import LIMB_BITS, Accumulator, accumulator_bytes, limbs_for
+from daskkm.passes.base import SummingPass
 from daskkm.passes.checks import mean_error, refuse_overflow
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import NEAREST, FarthestRows
-from daskkm.protocols import Backend, Block, Preparation, Totals, Update
+from daskkm.passes.sampling import NEAREST, FarthestRows, Sample
+from daskkm.protocols import Backend, Block, Totals, Update
 from daskkm.protocols.passes import Footprint
 from daskkm.protocols.rows import Array, dense_rows, is_sparse
 
@@ -18,38 +21,52 @@ from daskkm.protocols.rows import Array, dense_rows, is_sparse
 def totals_footprint(n_clusters: int, values: Array) -> Footprint:
     """What a Lloyd step takes beyond labelling: the totals, and for each row a label and two bounds."""
     per_row = cluster_bytes = (values.shape[1] + 3) * 8
-    if is_sparse(values):  # their sums stay sparse, in float64
+    if is_sparse(values):  # a block's sums stay sparse, in float64
+        cluster_bytes = 3 * cluster_bytes // 2
         per_row = min(cluster_bytes, 3 * values.row_bytes // 2 + 24)
-    return Footprint(per_row=24, partial=n_clusters * cluster_bytes, partial_per_row=per_row)
+    total = accumulator_bytes(n_clusters, values.shape[1], values.dtype)
+    return Footprint(per_row=24, total=total, partial=n_clusters * cluster_bytes, partial_per_row=per_row)
 
 
-@dataclass(frozen=True, eq=False)
-class LloydStep:
-    """Label every row and total the clusters. Partials stay where the back end computes."""
-
-    preparation: Preparation
-    centers: np.ndarray
-
-    def begin(self, backend: Backend, dtype: np.dtype) -> object:
-        return backend.load_centers(self.centers, dtype)
+class LloydStep(SummingPass[Update]):
+    """Label every row, and move the centres. The workers hold on to large centres and sums."""
 
     def apply(self, backend: Backend, context: object, block: Block) -> object:
         block.memo.drop(NEAREST)  # seeding is over, and pruning can use the room
-        return backend.step(rows_of(block, self.preparation), context, block.memo)
+        return super().apply(backend, context, block)
 
-    def merge(self, backend: Backend, left: object, right: object) -> object:
+    def divisible(self, dtype: np.dtype) -> tuple[int, int]:
+        n_clusters, n_features = self.centers.shape
+        return n_clusters, accumulator_bytes(n_clusters, n_features, dtype)
+
+    def part(self, total: Accumulator, number: int, count: int) -> Accumulator:
+        return total.part(number, count)
+
+    def finish(self, backend: Backend, context: object, total: object) -> Update:
+        partial = self.rounded(backend, total)
+        first_cluster = total.first_cluster if isinstance(total, Accumulator) else 0
         with np.errstate(over="ignore", invalid="ignore"):  # the step is refused when it ends
-            return backend.merge(left, right)
+            update = backend.update(partial, context, self.preparation.unit_norm, first_cluster)
+        # Another range's empty cluster may take a row from this one.
+        totals = update.totals if len(update.centers) == len(self.centers) else backend.totals(partial)
+        return replace(
+            update, centers=hold(update.centers), totals=totals and replace(totals, sums=hold(totals.sums))
+        )
 
-    def export(self, backend: Backend, value: object) -> Totals:
-        return value if isinstance(value, Totals) else backend.totals(value)
-
-    def finish(self, backend: Backend, context: object, value: object) -> Update:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return backend.update(value, context, self.preparation.unit_norm)
-
-    def kept(self, update: Update) -> np.ndarray:
-        return update.centers
+    def join(self, results: list[Update]) -> Update:
+        if len(results) == 1:
+            return results[0]
+        shifts, weights, counts = (
+            np.concatenate([getattr(each, name) for each in results])
+            for name in ("shifts", "weights", "counts")
+        )
+        parts: list[Any] = [each.totals for each in results]
+        totals = replace(
+            parts[0], sums=stacked([each.sums for each in parts]), weights=weights, counts=counts
+        )
+        centers = stacked([each.centers for each in results])  # type: ignore[misc]
+        kept = None if weights.all() else totals
+        return Update(centers, shifts, weights, counts, totals.inertia, totals.n_rechecked, kept)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +81,7 @@ def lloyd_step(table: PreparedData, centers: np.ndarray) -> Update:
     job = LloydStep(table.preparation, centers)
     if table.counts_suffice:
         update = table.engine.reduce(job)
-        table.accept_counts(
-            int(update.counts.sum()), update.totals is None or bool(update.totals.weights.any())
-        )
+        table.accept_counts(int(update.counts.sum()), bool(update.weights.any()))
     else:
         update = table.reduce(job)
     refuse_overflow(update.inertia, update.shift)
@@ -78,47 +93,68 @@ def score(table: PreparedData, centers: np.ndarray) -> Score:
     return Score(update.inertia, update.counts)
 
 
+@dataclass(frozen=True, eq=False)
+class _Relocate(FarthestRows):
+    """Its result is the clusters that give or take a row, their new centres, and how far those have moved."""
+
+    totals: Totals
+
+    def finish(
+        self, backend: Backend, context: Any, total: list[Sample]
+    ) -> tuple[np.ndarray, Any, np.ndarray]:
+        farthest, totals, unit_norm = (
+            super().finish(backend, context, total),
+            self.totals,
+            self.preparation.unit_norm,
+        )
+        centers, labels = np.asarray(self.centers), farthest.labels
+
+        def error_of(clusters: np.ndarray) -> np.ndarray:
+            """Each block's sum may also have lost the bits below the accumulator's last limb."""
+            counts, lost = totals.counts[clusters], 2.0 ** (LIMB_BITS * (1 - limbs_for(centers.dtype)))
+            return mean_error(counts) + np.minimum(counts, len(totals.peaks)) * lost
+
+        # A row that equals its centre but for rounding would move among empty clusters for ever.
+        rows = dense_rows(farthest.rows).astype(np.float64)
+        rounding = error_of(labels) + unit_norm * np.finfo(centers.dtype).eps
+        apart = farthest.distances > np.square(rounding[:, None] * rows).sum(axis=1)
+        if not apart.any():
+            return labels[:0], centers[:0], np.empty(0)
+        moved = farthest.weights[apart]
+        moved_sums, empty = rows[apart] * moved[:, None], np.flatnonzero(totals.weights == 0)
+
+        # Only the clusters that give or take a row are worked out again.
+        changed, places = np.unique(np.append(labels[apart], empty[: len(moved)]), return_inverse=True)
+        donors, takers = np.split(places, 2)
+        sums, weights, error = totals.sums[changed], totals.weights[changed], error_of(changed)
+        np.subtract.at(sums, donors, moved_sums)
+        np.subtract.at(weights, donors, moved)
+        drained = weights <= error * totals.weights[changed]
+        # A huge row rounds the others out of its cluster's sum. What remains is no better than the centre.
+        noise = error * np.bincount(donors, np.abs(moved_sums).max(axis=1), len(changed))
+        drained |= np.abs(sums - weights[:, None] * centers[changed]).max(axis=1) < noise
+        sums[drained], weights[drained] = 0, 0
+        sums[takers], weights[takers] = moved_sums, moved
+        means = replace(totals, sums=sums, weights=weights).means(centers[changed], unit_norm)
+        return changed, hold(means), np.square(means.astype(np.float64) - centers[changed]).sum(axis=1)
+
+
 def relocate_empty_clusters(table: PreparedData, centers: np.ndarray, update: Update) -> Update:
     """Give each cluster without weight one of the rows that lie farthest from ``centers``."""
     totals = update.totals
     if totals is None:
         return update
-    empty = np.flatnonzero(totals.weights == 0)
+    n_empty = int(np.count_nonzero(totals.weights == 0))
     # The m farthest rows lie in the m blocks with the highest peaks, so no other block is read.
-    blocks = np.argsort(-totals.peaks, kind="stable")[: len(empty)]
+    blocks = np.argsort(-totals.peaks, kind="stable")[:n_empty]
     blocks = np.sort(blocks[totals.peaks[blocks] > 0])
     if len(blocks) == 0:
         return update
-    farthest = table.engine.reduce(FarthestRows(table.preparation, len(empty), centers), blocks)
-    labels = farthest.labels
-
-    # A row that equals its centre but for rounding would move from one empty cluster to the next for ever.
-    rows, unit_norm = dense_rows(farthest.rows).astype(np.float64), table.preparation.unit_norm
-    rounding = mean_error(totals.counts[labels]) + unit_norm * np.finfo(centers.dtype).eps
-    apart = farthest.distances > np.square(rounding[:, None] * rows).sum(axis=1)
-    if not apart.any():
-        return update
-    moved = farthest.weights[apart]
-    moved_sums = rows[apart] * moved[:, None]
-
-    # Only the clusters that give or take a row are worked out again.
-    changed, places = np.unique(np.append(labels[apart], empty[: len(moved)]), return_inverse=True)
-    donors, takers = np.split(places, 2)
-    sums, weights = totals.sums[changed], totals.weights[changed]
-    np.subtract.at(sums, donors, moved_sums)
-    np.subtract.at(weights, donors, moved)
-    error = mean_error(totals.counts[changed])
-    drained = weights <= error * totals.weights[changed]
-    # A huge row rounds the others out of its cluster's sum. What remains is then no better than the centre.
-    noise = error * np.bincount(donors, np.abs(moved_sums).max(axis=1), len(changed))
-    drained |= np.abs(sums - weights[:, None] * centers[changed]).max(axis=1) < noise
-    sums[drained], weights[drained] = 0, 0
-    sums[takers], weights[takers] = moved_sums, moved
-    means = update.centers.copy()
-    means[changed] = replace(totals, sums=sums, weights=weights).means(centers[changed], unit_norm)
-    before, after = (_shift(centers[changed], each[changed]) for each in (update.centers, means))
-    return replace(update, centers=means, shift=max(update.shift - before, 0.0) + after)
-
-
-def _shift(old: np.ndarray, new: np.ndarray) -> float:
-    return float(np.square(new.astype(np.float64) - old).sum())
+    changed, means, shifts = table.engine.reduce(
+        _Relocate(table.preparation, n_empty, centers, totals), blocks
+    )
+    return replace(
+        update,
+        centers=patched(update.centers, changed, means),
+        shifts=patched(update.shifts, changed, shifts),
+    )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from daskkm.protocols.results import Assignment, Draw, Moments, Totals, Update
 from daskkm.protocols.rows import Array, Rows
+
+if TYPE_CHECKING:
+    from daskkm.kernels.accumulators import Accumulator
 
 
 class Memo(Protocol):
@@ -91,14 +94,20 @@ class Summer(Protocol):
         ``inertia`` and ``peaks`` come from direct differences in the centres' precision or better.
         """
 
-    def merge(self, left: Any, right: Any) -> Any:
-        """Add two partials with the bits of ``Totals.__add__``. Either may be ``Totals``. Both are spent."""
+    def accumulate(self, accumulator: Any | None, block: int, partial: Any, n_limbs: int) -> Any:
+        """Add a block's partial to an ``Accumulator``, or its like on the device. None stands for zeros."""
+
+    def export(self, accumulator: Any) -> Accumulator:
+        """On the host."""
+
+    def rounded(self, accumulator: Any) -> Any:
+        """The partial of all blocks that were added, with the same bits whether it was exported or not."""
 
     def totals(self, partial: Any) -> Totals:
         """On the host, and dense."""
 
-    def update(self, partial: Any, centers: Any, unit_norm: bool) -> Update:
-        """Finish a step from the partial, or ``Totals``, of all blocks."""
+    def update(self, partial: Any, centers: Any, unit_norm: bool, first_cluster: int = 0) -> Update:
+        """Finish a step from the partial of all blocks, which may cover only a range of the clusters."""
 
 
 class Seeder(Protocol):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -46,8 +47,10 @@ class Footprint:
     per_worker: Size = 0  # what the threads share, such as laid-out centres
     per_thread: Size = 0  # the workspace of one ``apply``
     per_row: int = 0  # memos that save more time than cached rows would; they may still be refused
-    partial: int = 0  # the largest value that ``merge`` returns
-    partial_per_row: int = 0  # if not 0, the value of one block on the CPU is at most so much for each row
+    total: int = 0  # of all blocks that a worker has added
+    partial: int = 0  # the largest value of one block
+    partial_per_row: int = 0  # if not 0, that value on the CPU is at most so much for each row
+    side_per_row: int = 0  # what ``apply`` reads beside each row, such as kept columns
     on_host: int = 0  # once a worker, such as the rows that a pass picks
     purpose: str = "a pass"  # these two complete the message that refuses a job
     remedy: str = ""
@@ -59,40 +62,81 @@ class Footprint:
             per_worker=_add(self.per_worker, other.per_worker),
             per_thread=_add(self.per_thread, other.per_thread),
             per_row=self.per_row + other.per_row,
+            total=self.total + other.total,
             partial=self.partial + other.partial,
             partial_per_row=(self.partial_per_row + other.partial_per_row) * compact,
+            side_per_row=self.side_per_row + other.side_per_row,
             on_host=self.on_host + other.on_host,
         )
 
     def sizes(self, backend: Backend, block_rows: int) -> tuple[int, int]:
         """``per_worker`` and ``per_thread`` with this back end."""
-        return _bytes(self.per_worker, backend, block_rows), _bytes(self.per_thread, backend, block_rows)
+        per_thread = _bytes(self.per_thread, backend, block_rows) + block_rows * self.side_per_row
+        return _bytes(self.per_worker, backend, block_rows), per_thread
 
 
-Value = TypeVar("Value")
 Result = TypeVar("Result", covariant=True)
 
 
-class Pass(Protocol[Value, Result]):
+class Pass(ABC, Generic[Result]):
     """A picklable reduction over all blocks. Any part of it may be run again after a fault.
 
-    A pass may also have ``kept(result)``, which returns an array of its result that nobody will change.
-    That array stays on the workers, and a later pass that holds it is sent without it.
+    Each worker adds the values of whichever blocks it gets into one total, and the totals are merged in any
+    order. The result must not depend on that. By default a value is a total, and totals merge by ``+=``.
     """
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
-        """The context that the calls below share within one task, such as loaded centres."""
+        """The context that the calls below share on one worker, such as loaded centres."""
+        return None
 
-    def apply(self, backend: Backend, context: Any, block: Block) -> Value: ...
+    def recall(self, index: int) -> Any | None:
+        """The block's value, if an earlier attempt has stored it. The block is then not read."""
+        return None
 
-    def merge(self, backend: Backend, left: Value, right: Value) -> Value:
-        """``left`` covers the rows just before ``right``. Either may have been exported."""
+    @abstractmethod
+    def apply(self, backend: Backend, context: Any, block: Block) -> Any:
+        """The block's value."""
 
-    def export(self, backend: Backend, value: Value) -> Value:
-        """The value in a form that can leave the worker."""
+    def add(self, backend: Backend, total: Any | None, index: int, value: Any) -> Any:
+        return value if total is None else self.merge(total, value)
 
-    def finish(self, backend: Backend, context: Any, value: Value) -> Result:
-        """Turn the root of the tree into a host result, on the worker that holds it."""
+    def export(self, backend: Backend, total: Any) -> Any:
+        """The total on the host. More may be added to the original."""
+        return total
+
+    def merge(self, total: Any, other: Any) -> Any:
+        """Of two exported totals, the first may be changed."""
+        total += other
+        return total
+
+    def finish(self, backend: Backend, context: Any, total: Any) -> Result:
+        """Turn the total of all blocks, or a part of it, into a host result. The total stays as it is."""
+        return total
+
+    def divisible(self, dtype: np.dtype) -> tuple[int, int]:
+        """The most parts that a total can be cut into, to be merged on different workers, and its bytes."""
+        return 1, 0
+
+    def part(self, total: Any, number: int, count: int) -> Any | None:
+        return None if number else total
+
+    def join(self, results: list[Any]) -> Result:
+        """On the client, from the results of the parts."""
+        return results[0]
+
+
+class PerBlock(Pass[Any]):
+    """A pass whose values are small, or all wanted. Its result lists them in block order."""
+
+    def add(self, backend: Backend, total: dict[int, Any] | None, index: int, value: Any) -> dict[int, Any]:
+        return self.merge(total or {}, {index: value})
+
+    def merge(self, total: dict[int, Any], other: dict[int, Any]) -> dict[int, Any]:
+        total |= other
+        return total
+
+    def finish(self, backend: Backend, context: Any, total: dict[int, Any]) -> Any:
+        return [total[index] for index in sorted(total)]
 
 
 class RowMap(Protocol):
@@ -119,5 +163,5 @@ class Engine(Protocol):
     def block_edges(self) -> np.ndarray:
         """Row offsets of the blocks, none of which is empty."""
 
-    def reduce(self, job: Pass[Any, Outcome], blocks: np.ndarray | None = None) -> Outcome:
-        """Fold a pass over all blocks along the fixed tree, or over those with the given sorted indices."""
+    def reduce(self, job: Pass[Outcome], blocks: np.ndarray | None = None) -> Outcome:
+        """Run a pass over all blocks, or over those with the given sorted indices."""

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
 
 from daskkm.protocols.rows import Array
-
-_SCATTER_BYTES = 2**17  # adding by index makes a copy, which should stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +22,7 @@ class Moments:
 
 @dataclass(frozen=True, eq=False)
 class Totals:
-    """The partial result of a Lloyd step, on the host."""
+    """What a Lloyd step adds up, over one block or all, on the host."""
 
     sums: np.ndarray  # (n_clusters, n_features) float64, of weight × prepared row
     weights: np.ndarray  # (n_clusters,) float64
@@ -48,30 +45,6 @@ class Totals:
         sums, weights, counts = arrays
         return Totals(sums, weights, counts, self.inertia, self.n_rechecked, self.peaks)
 
-    def absorb(self, other: Totals) -> Totals:
-        """``self + other``, in the memory of one of them where that is dense. Both are spent."""
-        target, source = (other, self) if self.clusters is not None else (self, other)
-        target = target.dense()
-        sums, weights, counts = (np.require(each, requirements="W") for each in target._arrays)
-        for total, part in zip((sums, weights, counts), source._arrays, strict=True):
-            if source.clusters is None:
-                total += part
-                continue
-            step = max(1, _SCATTER_BYTES // max(1, part[:1].nbytes))
-            for start in range(0, len(part), step):
-                total[source.clusters[start : start + step]] += part[start : start + step]
-        peaks = np.concatenate([self.peaks, other.peaks])
-        return Totals(
-            sums, weights, counts, self.inertia + other.inertia, self.n_rechecked + other.n_rechecked, peaks
-        )
-
-    def __add__(self, other: Totals) -> Totals:
-        return deepcopy(self.dense()).absorb(other)
-
-    @property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.sums, self.weights, self.counts
-
     def means(self, previous: np.ndarray, unit_norm: bool) -> np.ndarray:
         """The next centres, of dense totals. A cluster with no weight or direction keeps its centre."""
         divisor = np.sqrt(np.einsum("kd,kd->k", self.sums, self.sums)) if unit_norm else self.weights
@@ -82,14 +55,20 @@ class Totals:
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """The outcome of a Lloyd step over all blocks, on the host."""
+    """The outcome of a Lloyd step over all blocks, on the host, for all clusters or a range of them."""
 
     centers: np.ndarray  # as Totals.means gives them
-    shift: float  # sum of the centres' squared movements
+    shifts: np.ndarray  # each centre's squared movement
+    weights: np.ndarray
     counts: np.ndarray
     inertia: float  # to the centres that the step began with
     n_rechecked: int
-    totals: Totals | None  # only if a cluster has no weight, for its relocation
+    totals: Totals | None  # only if a cluster may have no weight, for its relocation
+
+    @property
+    def shift(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(self.shifts.sum())
 
 
 @dataclass(frozen=True, eq=False)

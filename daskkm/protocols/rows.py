@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -50,6 +50,26 @@ def stack_rows(pieces: Sequence[Array]) -> Array:
 
     stacked = vstack([csr_array(piece) for piece in pieces], format="csr")
     return as_sparse_rows(stacked, stacked.dtype)
+
+
+def arrays_of_rows(name: str, rows: Array) -> dict[str, np.ndarray]:
+    """Picked rows, dense or sparse, as plain arrays for an .npz file."""
+    if not is_sparse(rows):
+        return {name: rows}
+    return {
+        f"{name}_{part}": np.asarray(getattr(rows, part)) for part in ("data", "indices", "indptr", "shape")
+    }
+
+
+def rows_from_arrays(name: str, arrays: Mapping[str, np.ndarray]) -> Array:
+    if name in arrays:
+        return arrays[name]
+    from daskkm.protocols.sparse import csr_rows
+
+    data, indices, indptr, shape = (
+        arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr", "shape")
+    )
+    return csr_rows(data, indices, indptr, int(shape[1]), data.dtype)
 
 
 class Source(Protocol):

@@ -1,12 +1,12 @@
 """The ways to choose initial centres.
 
-A method is a generator of ``(table, streams)`` that yields the centres chosen so far after each pass.
+A method is a generator of ``(table, streams, start)``, which goes on from ``start`` if that is not None.
 To add one, write a module and name it in ``METHODS``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from daskkm.seeding.parallel import DRAWS_PER_CLUSTER, ROUNDS, kmeans_parallel
 from daskkm.seeding.plusplus import kmeans_plusplus
 from daskkm.seeding.pool import pool_rows
 from daskkm.seeding.random_rows import random_rows
+from daskkm.seeding.start import Start, Steps
 from daskkm.seeding.streams import Streams
 from daskkm.seeding.swaps import improve_by_swaps
 
@@ -29,17 +30,16 @@ def chosen_method(init: str, n_clusters: int, n_features: int) -> str:
     return "k-means++" if n_clusters <= 256 or n_clusters**2 * (n_features + 4) <= 2**26 else "hierarchical"
 
 
-def _automatic(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
+def _automatic(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
     if chosen_method("auto", table.n_clusters, table.n_features) == "hierarchical":
-        yield from hierarchical(table, streams)  # its rounds include swaps
-        return
-    for centers in kmeans_plusplus(table, streams):
-        yield centers
-    if len(centers) == table.n_clusters:
-        yield improve_by_swaps(table, dense_rows(centers), streams)
+        return (yield from hierarchical(table, streams, start))  # its rounds include swaps
+    centers = yield from kmeans_plusplus(table, streams, start)
+    return (
+        improve_by_swaps(table, dense_rows(centers), streams) if len(centers) == table.n_clusters else centers
+    )
 
 
-METHODS: dict[str, Callable[[PreparedData, Streams], Iterator[np.ndarray]]] = {
+METHODS: dict[str, Callable[[PreparedData, Streams, Start | None], Steps]] = {
     "auto": _automatic,
     "hierarchical": hierarchical,
     "k-means++": kmeans_plusplus,
@@ -49,11 +49,19 @@ METHODS: dict[str, Callable[[PreparedData, Streams], Iterator[np.ndarray]]] = {
 
 
 def seed_centers(
-    table: PreparedData, method: str, streams: Streams, on_pass: Callable[[int], object]
+    table: PreparedData,
+    method: str,
+    streams: Streams,
+    start: Start | None,
+    on_step: Callable[[Start], object],
 ) -> np.ndarray:
-    """``table.n_clusters`` centres. ``on_pass`` hears how many have been chosen."""
-    for centers in METHODS[method](table, streams):
-        on_pass(len(centers))
+    """``table.n_clusters`` centres."""
+    steps = METHODS[method](table, streams, start)
+    try:
+        while True:
+            on_step(next(steps))
+    except StopIteration as end:
+        centers = end.value
     if len(centers) == table.n_clusters:
         return np.ascontiguousarray(dense_rows(centers))
     # With too few distinct rows some repeat. The copies lose every tie, so their clusters stay empty.

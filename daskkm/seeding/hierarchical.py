@@ -8,18 +8,19 @@ seeds. In those a row meets only the centres of the few groups that lie nearest 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.kernels.accumulators import BinnedSums
+from daskkm.passes.base import SummingPass, host_weights, rows_of
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import NEAREST, DrawRows
-from daskkm.protocols import Backend, Block, Preparation, Rows, Totals, center_dtype
+from daskkm.protocols import Backend, Block, Pass, Preparation, Rows, center_dtype
 from daskkm.protocols.rows import dense_rows
 from daskkm.seeding.pool import OnPool, greedy_uniforms, lloyd_on_pool, picked_row_bytes, pool_rows
+from daskkm.seeding.start import Start, Steps
 from daskkm.seeding.streams import Streams
 from daskkm.seeding.swaps import ClusterCosts, measure_costs, swapped
 
@@ -70,22 +71,15 @@ class _ApproximateRound:
 
 
 @dataclass(frozen=True, eq=False)
-class _MoveCenters(_ApproximateRound):
+class _MoveCenters(_ApproximateRound, SummingPass[np.ndarray]):
     overshoot: float
 
     def apply(self, backend: Backend, context: object, block: Block) -> object:
         return backend.step(self.rows(backend, block), context)
 
-    def merge(self, backend: Backend, left: object, right: object) -> object:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return backend.merge(left, right)
-
-    def export(self, backend: Backend, value: object) -> Totals:
-        return value if isinstance(value, Totals) else backend.totals(value)
-
     def finish(self, backend: Backend, context: object, value: object) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            update = backend.update(value, context, self.preparation.unit_norm)
+            update = backend.update(self.rounded(backend, value), context, self.preparation.unit_norm)
         refuse_overflow(update.inertia, update.shift)
         centers = update.centers - self.centers
         centers *= self.overshoot
@@ -94,39 +88,44 @@ class _MoveCenters(_ApproximateRound):
 
 
 @dataclass(frozen=True, eq=False)
-class _SwapCenters(_ApproximateRound, HostPass):
+class _SwapCenters(_ApproximateRound, Pass[np.ndarray]):
     number: int
 
-    def apply(self, backend: Backend, context: object, block: Block) -> ClusterCosts:
-        return measure_costs(backend, self.rows(backend, block), context, len(self.centers))
+    def apply(self, backend: Backend, context: object, block: Block) -> BinnedSums:
+        costs = measure_costs(backend, self.rows(backend, block), context, len(self.centers))
+        return BinnedSums.of(np.stack(list(vars(costs).values())))
 
-    def finish(self, backend: Backend, context: object, value: ClusterCosts) -> np.ndarray:
+    def finish(self, backend: Backend, context: object, value: BinnedSums) -> np.ndarray:
         most, generator = (
             math.ceil(MOST_SWAPPED_SHARE * len(self.centers)),
             self.streams.generator("swaps", self.number),
         )
-        return swapped(backend, self.centers, value, most, generator)[0]
+        return swapped(backend, self.centers, ClusterCosts(*value.rounded()), most, generator)[0]
 
 
-def hierarchical(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
+def _seeds(table: PreparedData, streams: Streams) -> np.ndarray:
     n_clusters, preparation, n_groups = table.n_clusters, table.preparation, math.isqrt(table.n_clusters)
     uniforms = greedy_uniforms(streams.generator("steps"), n_groups - 1, n_groups)
     count = coarse_pool_rows(n_clusters, picked_row_bytes(table)) + 1
     coarse = table.reduce(_CoarseCenters(preparation, count, streams.draw_seed("pool"), uniforms=uniforms))
-    yield coarse
     centers = dense_rows(
         table.reduce(DrawRows(preparation, n_clusters, streams.draw_seed("rows"), coarse)).rows
     )
     if len(centers) < n_clusters:  # the other rows lie on coarse centres
         centers = np.concatenate([centers, coarse])[:n_clusters]
+    return centers
 
-    for number, kind in enumerate(ROUNDS):
+
+def hierarchical(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
+    n_clusters, preparation = table.n_clusters, table.preparation
+    centers = start.rows if start else _seeds(table, streams)
+    for number, kind in list(enumerate(ROUNDS))[start.step if start else 0 :]:
         share = ROWS_PER_CENTER[number] * n_clusters / table.engine.shape[0]
         share = share if share <= 0.5 else 1
-        yield centers[: len(centers) * (number + 1) // (len(ROUNDS) + 1)]  # only to show the progress
+        yield Start(centers, number, len(centers) * (number + 1) // (len(ROUNDS) + 1))
         if kind == "move":
             overshoot = OVERSHOOT if 0 < number < len(ROUNDS) - 1 else 0.0
             centers = table.reduce(_MoveCenters(preparation, centers, share, streams, overshoot))
         elif len(centers) >= 3:
             centers = table.reduce(_SwapCenters(preparation, centers, share, streams, number))
-    yield centers
+    return centers

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.passes.base import HostPass, host_weights, rows_of
+from daskkm.kernels.accumulators import BinnedSums
+from daskkm.passes.base import host_weights, rows_of
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import NEAREST, DrawRows, row_content
-from daskkm.protocols import OMITTED, Backend, Block, Preparation, Rows
+from daskkm.protocols import OMITTED, Backend, Block, Pass, Preparation, Rows
 from daskkm.protocols.rows import is_sparse, stack_rows
 from daskkm.seeding.pool import greedy_uniforms
 from daskkm.seeding.random_rows import draw_by_weight
+from daskkm.seeding.start import Start, Steps
 from daskkm.seeding.streams import Streams
 
 ROUNDS = 5
@@ -22,7 +23,7 @@ DRAWS_PER_CLUSTER = 2
 
 
 @dataclass(frozen=True, eq=False)
-class _ClusterCandidates(HostPass):
+class _ClusterCandidates(Pass[np.ndarray]):
     """Weigh each candidate by the rows nearest to it, then reduce them to centres on the worker."""
 
     preparation: Preparation
@@ -33,15 +34,15 @@ class _ClusterCandidates(HostPass):
     def begin(self, backend: Backend, dtype: np.dtype) -> object:
         return backend.load_centers(self.candidates, dtype)
 
-    def apply(self, backend: Backend, context: object, block: Block) -> np.ndarray:
+    def apply(self, backend: Backend, context: object, block: Block) -> BinnedSums:
         block.memo.drop(NEAREST)
         # Not a Lloyd step, whose sums for so many candidates would be ten times the planned partial.
         labels = backend.download(backend.assign(rows_of(block, self.preparation), context).labels)
         totals = np.bincount(labels - OMITTED, host_weights(backend, block), len(self.candidates) + 1)
-        return totals[1:].astype(np.float64)
+        return BinnedSums.of(totals[None, 1:])
 
-    def finish(self, backend: Backend, context: object, value: np.ndarray) -> np.ndarray:
-        candidates, dtype = self.candidates, self.candidates.dtype
+    def finish(self, backend: Backend, context: object, total: BinnedSums) -> np.ndarray:
+        candidates, dtype, (value,) = self.candidates, self.candidates.dtype, total.rounded()
         rows = Rows(backend.upload(candidates), backend.upload(value))
         running = np.cumsum(value)
         first = np.searchsorted(running[:-1], self.first_uniform * running[-1], side="right")
@@ -58,22 +59,21 @@ def _distinct(rows: np.ndarray) -> np.ndarray:
     return rows[list({row_content(rows[[number]]): number for number in range(len(rows))}.values())]
 
 
-def kmeans_parallel(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
+def kmeans_parallel(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
     n_clusters = table.n_clusters
-    candidates = draw_by_weight(table, streams, 1)
-    for round_ in itertools.count():
+    candidates = start.rows if start else draw_by_weight(table, streams, 1)
+    for round_ in itertools.count(start.step if start else 0):
+        yield Start(candidates, round_, 1)
         # Repeated rows can leave too few distinct candidates; then the rounds go on.
         if n_clusters == 1 or (round_ >= ROUNDS and len(candidates) >= n_clusters):
             break
-        yield candidates[:1]
         seed = streams.draw_seed("candidates", round_)
         drawn = table.reduce(DrawRows(table.preparation, DRAWS_PER_CLUSTER * n_clusters, seed, candidates))
         if len(drawn) == 0:
             break
         candidates = stack_rows([candidates, _distinct(drawn.rows)])
     if len(candidates) <= n_clusters:
-        yield candidates
-        return
+        return candidates
     generator = streams.generator("steps")
     first_uniform, uniforms = generator.random(), greedy_uniforms(generator, n_clusters - 1, n_clusters)
-    yield table.reduce(_ClusterCandidates(table.preparation, candidates, first_uniform, uniforms))
+    return table.reduce(_ClusterCandidates(table.preparation, candidates, first_uniform, uniforms))

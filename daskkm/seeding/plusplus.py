@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,7 @@ from daskkm.protocols import Backend
 from daskkm.protocols.rows import stack_rows
 from daskkm.seeding.pool import greedy_uniforms, picked_row_bytes, pool_rows, weighted_pool
 from daskkm.seeding.random_rows import draw_by_weight
+from daskkm.seeding.start import Start, Steps
 from daskkm.seeding.streams import Streams
 
 # A pool whose potential has fallen to this share of what it was drawn with no longer stands for the data.
@@ -40,20 +40,21 @@ class _StepsOnPool(DrawRows):
         return pool.rows[backend.greedy(pool.rows, weights, pool.distances, self.uniforms, least_potential)]
 
 
-def kmeans_plusplus(table: PreparedData, streams: Streams) -> Iterator[np.ndarray]:
+def kmeans_plusplus(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
     n_clusters = table.n_clusters
     row_bytes = picked_row_bytes(table)
     count = pool_rows(n_clusters, row_bytes) + 1
     most_steps = max(-(-n_clusters // MOST_PASSES), PASS_OPERATIONS // (2 * count * row_bytes))
-    centers = draw_by_weight(table, streams, 1)
-    for refresh in itertools.count():
-        yield centers
+    centers = start.rows if start else draw_by_weight(table, streams, 1)
+    for refresh in itertools.count(start.step if start else 0):
+        yield Start(centers, refresh, len(centers))
         if len(centers) == n_clusters:
-            return
+            break
         n_steps = min(n_clusters - len(centers), most_steps)
         uniforms = greedy_uniforms(streams.generator("steps", refresh), n_steps, n_clusters)
         seed = streams.draw_seed("pool", refresh)
         chosen = table.reduce(_StepsOnPool(table.preparation, count, seed, centers, uniforms=uniforms))
         if len(chosen) == 0:  # every row with weight is a centre already
-            return
+            break
         centers = stack_rows([centers, chosen])
+    return centers

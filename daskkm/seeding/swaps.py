@@ -29,9 +29,6 @@ class ClusterCosts:
     inertias: np.ndarray
     utilities: np.ndarray  # by how much the inertia would rise without its centre
 
-    def __add__(self, other: ClusterCosts) -> ClusterCosts:
-        return ClusterCosts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-
 
 def measure_costs(backend: Backend, rows: Rows, loaded: object, n_clusters: int) -> ClusterCosts:
     ranked = backend.rank(rows, loaded, 2)

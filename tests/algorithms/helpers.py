@@ -41,7 +41,8 @@ def run_fit(
     """A fit as the command line makes it. Returns its result and the engine's statistics."""
     dataset, parameters = open_data(data), Parameters(n_clusters, **parameters)
     with open_engine_for(dataset, parameters, **(engine_options or {})) as engine:
-        result = fit(engine, dataset, parameters, checkpoint=checkpoint, on_progress=on_progress, write=write)
+        options = {"checkpoint": checkpoint, "on_progress": on_progress, "open_writer": lambda: (write, None)}
+        result = fit(engine, dataset, parameters, **options)
         return result, engine.stats
 
 

@@ -105,7 +105,7 @@ def test_slow_checkpoints_are_written_seldom(path, monkeypatch):
     monkeypatch.setattr(state, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(state, "write_checkpoint", write)
     run_fit(ROWS, 8, checkpoint=path, on_progress=iterate, init="k-means++", max_iter=13, tol=0, seed=0)
-    assert writes == [0, 21, 42, 55]  # after seeding, after each 20 times its cost, and at the end
+    assert writes == [0, 1, 22, 43, 56]  # in and after seeding, after each 20 times its cost, and at the end
 
 
 def test_a_folder_is_no_checkpoint(tmp_path):

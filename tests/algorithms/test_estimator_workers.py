@@ -49,7 +49,8 @@ def test_each_back_end_ranks_and_adds_rows(name):
     with open_engine_for(dataset, model, _backend_factory=BACKENDS[name]) as engine:
         row_map = NearestCenters(check_for(model, dataset), model.centers, 3)
         distances, labels = engine.map(row_map, [(np.float32, (3,)), (np.int32, (3,))])
-        label(engine, dataset, model, top=3, write=lambda *_, top_labels, **__: written.append(top_labels))
+        writer = (lambda *_, top_labels, **__: written.append(top_labels)), None
+        label(engine, dataset, model, top=3, open_writer=lambda: writer)
         moved, _ = add_rows(engine, dataset, model)
     expected = oracle.squared_distances(ROWS, ROWS[:6])
     np.testing.assert_array_equal(labels, expected.argsort(axis=1)[:, :3])

@@ -26,7 +26,7 @@ def seeded(data, n_clusters, method, seed=0, weights=None, **options):
     dataset = open_data(data, weights=weights)
     with open_engine(dataset.values, dataset.weights, **options) as engine:
         table = PreparedData(engine, Preparation(), n_clusters, omit=False)
-        return seed_centers(table, method, Streams(seed), lambda n_chosen: None), engine.stats.passes
+        return seed_centers(table, method, Streams(seed), None, lambda start: None), engine.stats.passes
 
 
 class DictMemo(dict):

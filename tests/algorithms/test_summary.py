@@ -10,7 +10,7 @@ from daskkm.fitting import label, open_engine_for
 from daskkm.fitting.summary import cluster_table
 from daskkm.outputs.model import bare_model
 from daskkm.passes.extremes import MAX_DESCRIBED_CLUSTERS, MAX_TEXT_LENGTH, ROWS_PER_CLUSTER, Extremes
-from daskkm.passes.labelling import LabelRows, LabelTotals
+from daskkm.passes.labelling import BlockLabelling, LabelRows
 from tests import oracle
 from tests.algorithms.helpers import blobs
 
@@ -32,7 +32,7 @@ def test_extremes_do_not_depend_on_the_blocks(seed, n_clusters, n_values, length
     labels = rng.integers(-1, n_clusters, sum(lengths)).astype(np.int32)
     distances = np.where(labels < 0, np.nan, rng.integers(0, n_values, len(labels)))
     first, *rest = (
-        Extremes.of_block(sign, labels[ids], distances[ids], pa.table({"id": ids}), n_clusters)
+        Extremes.of_block(sign, ids[0], labels[ids], distances[ids], pa.table({"id": ids}), n_clusters)
         for ids in np.split(np.arange(len(labels)), np.cumsum(lengths)[:-1])
     )
     expected = [
@@ -44,7 +44,7 @@ def test_extremes_do_not_depend_on_the_blocks(seed, n_clusters, n_values, length
 def test_kept_text_is_bounded_at_any_k():
     n = 10 * MAX_DESCRIBED_CLUSTERS
     columns = pa.table({"id": np.arange(n), "text": ["é" * 1000] * n, "image": [b"\xff"] * n})
-    rows = Extremes.of_block(1, np.arange(n), np.ones(n), columns, n).rows
+    rows = Extremes.of_block(1, 0, np.arange(n), np.ones(n), columns, n).rows
     assert rows.column_names == ["id", "text"]
     assert rows["id"].to_pylist() == list(range(n))
     assert rows["text"].drop_null().to_pylist() == ["é" * MAX_TEXT_LENGTH] * MAX_DESCRIBED_CLUSTERS
@@ -62,7 +62,7 @@ def test_kept_text_is_bounded_at_any_k():
 )
 def test_ids_and_kept_columns_of_any_plain_type(column):
     part = Extremes.of_block(
-        -1, np.zeros(2, int), np.arange(2.0), pa.table({"id": column, "kept": column}), 1
+        -1, 0, np.zeros(2, int), np.arange(2.0), pa.table({"id": column, "kept": column}), 1
     )
     rows = (part + part).rows
     assert rows["id"].to_pylist() == column.to_pylist()[::-1]
@@ -83,7 +83,7 @@ def test_the_cluster_table_equals_the_oracle(weighted):
         return pa.table({"id": [f"row {start + offset}" for offset in range(len(labels))]})
 
     with open_engine_for(dataset, model) as engine:
-        labelling = label(engine, dataset, model, write=write, nan_policy="omit")
+        labelling = label(engine, dataset, model, open_writer=lambda: (write, None), nan_policy="omit")
     table = cluster_table(model, labelling, ["size", "size_input", "c"]).to_pydict()
     labels, distances = oracle.assign(rows, model.centers)
     assert list(table) == [
@@ -100,6 +100,7 @@ def test_the_cluster_table_equals_the_oracle(weighted):
 
 
 def test_counts_do_not_overflow_32_bits():
-    part = LabelTotals(np.array([1]), np.full((3, 1), 2.0**31), 0.0, 2**31, 0, [], ())
-    labelling = LabelRows(None, np.eye(2)).finish(None, None, part + part)
+    part = BlockLabelling(np.array([1]), np.full((1, 3), 2.0**31), 0.0, 2**31, 0, [], ())
+    job = LabelRows(None, np.eye(2))
+    labelling = job.finish(None, None, job.add(None, job.add(None, None, 0, part), 1, part))
     assert (labelling.sizes.tolist(), labelling.n_omitted) == ([0, 2**32], 2**32)

@@ -12,9 +12,11 @@ import zarr
 
 from daskkm.engine.cache import claimed_bytes
 from daskkm.errors import DeviceMemoryError, InputError
+from daskkm.kernels.accumulators import BinnedSums
 from daskkm.kernels.cpu import CpuBackend
 from daskkm.passes.base import centers_footprint
 from daskkm.passes.steps import totals_footprint
+from daskkm.protocols import Pass
 
 
 def pause(seconds):
@@ -46,16 +48,27 @@ def write_zarr(path, rows, chunk_rows):
 
 
 def leftovers(dask_worker=None):
-    from daskkm.engine.cluster.tasks import worker_jobs
+    from daskkm.engine.cluster.state import worker_jobs
 
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("daskkm")]
-    held = (len(dask_worker.data), "daskkm" in dask_worker.metrics) if dask_worker else (0, 0)
-    return claimed_bytes(), len(worker_jobs), len(threads), *held
+    return claimed_bytes(), len(worker_jobs), len(threads), len(dask_worker.data) if dask_worker else 0
+
+
+def count_held_arrays():
+    from daskkm.engine.cluster.state import worker_jobs
+
+    return sum(len(each.arrays) for each in worker_jobs.values())
+
+
+def scheduler_leftovers(dask_scheduler):
+    from daskkm.engine.cluster.scheduler import jobs
+
+    return len(dask_scheduler.tasks) + sum(job.scheduler is dask_scheduler for job in jobs.values())
 
 
 def is_clean(client):
     clean_workers = all(not any(counts) for counts in client.run(leftovers).values())
-    return clean_workers and not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+    return clean_workers and not client.run_on_scheduler(scheduler_leftovers)
 
 
 class Stored:
@@ -97,46 +110,28 @@ class Stored:
 
 
 @dataclass
-class Sum:
-    """Weighted column sums, added in place as a device does."""
+class Sum(Pass):
+    """Weighted column sums."""
 
     padding: bytes = b""
     delay: float = 0.0
-
-    def begin(self, backend, dtype):
-        return None
 
     def apply(self, backend, context, block):
         pause(self.delay)
         values = backend.download(block.values).astype(np.float64)
         if block.weights is not None:
             values *= backend.download(block.weights)[:, None]
-        return values.sum(axis=0)
+        return BinnedSums.of(values.sum(axis=0, keepdims=True))
 
-    def merge(self, backend, left, right):
-        left += right
-        right[:] = np.nan
-        return left
-
-    def export(self, backend, value):
-        return value
-
-    def finish(self, backend, context, value):
-        return value
+    def finish(self, backend, context, total):
+        return total.rounded()[0]
 
 
-class Shape(Sum):
-    """The tree itself, as nested pairs of block indices."""
+@dataclass
+class Visits(Pass):
+    """For each time that a block was added: its first row, the worker, and how often its memo has seen it."""
 
-    def apply(self, backend, context, block):
-        return block.index
-
-    def merge(self, backend, left, right):
-        return (left, right)
-
-
-class Visits(Sum):
-    """For each block: its first row, the process that saw it, and how often its memo has."""
+    delay: float = 0.0
 
     def apply(self, backend, context, block):
         pause(self.delay)
@@ -144,8 +139,8 @@ class Visits(Sum):
         block.memo.keep("count", count, 8 * len(block.values))
         return [(block.start, os.getpid(), count)]
 
-    def merge(self, backend, left, right):
-        return left + right
+    def finish(self, backend, context, total):
+        return sorted(total)
 
 
 class BadBlock(InputError):

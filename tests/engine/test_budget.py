@@ -56,5 +56,5 @@ def test_the_scheduler_holds_no_more_tasks_after_many_iterations(threaded_client
     dataset = Dataset(scaling.TinyBlocks(rows), "tiny blocks")
     seen = scaling.observe_fit(dataset, rows[:8], 8, lambda _: (scheduler.n_tasks, len(scheduler.tasks)))
     made, held = np.transpose(seen)
-    assert np.diff(made).tolist() == [3] * 7
-    assert held.max() <= 2 + 3
+    assert np.diff(made).tolist() == [2] * 7
+    assert held.max() <= 2 + 2

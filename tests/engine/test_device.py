@@ -222,11 +222,12 @@ class Huge(Stored):
         ((10**5, 32), "cpu", False, True, 8192),
         ((10**6, 16), "cpu", False, True, 2**15),
         ((10**6, 32), "cpu", False, True, 2**14),
-        ((10**7, 128), "cuda", False, True, 2**18),
-        ((10**8, 2), "cuda", False, True, 2**21),
+        ((10**7, 128), "cuda", False, True, 2**17),
+        ((10**8, 128), "cuda", False, True, 2**18),
+        ((10**8, 2), "cuda", False, True, 2**20),
         ((10**5, 2), "cuda", False, True, 2**16),
         ((10**7, 128), "cuda", True, True, 2**22),
-        ((10**7, 128), "cuda", True, False, 2**18),
+        ((10**7, 128), "cuda", True, False, 2**17),
     ],
 )
 def test_block_sizes(shape, backend, lies_on_device, views, block_rows):

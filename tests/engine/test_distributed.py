@@ -16,12 +16,12 @@ from daskkm.errors import InputError, KernelFallbackWarning, StoreError
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import open_data
 from daskkm.kernels.cuda import why_unavailable
+from tests.certificates import environment_for
 from tests.engine.helpers import (
     BadBlock,
     Doubled,
     FakeDevice,
     Refuse,
-    Shape,
     Stored,
     Sum,
     Visits,
@@ -45,10 +45,10 @@ def in_process(job, values, weights=None):
 
 
 @pytest.mark.parametrize("n_blocks", [1, 2, 37, 1500])
-def test_workers_build_the_same_tree(client, n_blocks):
+def test_workers_add_each_block_once_and_give_the_in_process_bits(client, n_blocks):
     source = Stored(n_blocks * 2, 2)
     with cpu(source) as engine:
-        assert engine.reduce(Shape()) == in_process(Shape(), source)
+        assert [start for start, _, _ in engine.reduce(Visits())] == list(range(0, 2 * n_blocks, 2))
         assert engine.reduce(Sum()).tobytes() == in_process(Sum(), source).tobytes()
 
 
@@ -142,7 +142,7 @@ def test_a_large_pass_is_sent_once_to_each_worker(client):
     with cpu(Stored(3000, 10)) as engine:
         before = received()
         engine.reduce(Sum(padding=bytes(10**6)))
-        assert received() - before <= 2 + 2  # the pass to the two others, and their partials back
+        assert received() - before <= 2  # to the two that it was not scattered to
         assert engine.stats.bytes_broadcast // 10**6 == 3
 
 
@@ -242,7 +242,9 @@ def test_a_dead_clients_cache_is_released(client):
     )
     command = [sys.executable, "-c", script, client.scheduler.address]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, env={**os.environ, "PYTHONPATH": os.getcwd()}
+        command,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": os.getcwd(), **environment_for(client)},
     ) as other:
         try:
             assert other.stdout.readline()
@@ -271,15 +273,14 @@ def test_tasks_depend_on_neither_blocks_nor_passes(client):
             before = scheduler.n_tasks
             engine.reduce(Sum())
             made.append(scheduler.n_tasks - before)
-    assert set(made) == {4}
+    assert set(made) == {3}
 
 
 @pytest.mark.parametrize(
-    ("n_workers", "threads", "most_partials"),
-    [(8, 1, 7), pytest.param(20, 1, 100, marks=pytest.mark.slow), (2, 3, 1)],
+    ("n_workers", "threads"), [(8, 1), pytest.param(20, 1, marks=pytest.mark.slow), (2, 3)]
 )
-def test_few_partials_cross_the_network(threaded_client, n_workers, threads, most_partials):
+def test_one_total_a_worker_crosses_the_network(threaded_client, n_workers, threads):
     source = Stored(2048, 1, 1000)
     with cpu(source, client=threaded_client(n_workers, threads)) as engine:
         assert engine.reduce(Sum()).tobytes() == in_process(Sum(), source).tobytes()
-    assert 1 <= engine.stats.bytes_moved // 8000 <= most_partials
+    assert engine.stats.bytes_moved // 25_000 == len(engine.stats.rows) - 1 > 0

@@ -45,7 +45,11 @@ def run_fit(store, folder, on_progress=None, checkpoint=None, **options):
     dataset = open_data(store)
     with fitting.open_engine_for(dataset, PARAMETERS, backend="cpu", **options) as engine:
         writer = create_label_writer(folder, dataset, engine.block_edges)
-        outputs = {"write": writer.write, "on_progress": on_progress, "checkpoint": checkpoint}
+        outputs = {
+            "open_writer": lambda: (writer.write, None),
+            "on_progress": on_progress,
+            "checkpoint": checkpoint,
+        }
         model = fitting.fit(engine, dataset, PARAMETERS, **outputs).model
         writer.finish()
     arrays = model.centers, model.sizes, np.float64(model.inertia)
@@ -158,7 +162,7 @@ def test_survivors_keep_their_finished_work(workers, tmp_path):
 
 @pytest.mark.slow
 def test_work_that_kills_every_worker_is_given_up(workers, monkeypatch):
-    monkeypatch.setattr("daskkm.engine.cluster.rounds.MAX_ATTEMPTS", 2)
+    monkeypatch.setattr("daskkm.engine.cluster.client.MAX_ATTEMPTS", 2)
     with open_engine(Stored(30, 10), backend="cpu") as engine, pytest.raises(ClusterError, match="same work"):
         engine.reduce(Strike(block=1))
 

@@ -14,6 +14,7 @@ from daskkm.engine import open_engine
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import open_data
+from daskkm.kernels.accumulators import BinnedSums
 from daskkm.protocols.passes import Footprint
 from tests.engine.helpers import (
     BadBlock,
@@ -89,7 +90,7 @@ def test_one_thread_reads_while_it_computes():
             deadline = time.monotonic() + 20
             while len(source.reads) < 2 and time.monotonic() < deadline:
                 time.sleep(0.01)
-            return np.array([float(len(source.reads) >= 2)])
+            return BinnedSums.of(np.array([[len(source.reads) >= 2]]))
 
     with local(source, _threads=1) as engine:
         assert engine.reduce(AwaitNextRead()) == 4
@@ -101,13 +102,13 @@ def test_few_partials_are_alive_at_once():
     class Counted(Sum):
         def apply(self, backend, context, block):
             time.sleep(0.2 * (block.index == 0))  # the other threads must not run away
-            alive[block.index] = value = np.zeros(1)
+            alive[block.index] = value = BinnedSums.zeros(1, 1)
             counts.append(len(alive))
             return value
 
     with local(Stored(5000, 1), _threads=4) as engine:
         engine.reduce(Counted())
-    assert max(counts) <= 11 + 16
+    assert max(counts) <= 1 + engine.plan.workers[0].in_flight + 4  # and one that each thread has just made
 
 
 def test_thread_limits_are_honoured():

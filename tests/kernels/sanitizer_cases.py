@@ -20,7 +20,10 @@ def run_cases(native, older):
     check_block(CudaBackend(native, fused=False), values, centers, None, Preparation(nodata=values[3, 3]))
 
     rows, loaded = upload_rows(backend, values), backend.load_centers(centers, values.dtype)
-    backend.update(backend.merge(backend.step(rows, loaded), backend.step(rows, loaded)), loaded, True)
+    total = backend.accumulate(None, 0, backend.step(rows, loaded), 2)
+    total = backend.accumulate(total, 1, backend.step(rows, loaded), 2)
+    backend.export(total)
+    backend.update(backend.rounded(total), loaded, True)
     backend.moments(rows)
     check_rank(backend, values[:99], centers, 3)
     backend.rank(rows, backend.load_centers(centers, values.dtype, approximate=True), 2)

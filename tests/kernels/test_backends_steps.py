@@ -1,5 +1,6 @@
 """Lloyd steps of every back end: totals, merges and updates, called as the engine calls them."""
 
+import copy
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,21 +46,14 @@ def test_weighted_inertia(backend):
 
 
 def test_counts_do_not_overflow(backend):
-    totals = step_totals(backend, np.float32([[1]]), np.float32([[0]]))
-    left, right = (dataclasses.replace(totals, counts=np.array([2**31])) for _ in range(2))
-    assert backend.totals(backend.merge(left, right)).counts == [2**32]
-
-
-@pytest.mark.parametrize("exported", [(), (0,), (1,), (0, 1)], ids=str)
-def test_merge_has_the_bits_of_host_addition(backend, exported):
-    values, centers = noise(400, 9, 11)
-    halves = [values[:150], values[150:]]
-    loaded = backend.load_centers(centers, values.dtype)
-    partials = [backend.step(upload_rows(backend, half), loaded) for half in halves]
-    for index in exported:
-        partials[index] = backend.totals(partials[index])
-    expected = step_totals(backend, halves[0], centers) + step_totals(backend, halves[1], centers)
-    assert_same_bits(backend.totals(backend.merge(*partials)), expected)
+    values = np.float32([[1]])
+    partial = backend.step(upload_rows(backend, values), backend.load_centers(values, values.dtype))
+    total = backend.export(backend.accumulate(None, 0, partial, 2))
+    for _ in range(32):
+        total += copy.deepcopy(total)
+    assert backend.update(
+        backend.rounded(total), backend.load_centers(values, values.dtype), False
+    ).counts == [2**32]
 
 
 @each_float
@@ -121,14 +115,14 @@ def test_borrowed_blocks(backend):
     """As the engine streams them: several are under way before any result is looked at."""
     values, centers = noise(600, 12, 10)
     loaded, partial = backend.load_centers(centers, values.dtype), None
-    for block in np.split(values, 6):
+    for index, block in enumerate(np.split(values, 6)):
         staged = backend.host_empty(block.shape, block.dtype)
         staged[:] = block
         borrowed = backend.upload(staged, keep=False)
         latest = backend.step(Rows(borrowed), loaded)
         backend.release(borrowed)
-        partial = latest if partial is None else backend.merge(partial, latest)
-    totals = backend.totals(partial)
+        partial = backend.accumulate(partial, index, latest, 2)
+    totals = backend.totals(backend.rounded(partial))
     assert len(totals.peaks) == 6
     check_totals(dataclasses.replace(totals, peaks=totals.peaks.max(keepdims=True)), values, centers)
 

@@ -69,7 +69,8 @@ def use_every_method(backend, device):
         for real, n_clusters in itertools.product({center_dtype(stored), np.dtype(np.float64)}, CLUSTERS):
             if n_clusters * n_features < 30_000:
                 centers = backend.load_centers(np.zeros((n_clusters, n_features), real), stored)
-                partial = backend.merge(backend.step(aligned, centers), backend.step(shifted, centers))
+                total = backend.accumulate(None, 0, backend.step(aligned, centers), 2)
+                partial = backend.rounded(backend.accumulate(total, 1, backend.step(shifted, centers), 2))
                 backend.assign(aligned, centers)
                 ranking.rank(Launcher(device), aligned.values, centers.values, 1)
                 ranking.estimate_two(Launcher(device), aligned.values, centers, True)

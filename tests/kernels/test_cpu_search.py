@@ -127,10 +127,10 @@ def test_a_block_totals_only_the_clusters_that_it_touches():
     loaded = backend.load_centers(centers, values.dtype)
     parts = [backend.step(Rows(each), loaded) for each in np.split(values, 3)]
     assert all(len(part.sums) <= 200 for part in parts)
-    dense = [backend.totals(part) for part in parts]
-    expected = dense[0].sums + (dense[1].sums + dense[2].sums)
-    merged = backend.merge(parts[0], backend.merge(parts[1], parts[2]))
-    assert_array_equal(merged.sums, expected)
+    total = None
+    for index, part in enumerate(parts):
+        total = backend.accumulate(total, index, part, 2)
+    merged = backend.rounded(total)
     sums, _, counts, _ = oracle.totals(values, centers)
     assert_allclose(merged.sums, sums, atol=1e-12)
     assert_array_equal(merged.counts, counts)

@@ -110,12 +110,12 @@ def test_a_pass_never_waits_for_the_device_and_reuses_its_buffers(shape):
     device, (values, centers) = EmulatedDevice(), noise(*shape, "float16")
     backend = CudaBackend(device, fused=True)
     loaded, addresses, partial = backend.load_centers(centers, values.dtype), set(), None
-    for block in np.split(values, 8):
+    for index, block in enumerate(np.split(values, 8)):
         borrowed = backend.upload(block, keep=False)
         assert borrowed.dtype == np.float16
         addresses.add(device.address(borrowed))
         latest = backend.step(Rows(borrowed), loaded)
-        partial = latest if partial is None else backend.merge(partial, latest)
+        partial = backend.accumulate(partial, index, latest, 2)
         backend.release(borrowed)
     assert (device.n_waits, len(addresses)) == (0, 2)
 

@@ -13,6 +13,7 @@ import pytest
 import zarr
 
 from daskkm.cli import main
+from tests.certificates import environment_for
 from tests.product.commands import COMMAND, RESULTS, Outcome, contents, names_in, record, store
 
 LONG_FIT = ("-k", "60", "--max-iter", "80", "--tol", "0", "--seed", "3", "--backend", "cpu")
@@ -99,7 +100,9 @@ def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_in_a_long_seeding_frees_the_workers(client, tmp_path, number):
+def test_a_signal_in_a_long_seeding_frees_the_workers(client, tmp_path, monkeypatch, number):
+    for name, value in environment_for(client).items():
+        monkeypatch.setenv(name, value)
     np.save(tmp_path / "noise.npy", np.random.default_rng(0).standard_normal((100_000, 64), np.float32))
     flags = (
         "-k",
@@ -170,7 +173,8 @@ def test_a_disk_that_fills_at_any_write_keeps_the_old_result(command, data, tmp_
             break
         outcome.failed(1 if room >= 2 else 2, "No space left")  # the probe and the claim come before any work
         after = contents(tmp_path / "out")
-        assert {path: content for path, content in after.items() if path.name != "checkpoint.npz"} == before
+        progress = ("checkpoint.npz", ".daskkm-scratch")
+        assert {path: content for path, content in after.items() if path.parts[0] not in progress} == before
     assert room >= 6  # a probe, the claim, the checkpoint, the model, the report and the record
     assert names_in("out") == RESULTS
     assert record("out")["parameters"]["n_clusters"] == 3

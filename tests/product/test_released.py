@@ -64,7 +64,7 @@ def test_a_result_opens_counts_as_complete_and_can_be_replaced(command, rows, tm
 def test_a_checkpoint_of_the_default_start_resumes(command, rows, tmp_path):
     fit = ("fit", "rows.npy", "-k", 5, "--seed", 0, "--tol", 0, "-o", "out", "--resume")
     (tmp_path / "out").mkdir()
-    checkpoint = (tmp_path / "default-start-checkpoint.npz").rename("out/checkpoint.npz")
+    checkpoint = (tmp_path / "default-start-checkpoint-of-a-file.npz").rename("out/checkpoint.npz")
     metadata, _ = unpack("checkpoint", 1, checkpoint.read_bytes(), "")
 
     assert "seeding" not in command(*fit).succeeded()

@@ -49,7 +49,7 @@ def report(dataset, model, **fields):
             engine,
             dataset,
             model,
-            write=lambda start, labels, distances: columns.read(start, start + len(labels)),
+            open_writer=lambda: (lambda start, labels, _: columns.read(start, start + len(labels)), None),
             observer=sample.Sampler.for_dataset(dataset, engine.shape),
             nan_policy="omit",
         )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from daskkm import fitting, open_data
 from daskkm.commands import frame
 from daskkm.commands.progress import Display
-from daskkm.engine.spill import SpillLost
+from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location
 from daskkm.fitting.sweep import sweep, sweep_footprint
 from daskkm.job import SweepJob, job_from_flags
@@ -169,7 +169,7 @@ def test_a_lost_sample_is_drawn_again(command, data, monkeypatch):
 
     def lose(display, name, detail=""):
         if detail.startswith("pass 7,"):
-            raise SpillLost
+            raise StateLost
         phase(display, name, detail)
 
     monkeypatch.setattr(Display, "phase", lose)

@@ -82,31 +82,21 @@ def test_the_hard_cases_defeat_a_plain_product(kind):
 
 
 @pytest.mark.parametrize("density", [0.002, 0.05, 0.8])
-@pytest.mark.parametrize("exported", [False, True])
-def test_partials_merge_with_the_bits_of_dense_totals(density, exported):
+def test_partials_add_up_to_the_oracles_totals(density):
     dense, centers = generated("normal", 3, np.float32, density, n_clusters=40)
     dense[7, 0], weights = np.nan, np.random.default_rng(0).random(len(dense))
-    loaded = BACKEND.load_centers(centers, dense.dtype)
-
-    def steps():
-        parts = np.split(np.arange(len(dense)), [3, 6, 100])
-        return [BACKEND.step(Rows(sparse(dense[part]), weights[part]), loaded) for part in parts]
-
-    a, b, c, d = map(BACKEND.totals, steps())
-    expected = (a + b) + (c + d)
-    first, second, third, fourth = steps()
-    held = c.sums.copy()
-    merged = BACKEND.merge(BACKEND.merge(first, second), BACKEND.merge(c if exported else third, fourth))
-    found = BACKEND.totals(merged)
-    np.testing.assert_array_equal(found.sums, expected.sums)
-    np.testing.assert_array_equal(c.sums, held)
-    np.testing.assert_array_equal(found.peaks, expected.peaks)
+    loaded, total = BACKEND.load_centers(centers, dense.dtype), None
+    for index, part in enumerate(np.split(np.arange(len(dense)), [3, 6, 100])):
+        total = BACKEND.accumulate(
+            total, index, BACKEND.step(Rows(sparse(dense[part]), weights[part]), loaded), 2
+        )
+    found = BACKEND.rounded(total)
     mine = (found.sums, found.weights, found.counts, found.inertia)
     for value, wanted in zip(mine, oracle.totals(dense, centers, weights), strict=True):
         np.testing.assert_allclose(value, wanted, rtol=1e-12, atol=1e-14)
     for unit_norm in (False, True):
-        update = BACKEND.update(merged, loaded, unit_norm)
-        np.testing.assert_array_equal(update.centers, expected.means(centers, unit_norm))
+        update = BACKEND.update(found, loaded, unit_norm)
+        np.testing.assert_array_equal(update.centers, found.means(centers, unit_norm))
         assert update.shift == pytest.approx(np.square(update.centers - centers.astype(float)).sum())
 
 

@@ -17,8 +17,9 @@ from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
 from daskkm.files.locations import write_atomic
 from daskkm.inputs.dataset import open_data
-from daskkm.passes.base import HostPass, rows_of
+from daskkm.passes.base import rows_of
 from daskkm.protocols import Backend, Block, Preparation, center_dtype
+from daskkm.protocols.passes import PerBlock
 
 _FEW_ROWS = 8192  # up to here, comparing all pairs takes less time than a fit
 _SAMPLE_PER_CLUSTER, _LEAST_PER_CLUSTER = 32, 4
@@ -139,14 +140,14 @@ def pick_rows(
 
 
 @dataclass(frozen=True, eq=False)
-class _Pick(HostPass):
+class _Pick(PerBlock):
     positions: np.ndarray
     preparation: Preparation
     dtype: np.dtype
 
-    def apply(self, backend: Backend, context: None, block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
+    def apply(self, backend: Backend, context: None, block: Block) -> tuple[np.ndarray, np.ndarray]:
         first, stop = np.searchsorted(self.positions, [block.start, block.start + len(block.values)])
         positions = self.positions[first:stop]
         rows = backend.gather(rows_of(block, self.preparation), positions - block.start)
         usable = np.isfinite(rows).all(axis=1) & rows.any(axis=1)
-        return [(rows[usable].astype(self.dtype), positions[usable])]
+        return rows[usable].astype(self.dtype), positions[usable]

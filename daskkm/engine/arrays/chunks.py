@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from daskkm.engine.tree import Span
 from daskkm.errors import StoreError
 from daskkm.inputs.arrays import named_as, released_name
 from daskkm.inputs.opened import cast_exactly, counted
@@ -110,12 +111,12 @@ class Chunked:
 
 
 class EvaluatedChunks:
-    """Evaluated chunks of a column, by first row."""
+    """Evaluated chunks of a column, by their declared ranges of rows."""
 
     in_memory = True
 
-    def __init__(self, arrays: Mapping[int, Array], n_columns: int, dtype: np.dtype) -> None:
-        self._arrays, self._starts = arrays, sorted(arrays)
+    def __init__(self, arrays: Mapping[tuple[int, int], Array], n_columns: int, dtype: np.dtype) -> None:
+        self._arrays, self._ranges = arrays, sorted(arrays)
         self._n_columns, self._dtype = n_columns, dtype
         if any(is_sparse(chunk) and not hasattr(chunk, "row_bytes") for chunk in arrays.values()):
             raise StoreError(
@@ -125,8 +126,10 @@ class EvaluatedChunks:
         self.on_device = all(map(is_device_array, arrays.values()))
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array:
-        first = self._starts[bisect_right(self._starts, start) - 1]
-        rows = self._arrays[first][start - first : stop - first]
+        first, last = self._ranges[bisect_right(self._ranges, start, key=itemgetter(0)) - 1]
+        rows = self._arrays[first, last][start - first : None if stop == last else stop - first]
+        if rows.shape[0] != stop - start or math.prod(rows.shape[1:]) != self._n_columns:
+            raise StoreError(f"the Dask chunk at row {first} does not have the shape that its array declares")
         if is_sparse(rows):
             return rows
         if isinstance(rows, np.ma.MaskedArray):
@@ -135,26 +138,24 @@ class EvaluatedChunks:
             rows = rows.filled(np.nan if self._dtype.kind == "f" else 0)
         if not is_device_array(rows):
             rows = np.require(np.asarray(rows), requirements="A")  # one off the network may be misaligned
-        if len(rows) != stop - start or rows.size != len(rows) * self._n_columns:
-            raise StoreError(f"the Dask chunk at row {first} does not have the shape that its array declares")
         return cast_exactly(rows, self._dtype, f"the Dask chunk at row {first}").reshape(-1, self._n_columns)
 
 
 def batches(
-    span: Span, chunk_of_block: np.ndarray, cost_of_chunk: Mapping[int, float], budget: int
-) -> Iterator[tuple[Span, list[int]]]:
+    blocks: Sequence[int], chunk_of_block: np.ndarray, cost_of_chunk: Mapping[int, float], budget: int
+) -> Iterator[tuple[Sequence[int], list[int]]]:
     """Cut a pass into runs that cost at most the budget or are one chunk. Each comes with its chunks."""
     chunks: list[int] = []
     start, spent = 0, 0.0
-    for offset, chunk in enumerate(chunk_of_block[span.blocks].tolist()):
+    for offset, chunk in enumerate(chunk_of_block[np.asarray(blocks, np.intp)].tolist()):
         if chunks and chunk == chunks[-1]:
             continue
         if spent and spent + cost_of_chunk[chunk] > budget:
-            yield span.part(start, offset), chunks
+            yield blocks[start:offset], chunks
             chunks, start, spent = [], offset, 0
         chunks.append(chunk)
         spent += cost_of_chunk[chunk]
-    yield span.part(start, len(span.blocks)), chunks
+    yield blocks[start:], chunks
 
 
 def leading(chunks: Iterable[int], size_of_chunk: Mapping[int, int], budget: int) -> list[int]:

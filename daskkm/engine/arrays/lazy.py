@@ -67,9 +67,9 @@ class _Mapper:
         results = tuple(np.empty((stop - start, *shape), dtype) for dtype, shape in self.outputs)
         value_column, weight_column = self.stored
         if values is not None:
-            value_column = layout.chunks(VALUES, {start: values})
+            value_column = layout.chunks(VALUES, {(start, stop): values})
         if weights is not None:
-            weight_column = layout.chunks(WEIGHTS, {start: weights})
+            weight_column = layout.chunks(WEIGHTS, {(start, stop): weights})
         first_block = int(np.searchsorted(layout.edges, start, side="right")) - 1
         inner = layout.edges[first_block + 1 : np.searchsorted(layout.edges, stop)].tolist()
         for index, (first, last) in enumerate(

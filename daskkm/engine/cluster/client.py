@@ -1,41 +1,41 @@
-"""The engine on a Dask cluster. The client shares blocks out and holds nothing per row."""
+"""The engine on a Dask cluster. The client starts rounds of tasks, and holds nothing per row."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import dask
 import numpy as np
 from cloudpickle import dumps
+from dask.utils import parse_timedelta
 from distributed import Client, Future
 
 from daskkm.engine.arrays.chunks import batches, leading
 from daskkm.engine.base import BaseEngine, Options
-from daskkm.engine.blocks import BlockedColumns, Column, is_stored
-from daskkm.engine.cluster import tasks
-from daskkm.engine.cluster.broadcast import Broadcast, KeptArray
+from daskkm.engine.blocks import BlockedColumns, Column, divide, is_stored
+from daskkm.engine.cluster import scheduler, tasks
 from daskkm.engine.cluster.feeds import ChunkFeeds
-from daskkm.engine.cluster.relay import bring_rows
-from daskkm.engine.cluster.rounds import Round
-from daskkm.engine.cluster.tasks import Order, Reply
+from daskkm.engine.cluster.merging import MAX_FAN_IN
+from daskkm.engine.cluster.parcels import Parcel
+from daskkm.engine.cluster.peers import WorkLost
+from daskkm.engine.cluster.state import Setup
 from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, too_many_attempts
+from daskkm.engine.held import LARGE_BYTES, names_in_use
 from daskkm.engine.memory import plan_worker
 from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Collect, store
-from daskkm.engine.spill import SpilledColumn
 from daskkm.engine.stats import Stats
-from daskkm.engine.tree import LARGE_PARTIAL_BYTES, Span, Tree
 from daskkm.errors import InputError, KernelFallbackWarning
 from daskkm.protocols import Array, Outcome, Pass, RowMap
 
 _COLLECTED_BYTES = 2**26  # of per-row results, on their way to the client at one time
-_MAX_FAN_IN = 16
 
 
 def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
@@ -48,8 +48,8 @@ def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
         replies = worker_set.ask_each(
             {each: worker_set.submit(tasks.name_backend, pickled, on=each) for each in worker_set.newcomers()}
         )
-        if failed := tasks.first_failure(list(replies.values())):
-            raise failed.error  # type: ignore[misc]
+        if error := tasks.first_failure(list(replies.values())):
+            raise error
         names = {reply.result: address for address, reply in replies.items()}
         if len(names) > 1:
             raise InputError(
@@ -68,7 +68,7 @@ class DistributedEngine(BaseEngine):
         self.stats = Stats()
         self._workers = worker_set = WorkerSet(client, unfit)
         try:
-            worker_set.check_scheduler()
+            worker_set.open()
             worker_set.await_workers()
             worker_set.newcomers()  # before any task, also those that find a Dask array's chunk lengths
             self._open(values, weights, options)
@@ -85,16 +85,16 @@ class DistributedEngine(BaseEngine):
         super().__init__(data, options, backend_name)
         self._needs = options.needs(data, local=False)
         stored = tuple(column if is_stored(column) else None for column in data.columns)
-        self._setup = dumps(
-            tasks.Setup(replace(options, backend=backend_name), self._needs, stored, os.getpid())
-        )
+        self._setup = dumps(Setup(replace(options, backend=backend_name), self._needs, stored, os.getpid()))
         self._feeds = ChunkFeeds(data, worker_set, self.stats)
+        self._read_patience = parse_timedelta(dask.config.get("daskkm.read-patience", "10s"))
         self._members: list[Member] = []
-        self._pass_number = self._rows_reported = 0
+        self._fed: list[Member] = []  # those over which the chunks were spread
+        self._served: dict[str, dict[str, Any]] = {}  # by name: also the workers that have left
+        self._pass_number = self._round_number = self._rows_reported = 0
         self._warned = False
-        self._partial_bytes = max([1, *(each.partial for each in options.footprints)])
-        self._kept: KeptArray | None = None
         try:
+            worker_set.on_scheduler(scheduler.set_blocks, np.diff(self.block_edges))
             self._update_workers()
         except BaseException:
             self.close()
@@ -102,17 +102,13 @@ class DistributedEngine(BaseEngine):
 
     @property
     def plan(self) -> Plan:
-        return Plan.of(self.backend_name, self._needs, self._plans)
+        return Plan.of(self.backend_name, self._needs, tuple(self._plans.values()))
 
     def describe(self) -> dict[str, Any]:
-        workers = [
-            {"name": plan.name, "threads": plan.threads, "memory_limit": plan.limit, **member.description}
-            for member, plan in zip(self._members, self._plans, strict=True)
-        ]
-        return self._describe(workers, distributed=True)
+        return self._describe(list(self._served.values()), distributed=True)
 
-    def _update_workers(self) -> None:
-        """Take new workers on, and share the blocks out again if the workers have changed."""
+    def _update_workers(self) -> dict[str, int]:
+        """Take new workers on. Returns the members as the ledger knows them."""
         worker_set = self._workers
         for _ in range(MAX_ATTEMPTS):
             worker_set.await_workers()
@@ -125,170 +121,156 @@ class DistributedEngine(BaseEngine):
         self.stats.workers_lost = worker_set.n_lost
         if self._members != list(worker_set.members.values()):
             self._members = list(worker_set.members.values())
-            self._share_out()
-            self._warn_of_fallback()
+            self._plan_workers()
+        return {str(member.lease.key): member.speed for member in self._members}
 
     def _enrol(self) -> None:
         worker_set = self._workers
-        errors = worker_set.enrol(self._setup)
-        for address, member in worker_set.members.items():
+        for address, reply in worker_set.enrol(self._setup).items():
             try:
-                plan_worker(self._needs, member.capacity, -(-self.shape[0] // len(worker_set.members)))
-            except InputError as error:
-                errors[address] = error
-        for address, reason in errors.items():
-            worker_set.turn_away(address, reason)
+                if reply.error:
+                    raise reply.error
+                plan_worker(self._needs, reply.result, -(-self.shape[0] // len(worker_set.alive)))
+            except (InputError, OSError, MemoryError) as error:
+                worker_set.turn_away(address, error)
+            else:
+                worker_set.admit(address, reply)
 
-    def _speeds(self) -> list[int]:
-        return [1 if member.capacity.on_device else member.capacity.threads for member in self._members]
-
-    def _divide(self, blocks: Sequence[int] | np.ndarray) -> np.ndarray:
-        """For each block a member's number: contiguous ranges, in proportion to the members' threads."""
-        if not len(blocks):
-            return np.empty(0, np.intp)
-        cuts = self._cut_by.cuts(blocks, np.diff(self.block_edges)[blocks], self._speeds())
-        return np.repeat(np.arange(len(self._members)), np.diff(cuts))
-
-    def _tree_to_cut_by(self) -> Tree:
-        """Even shares ship more subtrees. If those are too large to meet on a worker, shares are uneven."""
-        if self._partial_bytes <= LARGE_PARTIAL_BYTES or self._data.placed:
-            return self.layout.tree
-        rooms = []
-        for member in self._members:
-            host = plan_worker(self._needs, member.capacity, -(-self.shape[0] // len(self._members))).host
-            rooms.append(member.capacity.ceiling - host.total + host.partials)
-        room = min(rooms) // (2 * self._partial_bytes)  # each as it came, and a copy
-        return self.layout.tree.coarsened(np.diff(self.block_edges), self._speeds(), self._fan_in, room)
-
-    def _share_out(self) -> None:
-        data, everything = self._data, range(self._data.layout.tree.n_blocks)
-        room = min(member.capacity.budget for member in self._members) // 4  # for partials on their way
-        merged = max([4 * self._partial_bytes, *(each.on_host // 4 for each in self._options.footprints)])
-        self._fan_in = int(np.clip(room // merged, 2, _MAX_FAN_IN))
-        self._cut_by = self._tree_to_cut_by()
-        self._owners = self._divide(everything)
-        cuts = np.searchsorted(self._owners, np.arange(len(self._members) + 1)).tolist()
-        rows = np.diff(self.block_edges[cuts]).tolist()
-        if is_stored(data.columns[0]):
-            self._owned = list(map(range, cuts, cuts[1:]))
-        else:
-            self._owned = [everything] * len(rows)
-            if data.placed:
-                rows = [-(-self.shape[0] * speed // sum(self._speeds())) for speed in self._speeds()]
-        self._plans = tuple(
-            plan_worker(self._needs, member.capacity, n_rows)
-            for member, n_rows in zip(self._members, rows, strict=True)
-        )
-        if isinstance(values := data.columns[0], SpilledColumn):
-            for member, bounds in zip(self._members, pairwise(self.block_edges[cuts].tolist()), strict=True):
-                bring_rows(self._workers, values, *bounds, member.address)
-        elif not is_stored(values):
-            self._plan_batches(room)
-
-    def _plan_batches(self, room_for_partials: int) -> None:
-        """Decide which chunks stay on the cluster, and how many of the others are there at one time."""
-        data = self._data
-        sizes = data.chunk_bytes([each for each in data.columns if each is not None and not is_stored(each)])
-        room = sum(plan.chunks(self._needs).resident for plan in self._plans)
-        self._resident = set(sizes if self._needs.held else leading(sizes, sizes, room))
-        # One batch is in use and the next is on its way, with whatever that is made from.
-        self._batch_bytes = max(1, sum(plan.chunks(self._needs).read_ahead for plan in self._plans) // 3)
-        least = 0.0
-        if data.placed:  # each chunk may lie apart from its neighbours, and so ship a partial of its own
-            least = self._batch_bytes / max(room_for_partials // self._partial_bytes, 2 * sum(self._speeds()))
-        self._costs = {chunk: max(least, 0 if chunk in self._resident else n) for chunk, n in sizes.items()}
-        if data.placed:
-            self._feeds.drop()  # so that Dask spreads the chunks over the workers there are now
-            self._workers.refresh()  # a round trip, after which the releases are on their way
-        elif sizes:
-            self._feeds.drop([chunk for chunk in sizes if chunk not in self._resident])
-            self._owners = np.concatenate(
-                [self._divide(span.blocks) for span, _ in self._batches(self._everything)]
-            )
-
-    def _batches(self, span: Span) -> list[tuple[Span, list[int]]]:
-        if is_stored(self._data.columns[0]):
-            return [(span, [])]
-        return list(batches(span, self._data.chunk_of_block, self._costs, self._batch_bytes))
-
-    def _dispatch(
-        self, upcoming: list[int], spans: list[Span], again: bool
-    ) -> Iterator[tuple[Member, Order, list[list[Future]]]]:
-        self._update_workers()
-        if not spans:
-            return
-        data, feeds = self._data, self._feeds
-        blocks = np.concatenate([np.asarray(span.blocks, np.int64) for span in spans])
-        chunk_of_block = data.chunk_of_block[blocks]
-        if feeds.is_needed:
-            feeds.request(np.unique(chunk_of_block).tolist())
-            feeds.request(upcoming)
-        if data.placed:
-            places = feeds.locate(np.unique(chunk_of_block).tolist())
-            numbers = {member.address: number for number, member in enumerate(self._members)}
-            owners = np.array([numbers[places[chunk]] for chunk in chunk_of_block.tolist()])
-        else:
-            # What a lost worker leaves undone is divided among all, not left to its neighbours.
-            owners = self._divide(blocks) if again else self._owners[blocks]
-        shares: dict[int, list[Span]] = defaultdict(list)
-        offsets = np.cumsum([len(span.blocks) for span in spans])[:-1]
-        for span, owners_in_span in zip(spans, np.split(owners, offsets), strict=True):
-            for number, run in span.runs(owners_in_span):
-                shares[number].append(run)
-        for number, runs in shares.items():
-            member = self._members[number]
-            chunks = np.unique(chunk_of_block[owners == number]).tolist() if feeds.is_needed else []
-            order = Order(self._pass_number, runs, chunks, self._owned[number], self._plans[number].rows)
-            yield member, order, feeds.obtain(chunks, member.address)
-
-    def _run(self, job: Pass[Any, Outcome], span: Span) -> Outcome:
-        self._update_workers()
-        planned = self._batches(span)
-        if self._data.placed and len(self._resident) < len(self._costs):
-            self._data.columns[0].settle_reductions(self._feeds.evaluate)
-        broadcast = Broadcast(self._workers, job, self._kept, self.stats)
-        carried = None
-        rows_done = self._rows_reported = 0
-        try:
-            for number, (part, chunks) in enumerate(planned):
-                self._pass_number += 1
-                final = number == len(planned) - 1
-                dispatch = partial(self._dispatch, [] if final else planned[number + 1][1])
-                round_ = Round(
-                    self._workers, broadcast, dispatch, self._fan_in, partial(self._report, rows_done)
-                )
-                reply = self._accept(round_.run(part, carried, final))
-                carried = Reply("client", reply.nodes)
-                self._feeds.drop([chunk for chunk in chunks if chunk not in self._resident])
-                rows_done += int(np.diff(self.block_edges)[np.asarray(part.blocks)].sum())
-                self._report(rows_done, 0)
-        finally:
-            broadcast.release()
-        if reply.kept_as and (member := self._workers.members.get(reply.origin)):
-            self._drop_kept()
-            arguments = member.lease.key, reply.kept_as
-            future = self._workers.submit(tasks.kept_array, *arguments, on=member.address, strictly=False)
-            self._kept = KeptArray(job.kept(reply.result), future, member.address)  # type: ignore[attr-defined]
-        return reply.result
-
-    def _drop_kept(self) -> None:
-        if self._kept:
-            self._kept.future.release()
-            self._kept = None
-
-    def _report(self, earlier_rows: int, rows: int) -> None:
-        if self.on_progress and earlier_rows + rows > self._rows_reported:
-            self._rows_reported = earlier_rows + rows
-            self.on_progress(self._rows_reported)
-
-    def _accept(self, reply: Reply) -> Reply:
-        self.stats.add(reply.stats)
-        for member in self._members:
-            member.description = reply.fallbacks.get(member.address, member.description)
+    def _plan_workers(self) -> None:
+        members, sizes = self._members, np.diff(self.block_edges)
+        rows = np.bincount(divide(sizes, [member.speed for member in members]), sizes, len(members))
+        self._plans = {
+            member: plan_worker(self._needs, member.capacity, int(n_rows))
+            for member, n_rows in zip(members, rows, strict=True)
+        }
+        for plan, member in zip(self._plans.values(), members, strict=True):
+            planned = {"name": plan.name, "threads": plan.threads, "memory_limit": plan.limit}
+            self._served[plan.name] = planned | member.description
         self._warn_of_fallback()
-        if reply.error:
-            raise reply.error
-        return reply
+        # Picked rows cannot be merged in parts, so few of them may be on their way to a worker at one time.
+        picked = max([1, *(each.on_host for each in self._options.footprints)])
+        self._fan_in = int(
+            np.clip(min(member.capacity.budget for member in members) // picked, 2, MAX_FAN_IN)
+        )
+
+    def _spread_chunks(self) -> None:
+        """Decide which chunks stay on the cluster, and how many of the others are there at one time."""
+        data, budgets = self._data, [plan.chunks(self._needs) for plan in self._plans.values()]
+        self._fed, self._resident = self._members, set[int]()
+        sizes = data.chunk_bytes([each for each in data.columns if each is not None and not is_stored(each)])
+        if self._needs.held or is_stored(data.columns[0]):  # then they are small, or there already
+            self._resident = set(sizes)
+        else:
+            self._resident = set(leading(sizes, sizes, sum(budget.resident for budget in budgets)))
+        self._costs = {chunk: 0 if chunk in self._resident else size for chunk, size in sizes.items()}
+        # One batch is in use and the next is on its way, with whatever that is made from.
+        self._batch_bytes = max(1, sum(budget.read_ahead for budget in budgets) // 3)
+        if self._feeds.drop():  # so that they are spread over the workers that are there now
+            self._workers.refresh()  # a round trip, after which the releases are on their way
+        if data.placed and len(self._resident) < len(sizes):
+            data.columns[0].settle_reductions(self._feeds.evaluate)
+
+    def _run(self, job: Pass[Outcome], blocks: Sequence[int]) -> Outcome:
+        self._pass_number += 1
+        self._rows_reported = 0
+        parcel, undone, attempts = Parcel.of(job), blocks, Counter[int]()
+        self._update_workers()
+        if self._fed != self._members:
+            self._spread_chunks()
+        while True:
+            with suppress(WorkLost):
+                if results := self._run_batches(parcel, blocks, undone):
+                    self._report(int(np.diff(self.block_edges)[np.asarray(blocks)].sum()))
+                    return job.join([results[number] for number in range(len(results))])
+            self._workers.refresh()
+            number, undone, suspects = self._workers.on_scheduler(scheduler.undone, self._update_workers())
+            undone = undone if number == self._pass_number else blocks
+            attempts.update(suspects or [-1 - len(undone)])  # a block that kills, or else no progress
+            if max(attempts.values()) >= MAX_ATTEMPTS:
+                raise too_many_attempts()
+
+    def _run_batches(self, parcel: Parcel, blocks: Sequence[int], undone: Sequence[int]) -> dict[int, Any]:
+        """The results of the pass's parts, or none if blocks remain."""
+        worker_set, planned = self._workers, [(undone, list[int]())]
+        if len(self._resident) < len(self._costs):
+            planned = list(batches(undone, self._data.chunk_of_block, self._costs, self._batch_bytes))
+        job: Parcel | Future = parcel
+        if parcel.nbytes > LARGE_BYTES:  # Dask copies it from one worker to the others
+            (job,) = worker_set.scatter([parcel], self._members[0].address)
+        self.stats.bytes_broadcast += parcel.nbytes * len(self._members)
+        try:
+            for (batch, chunks), (_, upcoming) in pairwise([*planned, ((), [])]):
+                keys = self._feeds.place(batch, upcoming)
+                self._round_number += 1
+                numbers, members = (self._pass_number, self._round_number), self._update_workers()
+                worker_set.on_scheduler(scheduler.offer, numbers, blocks, batch, members, keys)
+                results = self._accept(self._run_round(job, len(blocks), members))
+                self._feeds.drop([chunk for chunk in chunks if chunk not in self._resident])
+        finally:
+            if isinstance(job, Future):
+                job.release()
+        return results
+
+    def _run_round(self, job: Parcel | Future, n_blocks: int, members: dict[str, int]) -> dict[Member, Any]:
+        """Give each member a task, also those that join meanwhile. Returns their replies."""
+        worker_set, in_use = self._workers, names_in_use(self._workers.job_id)
+        worker_set.retain(in_use)
+        futures: dict[Member, Future] = {}
+        awaited: set[str] | None = None  # once the round is over, it does not wait for tasks that never began
+
+        def has_changed() -> bool:
+            nonlocal members, awaited
+            if awaited is not None:
+                return False
+            before, members = members, self._update_workers()
+            rows, awaited = worker_set.on_scheduler(scheduler.status, members)
+            self._report(rows)
+            return members != before or awaited is not None
+
+        try:
+            while True:
+                for member in (
+                    [] if awaited is not None else [each for each in self._members if each not in futures]
+                ):
+                    known = (
+                        self._pass_number,
+                        self._round_number,
+                        n_blocks,
+                        len(members),
+                        self._plans[member].rows,
+                    )
+                    order = tasks.Order(
+                        *known, self._fan_in, self._read_patience, frozenset(worker_set.gone), in_use
+                    )
+                    futures[member] = worker_set.submit(
+                        tasks.take_part, member.lease, job, order, on=member.address
+                    )
+                if any(member not in self._members for member in futures):
+                    raise WorkLost
+                wanted = [member for member in futures if awaited is None or member.lease.key in awaited]
+                needed = [member.address for member in wanted]
+                replies = worker_set.gather([futures[member] for member in wanted], needed, has_changed)
+                if replies is not None:
+                    return dict(zip(wanted, replies, strict=True))
+        finally:
+            for future in futures.values():
+                future.release()
+
+    def _accept(self, replies: dict[Member, tasks.Reply]) -> dict[int, Any]:
+        for member, reply in replies.items():
+            self.stats.add(reply.stats)
+            self._served[member.capacity.name] |= reply.description
+        self._warn_of_fallback()
+        if error := tasks.first_failure(list(replies.values())):
+            raise error
+        return {
+            at: part for each in replies.values() if each.result for at, part in each.result.open().items()
+        }
+
+    def _report(self, rows: int) -> None:
+        if self.on_progress and rows > self._rows_reported:
+            self._rows_reported = rows
+            self.on_progress(rows)
 
     def _warn_of_fallback(self) -> None:
         if not self._warned and (cause := self.describe()["fallback"]):
@@ -297,7 +279,7 @@ class DistributedEngine(BaseEngine):
             warnings.warn(message, KernelFallbackWarning, stacklevel=2)
 
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
-        n_blocks = self._data.layout.tree.n_blocks
+        n_blocks = self.layout.n_blocks
         n_rounds = min(n_blocks, 1 + sum(output.nbytes for output in outputs) // _COLLECTED_BYTES)
         for first in range(n_rounds):
             for start, results in self.reduce(Collect(row_map), np.arange(first, n_blocks, n_rounds)):
@@ -316,6 +298,5 @@ class DistributedEngine(BaseEngine):
         return DistributedEngine(values, weights, options, worker_set.client, worker_set.unfit)
 
     def _release(self) -> None:
-        self._drop_kept()
         self._feeds.drop()
         self._workers.close()

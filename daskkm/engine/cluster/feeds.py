@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise, repeat
 
 import numpy as np
 from distributed import Future, futures_of
 
 from daskkm.engine.arrays.chunks import Chunked
-from daskkm.engine.blocks import BlockedColumns, Column, is_stored
-from daskkm.engine.cluster.workers import WorkerSet, WorkLost
+from daskkm.engine.blocks import BlockedColumns, Column, divide, is_stored
+from daskkm.engine.cluster.peers import WorkLost
+from daskkm.engine.cluster.scheduler import ChunkKeys
+from daskkm.engine.cluster.workers import WorkerSet
 from daskkm.engine.stats import Stats
 from daskkm.errors import ClusterError
 from daskkm.kernels.cuda import is_device_array
@@ -26,32 +28,29 @@ async def _until_done(futures: Sequence[Future]) -> None:
 
 
 class _Shipped:
-    """Rows of the client's memory, scattered to the workers that own them."""
+    """Rows of the client's memory, scattered over the workers."""
 
     def __init__(self, column: Column, data: BlockedColumns, worker_set: WorkerSet) -> None:
         self._column, self._workers = column, worker_set
         self._stops = dict(pairwise(data.chunk_edges.tolist()))
         self.futures: dict[int, Future] = {}
-        self._holders: dict[int, str] = {}
 
-    def obtain(self, chunks: Sequence[int], address: str) -> list[Future]:
-        missing = [
-            chunk
-            for chunk in chunks
-            if chunk not in self.futures
-            or self.futures[chunk].status != "finished"
-            or self._holders[chunk] != address
-        ]
-        batch: dict[int, np.ndarray] = {}
-        for chunk in missing:
-            rows = self._column.read(chunk, self._stops[chunk])
-            batch[chunk] = rows.get() if is_device_array(rows) else rows
-            if chunk == missing[-1] or len(batch) * rows.nbytes >= _SCATTER_BYTES:
-                self.futures.update(
-                    zip(batch, self._workers.scatter(list(batch.values()), address), strict=True)
-                )
-                self._holders.update(dict.fromkeys(batch, address))
-                batch = {}
+    def obtain(self, chunks: Sequence[int]) -> list[Future]:
+        members = list(self._workers.members.values())
+        missing = [at for at in chunks if at not in self.futures or self.futures[at].status != "finished"]
+        numbers = divide([self._stops[chunk] - chunk for chunk in missing], [each.speed for each in members])
+        shares = defaultdict(list)
+        for chunk, number in zip(missing, numbers.tolist(), strict=True):
+            shares[members[number].address].append(chunk)
+        for address, share in shares.items():
+            batch: dict[int, np.ndarray] = {}
+            for chunk in share:
+                rows = self._column.read(chunk, self._stops[chunk])
+                batch[chunk] = rows.get() if is_device_array(rows) else rows
+                if chunk == share[-1] or len(batch) * rows.nbytes >= _SCATTER_BYTES:
+                    scattered = self._workers.scatter(list(batch.values()), address)
+                    self.futures.update(zip(batch, scattered, strict=True))
+                    batch = {}
         return [self.futures[chunk] for chunk in chunks]
 
 
@@ -80,7 +79,7 @@ class _Evaluated:
             self._stats.bytes_read += sum(self._sizes[chunk] for chunk in missing)
         self.futures.update(zip(missing, futures, strict=True))
 
-    def obtain(self, chunks: Sequence[int], address: str | None = None) -> list[Future]:
+    def obtain(self, chunks: Sequence[int]) -> list[Future]:
         """Futures that are finished. The array's own errors are raised here."""
         self.request(chunks)
         futures = [self.futures[chunk] for chunk in chunks]
@@ -103,7 +102,7 @@ class ChunkFeeds:
 
     def __init__(self, data: BlockedColumns, worker_set: WorkerSet, stats: Stats) -> None:
         self._workers = worker_set
-        self._sizes = data.chunk_bytes([data.columns[0]])
+        self._data = data
         self._feeds: list[_Shipped | _Evaluated | None] = []
         for column in data.columns:
             if column is None or is_stored(column):
@@ -113,15 +112,21 @@ class ChunkFeeds:
             else:
                 self._feeds.append(_Shipped(column, data, worker_set))
 
-    @property
-    def is_needed(self) -> bool:
-        return any(self._feeds)
-
-    def request(self, chunks: Sequence[int]) -> None:
-        """Have Dask begin on these chunks, all in one graph."""
-        for feed in self._feeds:
-            if isinstance(feed, _Evaluated):
-                feed.request(chunks)
+    def place(self, blocks: Sequence[int], upcoming: Sequence[int]) -> ChunkKeys:
+        """Bring the blocks' chunks to the cluster, and have Dask begin on the ``upcoming`` chunks."""
+        if not any(self._feeds):
+            return {}
+        chunk_of_block = self._data.chunk_of_block[np.asarray(blocks, np.intp)].tolist()
+        chunks = sorted(set(chunk_of_block))
+        for wanted in (chunks, upcoming):
+            for feed in self._feeds:
+                if isinstance(feed, _Evaluated):
+                    feed.request(wanted)
+        keys = [
+            [future.key for future in feed.obtain(chunks)] if feed else repeat(None) for feed in self._feeds
+        ]
+        by_chunk = dict(zip(chunks, zip(*keys, strict=False), strict=True))
+        return {block: by_chunk[chunk] for block, chunk in zip(blocks, chunk_of_block, strict=True)}
 
     def evaluate(self, graph: object, keys: list) -> list:
         """Small results, for the client."""
@@ -134,29 +139,14 @@ class ChunkFeeds:
             for future in futures:
                 future.release()
 
-    def locate(self, chunks: Sequence[int]) -> Mapping[int, str]:
-        """The member that holds each chunk of the values. Of several, or failing any, the least busy."""
-        feed, worker_set = self._feeds[0], self._workers
-        assert isinstance(feed, _Evaluated)
-        futures = feed.obtain(chunks)
-        keys = [future.key for future in futures]
-        holders = worker_set.watch(lambda: worker_set.client.scheduler.who_has(keys=keys)) or {}
-        if not worker_set.members:
-            raise WorkLost
-        load: Counter[str] = Counter()
-        places = {}
-        for chunk, key in zip(chunks, keys, strict=True):
-            near = [address for address in holders.get(key, ()) if address in worker_set.members]
-            places[chunk] = min(near or worker_set.members, key=load.__getitem__)
-            load[places[chunk]] += self._sizes[chunk]
-        return places
-
-    def obtain(self, chunks: Sequence[int], address: str) -> list[list[Future]]:
-        """For each column, the chunks for a task on this worker, or none if it reads them itself."""
-        return [feed.obtain(chunks, address) if feed else [] for feed in self._feeds]
-
-    def drop(self, chunks: Sequence[int] | None = None) -> None:
-        for feed in filter(None, self._feeds):
-            for chunk in list(feed.futures) if chunks is None else chunks:
-                if chunk in feed.futures:
-                    feed.futures.pop(chunk).release()
+    def drop(self, chunks: Sequence[int] | None = None) -> bool:
+        """Whether there were any."""
+        dropped = [
+            feed.futures.pop(chunk)
+            for feed in filter(None, self._feeds)
+            for chunk in (list(feed.futures) if chunks is None else chunks)
+            if chunk in feed.futures
+        ]
+        for future in dropped:
+            future.release()
+        return bool(dropped)

@@ -1,6 +1,6 @@
 """The workers that serve a job, and waiting for them without waiting for ever.
 
-Tasks are pinned strictly, so that none is stolen from the worker that holds its blocks. The scheduler would
+Each task is pinned to its worker, whose total it adds to. The scheduler would
 then wait for a dead worker without end, so every wait here also watches who is alive.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import threading
 import time
 import uuid
 import warnings
@@ -17,11 +18,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import dask
+import numpy as np
 from dask.utils import parse_timedelta
 from distributed import Client, Future, KilledWorker
 
-from daskkm.engine.cluster import tasks
+from daskkm.engine.cluster import peers, scheduler, state, tasks
+from daskkm.engine.cluster.peers import WorkLost
 from daskkm.engine.cluster.preflight import Installation, make_probe, mismatch
+from daskkm.engine.held import Request, Shelf, client_shelves
 from daskkm.engine.memory import Capacity
 from daskkm.errors import ClusterError, InputError
 
@@ -30,10 +34,6 @@ MAX_ATTEMPTS = 6
 _VACATE_SECONDS = 5
 
 Answer = TypeVar("Answer")
-
-
-class WorkLost(Exception):
-    """A worker, or data that it held, is gone. The work can be given out again."""
 
 
 def too_many_attempts() -> ClusterError:
@@ -50,15 +50,22 @@ class Member:
     capacity: Capacity
     description: dict[str, Any]
 
+    @property
+    def speed(self) -> int:
+        """As far as it is known before any pass."""
+        return 1 if self.capacity.on_device else self.capacity.threads
 
-class WorkerSet:
+
+class WorkerSet(Shelf):
     def __init__(self, client: Client, unfit: Collection[str] = ()) -> None:
+        super().__init__(uuid.uuid4().hex)
+        client_shelves[self.job_id] = self
         self.client = client
+        self.gone: set[str] = set()  # members that were lost
         self.members: dict[str, Member] = {}  # in order of arrival
         self.alive: dict[str, dict[str, Any]] = {}  # what the scheduler knows of each, members or not
         self.n_lost = 0
         self.is_under_way = False
-        self._job_id = uuid.uuid4().hex
         self._n_keys = 0
         self._silence_limit = parse_timedelta(dask.config.get("daskkm.worker-silence", "20s"))
         self._wait_limit = parse_timedelta(dask.config.get("daskkm.worker-wait", "120s"))
@@ -68,27 +75,21 @@ class WorkerSet:
         self.unfit = set(unfit)  # workers that were turned away
         self._leases: dict[str, Future] = {}
         self._checked: set[str] = set()  # the workers that have our version of daskkm
-        self._demand: Future | None = None
+        self._introductions: dict[str, Future] = {}
+        self._fetching = threading.Lock()  # the fits of a sweep have a thread each
+        self._is_open = False
 
     def _key(self, name: str) -> str:
         self._n_keys += 1
-        return f"daskkm-{name}-{self._job_id}{self._n_keys:08x}"
+        return f"daskkm-{name}-{self.job_id}{self._n_keys:08x}"
 
     def _require_connection(self) -> None:
         if self.client.status != "running" or self.client.scheduler is None:
             raise ClusterError("the connection to the scheduler is closed")
 
-    def submit(
-        self, function: Callable[..., object], *arguments: object, on: str, strictly: bool = True
-    ) -> Future:
+    def submit(self, function: Callable[..., object], *arguments: object, on: str) -> Future:
         self._require_connection()
-        return self.client.submit(
-            function,
-            *arguments,
-            key=self._key(function.__name__),
-            workers=[on],
-            allow_other_workers=not strictly,
-        )
+        return self.client.submit(function, *arguments, key=self._key(function.__name__), workers=[on])
 
     def refresh(self, max_age: float = 0.0) -> None:
         """Learn who is alive. Raises ``ClusterError`` if nobody has been for too long."""
@@ -109,6 +110,7 @@ class WorkerSet:
         self.alive, self._heard = alive, heard
         for address in self._leases.keys() - alive.keys():
             self.n_lost += address in self.members
+            self.gone.add(address)
             self.dismiss(address)
         self._deserted = 0.0 if alive else self._deserted + elapsed
         if self._deserted > self._wait_limit:
@@ -127,23 +129,49 @@ class WorkerSet:
 
     def await_workers(self) -> None:
         self.refresh(POLL_SECONDS)
-        if not self.alive and self._demand is None:
-            # An adaptive cluster starts workers only for a pending task, and keeps one that holds its result.
-            self._demand = self.client.submit(int, key=self._key("demand"))
         while not self.alive:
             time.sleep(POLL_SECONDS)
             self.refresh()
 
-    def check_scheduler(self) -> None:
-        """It unpickles every task, so it needs our daskkm as the workers do."""
+    def open(self) -> None:
+        """The scheduler unpickles tasks and keeps the ledger, so it needs our daskkm as the workers do."""
         self._require_connection()
         probe = make_probe()
         found = self.watch(lambda: self.client.run_on_scheduler(probe))
         if problem := mismatch("the scheduler", probe(), found):
             raise InputError(problem)
+        self._is_open = True
+        self.watch(lambda: self.client.run_on_scheduler(scheduler.open_job, self.job_id, self.client.id))
+
+    def on_scheduler(self, function: Callable[..., Awaitable], *arguments: object) -> Any:
+        """The answer of a function in ``scheduler``, for this job."""
+        self._require_connection()
+        send = self.client.scheduler.daskkm
+        return self.watch(lambda: peers.ask(send, function, self.job_id, *arguments)).open()  # type: ignore[union-attr]
+
+    def fetch(self, requests: Sequence[Request]) -> list[np.ndarray | None]:
+        """By way of the scheduler, since a client may not reach the workers."""
+
+        async def one(address: str, *wanted: object) -> np.ndarray | None:
+            def send(**message: object) -> Awaitable:
+                return self.client.scheduler.proxy(msg={"op": peers.OPERATION, **message}, worker=address)
+
+            with suppress(WorkLost):
+                if address in self.members:
+                    return (await peers.ask(send, state.shelved, self.job_id, address, *wanted)).open()
+            return None
+
+        with self._fetching:
+            while True:
+                self.refresh(POLL_SECONDS)
+                needed = {request[0] for request in requests} & self.members.keys()
+                with suppress(WorkLost):
+                    return (
+                        self.watch(lambda: asyncio.gather(*(one(*each) for each in requests)), needed) or []
+                    )
 
     def newcomers(self) -> list[str]:
-        """The workers that are not members yet and have our daskkm. One that has not refuses a new job."""
+        """The workers that have no lease yet and have our daskkm. One that has not refuses a new job."""
         client, probe = self.client, make_probe()
         unchecked = sorted(self.alive.keys() - self._checked)
         if unchecked:
@@ -158,7 +186,7 @@ class WorkerSet:
                     self.turn_away(address, InputError(problem))
                 else:
                     self._checked.add(address)
-        return sorted(self._checked.intersection(self.alive) - self.members.keys())
+        return sorted(self._checked.intersection(self.alive) - self._leases.keys())
 
     def turn_away(self, address: str, reason: BaseException) -> None:
         """A worker that cannot serve refuses the job, unless that is under way."""
@@ -228,44 +256,43 @@ class WorkerSet:
                 future.release()
         return replies
 
-    def enrol(self, setup: bytes) -> dict[str, BaseException]:
-        """Make members of the workers that are new. Returns the errors of those that cannot serve."""
-        introductions = {}
+    def enrol(self, setup: bytes) -> dict[str, tasks.Reply]:
+        """The replies of the new workers that are ready. Only a job without members waits for them."""
         for address in self.newcomers():
-            key = self._key("lease")
-            self._leases[address] = self.client.submit(tasks.Lease, key, setup, key=key, workers=[address])
-            introductions[address] = self.submit(tasks.introduce, self._leases[address], on=address)
-        errors = {}
-        for address, reply in sorted(self.ask_each(introductions).items()):
-            if reply.error:
-                errors[address] = reply.error
-            elif address in self._leases:
-                self.members[address] = Member(address, self._leases[address], *reply.result)
-        return errors
+            key = f"{self._key('lease')}@{address}"
+            lease = self.client.submit(state.Lease, key, self.job_id, setup, key=key, workers=[address])
+            self._leases[address] = lease
+            self._introductions[address] = self.submit(tasks.introduce, lease, on=address)
+        ready = [at for at, future in self._introductions.items() if future.done() or not self.members]
+        replies = self.ask_each({address: self._introductions.pop(address) for address in sorted(ready)})
+        for address in set(ready) - replies.keys():
+            self.dismiss(address)
+        return {address: reply for address, reply in replies.items() if address in self._leases}
+
+    def admit(self, address: str, reply: tasks.Reply) -> None:
+        self.members[address] = Member(address, self._leases[address], reply.result, reply.description)
+        self.gone.discard(address)
 
     def dismiss(self, address: str) -> None:
         self.members.pop(address, None)
-        if address in self._leases:
-            self._leases.pop(address).release()
-
-    def progress(self, address: str, task: Future) -> int | None:
-        """What the worker's last heartbeat said of a task; None if that had not begun."""
-        return self.alive.get(address, {}).get("metrics", {}).get(tasks.METRIC, {}).get(task.key)
+        for futures in (self._introductions, self._leases):
+            if address in futures:
+                futures.pop(address).release()
 
     def close(self) -> None:
         """Releasing the leases is enough; the rest is so that the memory is free when this returns."""
-        if self._demand:
-            self._demand.release()
         client, addresses = self.client, list(self._leases)
         keys = [lease.key for lease in self._leases.values()]
         for address in addresses:
             self.dismiss(address)
 
         async def vacate() -> None:
-            await client.run(tasks.vacate, self._job_id, workers=addresses, on_error="ignore")
-            while any((await client.scheduler.who_has(keys=keys)).values()):
+            await peers.ask(client.scheduler.daskkm, scheduler.close_job, self.job_id)
+            if addresses:
+                await client.run(state.vacate, self.job_id, workers=addresses, on_error="ignore")
+            while keys and any((await client.scheduler.who_has(keys=keys)).values()):
                 await asyncio.sleep(0.005)
 
-        if addresses and client.status == "running":
+        if self._is_open and client.status == "running":
             bounded = self._start(lambda: asyncio.wait_for(vacate(), _VACATE_SECONDS))
             concurrent.futures.wait([bounded], _VACATE_SECONDS)

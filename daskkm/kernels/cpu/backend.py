@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from daskkm.kernels.accumulators import Accumulator
 from daskkm.kernels.cpu import bounds, heads, labelling, neighbours, routing
 from daskkm.kernels.cpu.centers import Centers, squared_moves
 from daskkm.kernels.cpu.compiler import CPU_NAME, VECTOR_UNIT
@@ -19,6 +20,7 @@ from daskkm.kernels.cpu.search import LIST_LENGTH, TILE_ROWS
 from daskkm.kernels.cpu.sweep import TileLabels
 from daskkm.kernels.cpu.tally import Tally, as_totals, empty_tally
 from daskkm.protocols import Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
+from daskkm.protocols.rows import dense_rows
 
 
 def _check_width(rows: Rows, centers: Centers) -> None:
@@ -140,18 +142,29 @@ class CpuBackend:
         else:
             memo.drop(bounds.MEMO_KEY)
 
-    def merge(self, left: Totals, right: Totals) -> Totals:
-        return left.absorb(right)
+    def accumulate(
+        self, accumulator: Accumulator | None, block: int, partial: Totals, n_limbs: int
+    ) -> Accumulator:
+        n_clusters = partial.n_clusters or len(partial.counts)
+        accumulator = accumulator or Accumulator.zeros(n_clusters, partial.sums.shape[1], n_limbs)
+        accumulator.add(block, partial)
+        return accumulator
+
+    def export(self, accumulator: Accumulator) -> Accumulator:
+        return accumulator
+
+    def rounded(self, accumulator: Accumulator) -> Totals:
+        return accumulator.rounded()
 
     def totals(self, partial: Totals) -> Totals:
         return partial.dense()
 
-    def update(self, partial: Totals, centers: Centers, unit_norm: bool) -> Update:
-        partial = partial.dense()
-        means = partial.means(centers.values, unit_norm)
-        shift = float(squared_moves(means, centers.values).sum())
-        kept = None if partial.weights.all() else partial
-        return Update(means, shift, partial.counts, partial.inertia, partial.n_rechecked, kept)
+    def update(self, partial: Totals, centers: Centers, unit_norm: bool, first_cluster: int = 0) -> Update:
+        totals = self.totals(partial)
+        previous = dense_rows(centers.values)[first_cluster : first_cluster + len(totals.counts)]
+        means = totals.means(previous, unit_norm)
+        shifts, kept = squared_moves(means, previous), None if totals.weights.all() else totals
+        return Update(means, shifts, totals.weights, totals.counts, totals.inertia, totals.n_rechecked, kept)
 
     def pairwise(self, rows: Rows, centers: Centers) -> np.ndarray:
         _check_width(rows, centers)

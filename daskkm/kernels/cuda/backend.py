@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from daskkm.errors import InputError, KernelFallbackWarning
+from daskkm.kernels.accumulators import Accumulator, accumulator_bytes
 from daskkm.kernels.cuda import operands, partials, products, ranking, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
 from daskkm.kernels.cuda.labelling import MAX_LOW_DIM_FEATURES, label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
-from daskkm.kernels.cuda.partials import Partial
+from daskkm.kernels.cuda.partials import DeviceAccumulator, Partial
 from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
 from daskkm.kernels.cuda.uploads import Uploads
 from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
@@ -166,7 +167,8 @@ class CudaBackend:
             multiplies * products.buffer_bytes(n_rows, n_features, n_clusters, self._fused)
             + sums.buffer_bytes(n_rows, n_features, n_clusters)
             + (0 if rows.preparation.is_identity else rows.values.size * dtype.itemsize)
-            + 2 * 8 * n_clusters * (n_features + 3)  # a partial, and the one that it is merged with
+            + 2 * 8 * n_clusters * (n_features + 3)  # the first block's partial waits for the second's
+            + accumulator_bytes(n_clusters, n_features, dtype)
         )
         if nbytes > self._step_bytes:
             self._step_bytes = nbytes
@@ -175,20 +177,31 @@ class CudaBackend:
             )
             self._device.reserve(nbytes + following)
 
-    def merge(self, left: Partial | Totals, right: Partial | Totals) -> Partial:
-        launcher = self._launcher
-        return partials.merge(
-            launcher, partials.on_device(launcher, left), partials.on_device(launcher, right)
-        )
+    def accumulate(
+        self, accumulator: DeviceAccumulator | None, block: int, partial: Partial, n_limbs: int
+    ) -> DeviceAccumulator:
+        return partials.accumulate(self._launcher, accumulator, block, partial, n_limbs)
+
+    def export(self, accumulator: DeviceAccumulator) -> Accumulator:
+        return partials.export(self._launcher, accumulator)
+
+    def rounded(self, accumulator: DeviceAccumulator | Accumulator) -> Partial | Totals:
+        if isinstance(accumulator, Accumulator):
+            return accumulator.rounded()
+        return partials.rounded(self._launcher, accumulator)
 
     def totals(self, partial: Partial | Totals) -> Totals:
         return partials.on_host(self._launcher, partial)
 
-    def update(self, partial: Partial | Totals, centers: DeviceCenters, unit_norm: bool) -> Update:
+    def update(
+        self, partial: Partial | Totals, centers: DeviceCenters, unit_norm: bool, first_cluster: int = 0
+    ) -> Update:
         launcher = self._launcher
-        update, following = partials.update(
-            launcher, partials.on_device(launcher, partial), centers, unit_norm
-        )
+        partial = partials.on_device(launcher, partial)
+        if partial.n_centers < len(centers.host):
+            own = slice(first_cluster, first_cluster + partial.n_centers)
+            centers = DeviceCenters(centers.host[own], centers.values[own])
+        update, following = partials.update(launcher, partial, centers, unit_norm)
         if self._is_first_pass:  # the blocks that it cached may have come to lie in the reserve
             self._is_first_pass = False
             self._device.reserve(self._step_bytes)

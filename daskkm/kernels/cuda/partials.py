@@ -1,4 +1,4 @@
-"""The partial result of a Lloyd step, on the device."""
+"""The partial results of a Lloyd step and their accumulator, on the device."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from daskkm.kernels.accumulators import FLOAT64_LIMBS, Accumulator, BinnedSums
 from daskkm.kernels.cuda.launcher import THREADS, DeviceCenters, Launcher, ceil_div, round_up
 from daskkm.kernels.cuda.operands import center_operands
 from daskkm.protocols import Array, Totals, Update
@@ -16,6 +17,7 @@ class Partial:
     words: Array  # laid out as partials.cu says
     peaks: Array
     n_centers: int
+    blocks: tuple[int, ...] = (0,)  # whose peaks those are
 
     @property
     def n_header_words(self) -> int:
@@ -48,7 +50,12 @@ def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
     integers = np.concatenate([[partial.n_rechecked], partial.counts]).astype(np.int64).view(np.float64)
     shifts = np.zeros_like(partial.weights)
     words = np.concatenate([[partial.inertia], integers, partial.weights, shifts, partial.sums.ravel()])
-    return Partial(launcher.device.to_device(words), launcher.device.to_device(partial.peaks), len(shifts))
+    return Partial(
+        launcher.device.to_device(words),
+        launcher.device.to_device(partial.peaks),
+        len(shifts),
+        tuple(range(len(partial.peaks))),
+    )
 
 
 def on_host(launcher: Launcher, partial: Partial | Totals) -> Totals:
@@ -57,17 +64,59 @@ def on_host(launcher: Launcher, partial: Partial | Totals) -> Totals:
     words, peaks = launcher.device.all_to_host(partial.words, partial.peaks)
     inertia, n_rechecked, counts, weights, _ = read_header(words, partial.n_centers)
     sums = words[partial.n_header_words :].reshape(partial.n_centers, -1)
-    return Totals(sums, weights, counts, inertia, n_rechecked, peaks)
+    return Totals(sums, weights, counts, inertia, n_rechecked, peaks[np.argsort(partial.blocks)])
 
 
-def merge(launcher: Launcher, left: Partial, right: Partial) -> Partial:
-    n_left, n_right = len(left.peaks), len(right.peaks)
-    peaks = launcher.device.empty(n_left + n_right, np.float64)
-    launcher.kernel("partials.cu", "merge_partials")(
-        ceil_div(max(len(left.words), len(peaks)), THREADS), THREADS, left.words, right.words,
-        len(left.words), left.n_centers, left.peaks, n_left, right.peaks, n_right, peaks,
+@dataclass(frozen=True, eq=False)
+class DeviceAccumulator:
+    words: Array  # laid out as partials.cu says
+    shape: tuple[int, int, int]  # centres, features and limbs
+    peaks: Array = None
+    blocks: tuple[int, ...] = ()
+
+    @property
+    def n_sums(self) -> int:
+        return 1 + self.shape[0] * (1 + self.shape[1])
+
+
+def _section_ends(n_centers: int, n_features: int, n_limbs: int) -> list[int]:
+    """In words: of the integers, the wide limbs, the limbs of the sums, and the top bins."""
+    n_wide, n_values = 1 + n_centers, n_centers * n_features
+    lengths = n_wide, FLOAT64_LIMBS * n_wide, n_limbs * n_values, ceil_div(n_wide + n_values, 8)
+    return np.cumsum(lengths).tolist()
+
+
+def accumulate(
+    launcher: Launcher, total: DeviceAccumulator | None, block: int, partial: Partial, n_limbs: int
+) -> DeviceAccumulator:
+    if total is None:
+        shape = partial.n_centers, (len(partial.words) - partial.n_header_words) // partial.n_centers, n_limbs
+        total = DeviceAccumulator(launcher.device.zeros(_section_ends(*shape)[-1], np.int64), shape)
+    peaks = launcher.device.empty(len(total.blocks) + 1, np.float64)
+    launcher.kernel("partials.cu", "accumulate")(
+        ceil_div(max(total.n_sums, len(peaks)), THREADS), THREADS, total.words, *total.shape, partial.words,
+        total.peaks, len(total.blocks), partial.peaks, peaks,
     )  # fmt: skip
-    return Partial(left.words, peaks, left.n_centers)
+    return DeviceAccumulator(total.words, total.shape, peaks, (*total.blocks, block))
+
+
+def rounded(launcher: Launcher, total: DeviceAccumulator) -> Partial:
+    n_centers, n_features, _ = total.shape
+    words = launcher.device.empty(2 + n_centers * (3 + n_features), np.float64)
+    launcher.kernel("partials.cu", "round_sums")(
+        ceil_div(total.n_sums, THREADS), THREADS, total.words, *total.shape, words
+    )
+    return Partial(words, total.peaks, n_centers, total.blocks)
+
+
+def export(launcher: Launcher, total: DeviceAccumulator) -> Accumulator:
+    words, peaks = launcher.device.all_to_host(total.words, total.peaks)
+    integers, wide_limbs, limbs, packed_tops = np.split(words, _section_ends(*total.shape)[:-1])
+    wide_tops, tops = np.split(packed_tops.view(np.int8)[: total.n_sums], [len(integers)])
+    wide = BinnedSums(wide_limbs.reshape(-1, 1, FLOAT64_LIMBS), wide_tops[:, None])
+    sums = BinnedSums(limbs.reshape(total.shape), tops.reshape(total.shape[:2]))
+    by_block = dict(zip(total.blocks, peaks.tolist(), strict=True))
+    return Accumulator(sums, wide[1:], integers[1:], wide[:1], int(integers[0]), by_block)
 
 
 def next_centers(
@@ -110,7 +159,9 @@ def update(
     following.host = _centers_in(words, partial, values).astype(host.dtype, copy=False)
     inertia, n_rechecked, counts, weights, shifts = read_header(words, len(host))
     totals = None if weights.all() else on_host(launcher, partial)
-    return Update(following.host, float(shifts.sum()), counts, inertia, n_rechecked, totals), following
+    return Update(
+        following.host, shifts.copy(), weights.copy(), counts, inertia, n_rechecked, totals
+    ), following
 
 
 def read_header(words: np.ndarray, n_centers: int) -> tuple[float, int, np.ndarray, np.ndarray, np.ndarray]:

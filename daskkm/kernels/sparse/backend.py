@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.kernels.accumulators import Accumulator
 from daskkm.kernels.cpu import CpuBackend
-from daskkm.kernels.sparse.centers import copy_csr, index_bytes, index_centers
-from daskkm.kernels.sparse.loops import CenterIndex, Csr, fill_squares, prepare_values, rank_centers
-from daskkm.kernels.sparse.sums import Sums, add_sums, dense_sums, sum_by_label
-from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
-from daskkm.protocols.rows import dense_rows, is_sparse
+from daskkm.kernels.sparse.centers import copy_csr, empty_csr, index_bytes, index_centers
+from daskkm.kernels.sparse.loops import (
+    CenterIndex,
+    Csr,
+    fill_squares,
+    prepare_values,
+    rank_centers,
+    sum_groups,
+)
+from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, center_dtype
+from daskkm.protocols.rows import is_sparse
 from daskkm.protocols.sparse import SparseRows, as_sparse_rows, csr_rows
 
 _SLICE_VALUES = 2**17  # of a dense table that is worked on a part at a time
@@ -25,7 +32,7 @@ class SparseCenters(NamedTuple):
 
 
 class SparsePartial(NamedTuple):
-    sums: Sums
+    sums: Csr
     n_features: int
     others: Totals  # with no features
 
@@ -67,12 +74,23 @@ def _slices(n_rows: int, width: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, n_rows, step)]
 
 
-def _as_partial(partial: SparsePartial | Totals) -> SparsePartial:
-    if isinstance(partial, SparsePartial):
-        return partial
-    sums = partial.sums.view()
-    sums.flags.writeable = False  # Dask may hold it for a task that has to run again
-    return SparsePartial(sums, sums.shape[1], replace(partial, sums=np.empty((len(sums), 0))))
+def _sum_by_label(rows: Csr, weights: np.ndarray, labels: np.ndarray, shape: tuple[int, int]) -> Csr:
+    """Each cluster's sum of weighted rows, in row order. Rows with the label -1 are left out."""
+    n_clusters, n_features = shape
+    ends = np.cumsum(np.bincount(labels + 1, minlength=n_clusters + 1))
+    members = np.argsort(labels, kind="stable")[ends[0] :]
+    out = empty_csr(n_clusters, min(len(rows.data), n_clusters * n_features) + 1, np.float64)
+    sum_groups(
+        rows, weights, members, ends[1:] - ends[0], np.zeros(n_features), np.zeros(n_features, bool), out
+    )
+    for array in (out.indices, out.data):
+        array.resize(int(out.indptr[-1]), refcheck=False)
+    return out
+
+
+def _positions(sums: Csr, n_features: int) -> np.ndarray:
+    """Of the stored values, in the dense table."""
+    return np.repeat(np.arange(len(sums.indptr) - 1) * n_features, np.diff(sums.indptr)) + sums.indices
 
 
 class SparseBackend(CpuBackend):
@@ -162,31 +180,26 @@ class SparseBackend(CpuBackend):
             n_rechecked,
             np.array([distances.max()]),
         )
-        return SparsePartial(sum_by_label(csr, weights, labels, (n_clusters, n_features)), n_features, others)
+        return SparsePartial(
+            _sum_by_label(csr, weights, labels, (n_clusters, n_features)), n_features, others
+        )
 
-    def merge(  # type: ignore[override]
-        self, left: SparsePartial | Totals, right: SparsePartial | Totals
-    ) -> SparsePartial:
-        left, right = _as_partial(left), _as_partial(right)
-        sums = add_sums(left.sums, right.sums, (len(left.others.counts), left.n_features))
-        return SparsePartial(sums, left.n_features, left.others + right.others)
+    def accumulate(  # type: ignore[override]
+        self, accumulator: Accumulator | None, block: int, partial: SparsePartial, n_limbs: int
+    ) -> Accumulator:
+        sums, n_features, others = partial
+        accumulator = accumulator or Accumulator.zeros(len(others.counts), n_features, n_limbs)
+        accumulator.add(block, others)
+        accumulator.sums.add_scattered(sums.data, _positions(sums, n_features))
+        return accumulator
 
     def totals(self, partial: SparsePartial | Totals) -> Totals:
-        sums, n_features, others = _as_partial(partial)
-        return replace(others, sums=dense_sums(sums, (len(others.counts), n_features)))
-
-    def update(  # type: ignore[override]
-        self, partial: SparsePartial | Totals, centers: SparseCenters, unit_norm: bool
-    ) -> Update:
-        totals, previous = self.totals(partial), dense_rows(centers.values)
-        means, shift = np.empty(previous.shape, previous.dtype), 0.0
-        for part in _slices(*means.shape):
-            some = replace(totals, sums=totals.sums[part], weights=totals.weights[part])
-            means[part] = some.means(previous[part], unit_norm)
-            moves = np.subtract(means[part], previous[part], dtype=np.float64)
-            shift += float(np.square(moves, out=moves).sum())
-        kept = None if totals.weights.all() else totals
-        return Update(means, shift, totals.counts, totals.inertia, totals.n_rechecked, kept)
+        if isinstance(partial, Totals):
+            return partial
+        sums, n_features, others = partial
+        dense = np.zeros((len(others.counts), n_features))
+        dense.ravel()[_positions(sums, n_features)] = sums.data
+        return replace(others, sums=dense)
 
     def draw(
         self, rows: Rows, distances: np.ndarray | None, seed: int, first_row: int, count: int, ceiling: float

@@ -281,10 +281,3 @@ def sum_groups(rows: Csr, weights: Any, members: Any, ends: Any, sums: Any, seen
             feature = np.uint32(out.indices[place])
             out.data[place], sums[feature], seen[feature] = sums[feature], 0, False
         out.indptr[group + 1], first = count, ends[group]
-
-
-@kernel
-def add_rows(rows: Csr, dense: Any) -> None:
-    for row in range(len(dense)):
-        for at in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
-            dense[row, np.uint32(rows.indices[at])] += rows.data[at]

@@ -8,7 +8,6 @@ constexpr int WARPS = THREADS / 32;
 
 struct Layout {
   i64 n_centers;
-  __device__ bool is_integer(i64 word) const { return word >= 1 && word < weights(); }
   __device__ i64 counts() const { return 2; }
   __device__ i64 weights() const { return 2 + n_centers; }
   __device__ i64 shifts() const { return 2 + 2 * n_centers; }
@@ -64,17 +63,70 @@ KERNEL(THREADS) combine_slots(const double* __restrict__ slots, const int* __res
   }
 }
 
-// left += right, and their blocks' peaks are joined.
-KERNEL(THREADS) merge_partials(double* left, const double* __restrict__ right, i64 n_words, i64 n_centers,
-                               const double* left_peaks, i64 n_left, const double* right_peaks, i64 n_right,
-                               double* peaks) {
-  const i64 i = thread_index();
-  if (i < n_left + n_right) peaks[i] = i < n_left ? left_peaks[i] : right_peaks[i - n_left];
-  if (i >= n_words) return;
-  if (Layout{n_centers}.is_integer(i))
-    ((i64*)left)[i] += ((const i64*)right)[i];
-  else
-    left[i] += right[i];
+// An accumulator holds binned sums, with the very bits of kernels/accumulators.py. Its words are: rechecked rows,
+// counts, three limbs for the inertia and for each weight, the limbs of the sums, and a top bin for each of those.
+constexpr int LIMB_BITS = 40, NOT_FINITE = 63, WIDE_LIMBS = 3;
+
+// Binned sum number `at`, and the word of a partial that belongs to it.
+struct BinnedSum {
+  i64 *limbs, word;
+  i8* top;
+  int n_limbs;
+
+  __device__ BinnedSum(i64* accumulator, i64 n_centers, i64 n_features, i64 sum_limbs, i64 at) {
+    const Layout layout{n_centers};
+    const i64 n_wide = 1 + n_centers, in_sums = at - n_wide;
+    i64* sums = accumulator + n_wide * (1 + WIDE_LIMBS);
+    limbs = in_sums < 0 ? accumulator + n_wide + at * WIDE_LIMBS : sums + in_sums * sum_limbs;
+    word = at == 0 ? 0 : in_sums < 0 ? layout.weights() + at - 1 : layout.sums() + in_sums;
+    top = (i8*)(sums + n_centers * n_features * sum_limbs) + at;
+    n_limbs = in_sums < 0 ? WIDE_LIMBS : (int)sum_limbs;
+  }
+
+  __device__ void add(i64 bits) const {
+    const int exponent = (int)(bits >> 52) & 2047;
+    const int rise = (exponent == 2047 ? NOT_FINITE : (exponent + 37) / LIMB_BITS) - *top;
+    if (rise > 0) {
+      for (int place = n_limbs - 1; place >= 0; --place) limbs[place] = place >= rise ? limbs[place - rise] : 0;
+      *top += rise;
+    }
+    const u64 mantissa = (bits & ((1ll << 52) - 1)) | (i64)(exponent > 0) << 52;
+    for (int place = 0; place < n_limbs; ++place) {
+      const int left = (exponent ? exponent : 1) - 15 - LIMB_BITS * (*top - place);
+      const u64 moved = left <= -64 || left >= 64 ? 0 : left < 0 ? mantissa >> -left : mantissa << left;
+      const i64 slice = moved & ((1ll << LIMB_BITS) - 1);
+      limbs[place] += bits < 0 ? -slice : slice;
+    }
+  }
+
+  // Products with powers of two are exact, so it does not matter which of them the compiler fuses.
+  __device__ double rounded() const {
+    double total = 0;
+    for (int place = n_limbs - 1; place >= 0; --place) total = total / (1ll << LIMB_BITS) + (double)limbs[place];
+    const double root = __longlong_as_double((i64)(LIMB_BITS / 2 * *top - 530 + 1023) << 52);
+    return *top == NOT_FINITE ? not_a_number() : total * root * root;
+  }
+};
+
+// Adds a block's partial, and appends its peak to those of the earlier blocks.
+KERNEL(THREADS) accumulate(i64* accumulator, i64 n_centers, i64 n_features, i64 n_limbs, const double* words,
+                           const double* earlier_peaks, i64 n_earlier, const double* peak, double* peaks) {
+  const i64 at = thread_index(), *partial = (const i64*)words;
+  if (at <= n_earlier) peaks[at] = at < n_earlier ? earlier_peaks[at] : *peak;
+  if (at > n_centers * (1 + n_features)) return;
+  if (at <= n_centers) accumulator[at] += partial[1 + at];
+  const BinnedSum sum(accumulator, n_centers, n_features, n_limbs, at);
+  const i64 bits = partial[sum.word];
+  if (bits) sum.add(bits);  // a block leaves most of many clusters alone
+}
+
+KERNEL(THREADS) round_sums(i64* accumulator, i64 n_centers, i64 n_features, i64 n_limbs, double* partial) {
+  const i64 at = thread_index();
+  if (at > n_centers * (1 + n_features)) return;
+  if (at <= n_centers) ((i64*)partial)[1 + at] = accumulator[at];
+  if (at < n_centers) partial[Layout{n_centers}.shifts() + at] = 0;
+  const BinnedSum sum(accumulator, n_centers, n_features, n_limbs, at);
+  partial[sum.word] = sum.rounded();
 }
 
 // A warp for each cluster. The centres lie in the 32-bit or the 64-bit pair of arrays; float32 centres lie in
