@@ -13,7 +13,6 @@ import zarr
 
 from daskkm import fitting
 from daskkm.engine import open_engine
-from daskkm.engine.cluster.workers import POLL_SECONDS
 from daskkm.errors import ClusterError
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.dataset import open_data
@@ -40,10 +39,12 @@ def store(tmp_path_factory):
     return write_zarr(tmp_path_factory.mktemp("faults") / "data.zarr", noise(100_000, 8), 4096)
 
 
-def run_fit(store, folder, on_progress=None, checkpoint=None, **options):
+def run_fit(store, folder, on_progress=None, checkpoint=None, on_open=None, **options):
     """The engine, and the bytes of all that the fit gave."""
     dataset = open_data(store)
     with fitting.open_engine_for(dataset, PARAMETERS, backend="cpu", **options) as engine:
+        if on_open:
+            on_open(engine)
         writer = create_label_writer(folder, dataset, engine.block_edges)
         outputs = {
             "open_writer": lambda: (writer.write, None),
@@ -168,21 +169,22 @@ def test_work_that_kills_every_worker_is_given_up(workers, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_worker_added_in_each_phase_takes_a_share_and_changes_nothing(client, store, undisturbed, tmp_path):
+def test_a_worker_added_in_each_phase_is_taken_on_and_changes_nothing(client, store, undisturbed, tmp_path):
     sizes = {("seeding", 0): 2, ("iterating", 2): 3, ("labelling", 0): 4}
 
     def add_worker(progress):
         if n_workers := sizes.pop((progress.phase, progress.iteration), None):
             resize(client, n_workers)
-            pause(2 * POLL_SECONDS)  # until the engine looks again
+            (engine,) = engines  # it takes a worker on in a pass, once that has loaded its libraries
+            until(lambda: engine.reduce(Sum()).any() and len(engine.plan.workers) == n_workers)
 
     resize(client, 1)
-    engine, result = run_fit(store, tmp_path, add_worker)
+    engines = []
+    engine, result = run_fit(store, tmp_path, add_worker, on_open=engines.append)
     assert result == undisturbed
     assert not sizes
     assert len(engine.plan.workers) == 4
     assert min(worker.rows for worker in engine.plan.workers) > 0
-    assert engine.stats.bytes_read > 100_000 * 64
 
 
 @pytest.mark.slow

@@ -67,8 +67,9 @@ async def _spilled(name: str, block: int) -> np.ndarray:
     return np.frombuffer(pickled, np.uint8)
 
 
-def fetch_spilled(worker_job: WorkerJob, name: str, block: int, holder: str) -> bytes:
+def fetch_spilled(job_id: str, address: str, name: str, block: int, holder: str) -> bytes:
     try:
+        worker_job = find_worker_job(job_id, address)
         return peers.on_loop(worker_job.worker, worker_job.ask(holder, _spilled, name, block)).tobytes()
     except WorkLost:
         raise StateLost("the sample was lost with a worker") from None

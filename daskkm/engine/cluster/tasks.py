@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -177,7 +177,7 @@ def _columns(worker_job: WorkerJob, chunks: scheduler.ChunkKeys) -> list[Column]
     columns = []
     for number, stored in enumerate(worker_job.setup.stored):
         if isinstance(stored, SpilledColumn):
-            stored.fetch = lambda name, block, holder: fetch_spilled(worker_job, name, block, holder)
+            stored.fetch = partial(fetch_spilled, worker_job.job_id, worker_job.address)
         columns.append(stored or ChunksOnCluster(worker_job, number, chunks))
     return columns
 
