@@ -1,6 +1,6 @@
-"""Peak memory when `daskkm fit` reads a sparse .h5ad and a GeoTIFF on two one-thread workers of 1 GB.
+"""Peak memory when a command reads each of several formats on two one-thread workers of 1 GB.
 
-python -m benchmarks.formats [--gigabytes 3] [--cases h5ad geotiff] [--folder DIR]
+python -m benchmarks.formats [--gigabytes 3] [--cases h5ad geotiff lance csv text] [--folder DIR]
 
 It needs Linux, and disk for one input at a time.
 """
@@ -11,14 +11,18 @@ from pathlib import Path
 
 import anndata
 import h5py
+import lance
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import rasterio
 import scipy.sparse as sp
 
 from benchmarks.memory import measure
 
 N_GENES, BATCH_CELLS, N_TYPES = 30_000, 2000, 20
+EMBEDDING_WIDTH = 768
 WIDTH, N_BANDS, TILE = 10_980, 12, 512  # a Sentinel-2 scene's width and bands
 
 
@@ -59,7 +63,55 @@ def write_geotiff(folder, n_bytes):
     return [path, "-k", 8, "--nan-policy", "omit", "--label-format", "geotiff"]
 
 
-CASES = {"h5ad": write_h5ad, "geotiff": write_geotiff}
+def embeddings(rng, n_rows, width=EMBEDDING_WIDTH):
+    rows = rng.standard_normal((n_rows, width), np.float32) + rng.integers(0, 4, (n_rows, 1), np.int8)
+    return pa.FixedSizeListArray.from_arrays(rows.ravel(), width)
+
+
+def write_lance(folder, n_bytes):
+    """One batch again and again, with one row in a hundred deleted."""
+    batch = pa.record_batch({"n": np.arange(10_000), "vector": embeddings(np.random.default_rng(0), 10_000)})
+    batches = (batch for _ in range(max(1, round(n_bytes / batch.nbytes))))
+    dataset = lance.write_dataset(
+        pa.RecordBatchReader.from_batches(batch.schema, batches), folder / "x.lance"
+    )
+    dataset.delete("n % 100 = 0")
+    return [folder / "x.lance", "-k", 16, "--label-format", "parquet"]
+
+
+def write_csv(folder, n_bytes):
+    """64 columns of numbers under a header."""
+    frame = pd.DataFrame(np.random.default_rng(0).standard_normal((20_000, 64))).add_prefix("x")
+    header, _, body = frame.to_csv(index=False).encode().partition(b"\n")
+    with open(folder / "x.csv", "wb") as file:
+        file.write(header + b"\n")
+        for _ in range(max(1, round(n_bytes / len(body)))):
+            file.write(body)
+    return [folder / "x.csv", "-k", 16, "--label-format", "parquet"]
+
+
+def write_text(folder, n_bytes):
+    """12,000 kept texts of 100 kB after 1,000 short ones, whatever the size that is asked for."""
+    rng, path = np.random.default_rng(0), folder / "x.parquet"
+    schema = pa.schema({"vector": embeddings(rng, 1, 32).type, "text": pa.string()})
+    with pq.ParquetWriter(path, schema) as writer:
+        for n_rows, length in [(1000, 5), *[(3000, 50_000)] * 4]:
+            texts = [rng.bytes(length).hex() for _ in range(n_rows)]
+            writer.write_table(pa.table([embeddings(rng, n_rows, 32), texts], schema=schema))
+    return [path, "-k", 16, "--keep", "text", "--label-format", "parquet"]
+
+
+def size_of(path):
+    return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+
+
+CASES = {
+    "h5ad": write_h5ad,
+    "geotiff": write_geotiff,
+    "lance": write_lance,
+    "csv": write_csv,
+    "text": write_text,
+}
 
 
 def main():
@@ -76,7 +128,7 @@ def main():
             workers = ["--workers", 2, "--memory-limit", "1GB", "--backend", "cpu"]
             found = measure([*arguments, "--max-iter", 3, "--seed", 0, *workers], Path(name) / "out")
             print(
-                f"| {case} | {arguments[0].stat().st_size / 1e9:.2f} | {found.client_peak / 1e6:.0f} "
+                f"| {case} | {size_of(arguments[0]) / 1e9:.2f} | {found.client_peak / 1e6:.0f} "
                 f"| {', '.join(f'{peak / 1e6:.0f}' for peak in found.other_peaks)} "
                 f"| {found.record['passes']} | {found.record['workers_lost']} | {found.fit_seconds:.1f} |",
                 flush=True,

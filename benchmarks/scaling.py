@@ -15,7 +15,7 @@ import zarr
 from benchmarks.workloads import ITERATIONS, WORKLOADS
 from daskkm import fitting, open_data, start_cluster
 from daskkm.inputs.arrays import ArraySource
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 
 BLOCK_SHAPE = (2**16, 128)  # of float32: the largest block that the CPU back end takes
 REPEATS = 3
@@ -60,7 +60,6 @@ def planning(scale):
                 write_sparse_store(Path(folder), n_blocks)
                 began = time.perf_counter()
                 dataset = open_data(folder)
-                dataset.survey()
                 with fitting.open_engine_for(dataset, fitting.Parameters(256), backend="cpu") as engine:
                     plan, seconds = engine.plan, time.perf_counter() - began
             yield f"{plan.n_blocks:,}", f"{plan.data_bytes / 1e9:,.0f}", f"{seconds:.2f}"

@@ -15,7 +15,25 @@ from daskkm.errors import InputError
 from daskkm.files.locations import Location
 
 MAX_SWEPT = 256
-INPUT_KEYS = ("array", "columns", "feature_dim", "variables", "weights", "ids", "keep", "nodata", "decode")
+INPUT_KEYS = (
+    "array",
+    "columns",
+    "feature_dim",
+    "variables",
+    "weights",
+    "ids",
+    "no_ids",
+    "keep",
+    "metadata",
+    "nodata",
+    "decode",
+    "absent",
+    "delimiter",
+    "decimal",
+    "header",
+    "skip_rows",
+    "encoding",
+)
 _CLUSTER_KEYS = ("cluster", "scheduler", "workers", "memory_limit")
 
 
@@ -76,6 +94,7 @@ Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_names)]
+Paths = Text | Annotated[tuple[Text, ...], Field(min_length=1)]
 
 
 class Placement(Strict):
@@ -124,17 +143,40 @@ class Job(Placement):
 class DataJob(Job):
     """A job that reads rows."""
 
-    input: Text
+    input: Paths
     array: Text | None = None
     columns: Names | None = None
     feature_dim: Text | None = None
     variables: Names | None = None
     weights: Text | None = None
     ids: Text | None = None
+    no_ids: bool | None = None
     keep: Names | None = None
     nodata: Number | None = None
+    metadata: Paths | None = None
     decode: bool | None = None
+    absent: Literal["fill", "omit"] | None = None
+    delimiter: Text | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | None = None
+    skip_rows: Whole | None = None
+    encoding: Text | None = None
     nan_policy: Literal["raise", "omit"] | None = None
+
+    @model_validator(mode="after")
+    def _ids_or_none(self) -> Self:
+        if self.ids and self.no_ids:
+            raise ValueError("ids and no_ids exclude each other")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _omit_with_absent_rows(cls, keys: object) -> object:
+        if isinstance(keys, Mapping) and keys.get("absent") == "omit":
+            if keys.get("nan_policy") == "raise":
+                raise ValueError("absent: omit and nan_policy: raise exclude each other")
+            return {**keys, "nan_policy": "omit"}
+        return keys
 
 
 class LabelJob(DataJob):

@@ -15,7 +15,7 @@ import click
 # `timeout` and batch systems send a signal more than once, which must not cut the clean-up short.
 SIGNAL_GRACE_SECONDS = 5
 
-Flag = str | bool | None
+Flag = str | tuple[str, ...] | bool | None
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
@@ -28,28 +28,54 @@ def options(*parts: Decorator) -> Decorator:
     return decorate
 
 
-def value(name: str, metavar: str, text: str) -> Decorator:
-    return click.option(name, metavar=metavar, help=text)
+def _once(context: click.Context, parameter: click.Parameter, given: tuple[str | bool, ...]) -> Flag:
+    """click would let the last of them win without a word."""
+    if len(set(given)) > 1:
+        raise click.UsageError(f"{max(parameter.opts, key=len)} is given more than once")
+    return given[0] if given else None
+
+
+def _joined(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Flag:
+    return ",".join(given) if given else None
+
+
+def _paths(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Flag:
+    return given[0] if len(given) == 1 else given or None
+
+
+def value(names: str, metavar: str, text: str, required: bool = False) -> Decorator:
+    """If ``metavar`` shows a list, the lists of a repeated flag add up."""
+    callback = _joined if ",..." in metavar else _paths if metavar.endswith("...") else _once
+    return click.option(
+        *names.split(), metavar=metavar, help=text, required=required, multiple=True, callback=callback
+    )
 
 
 def switch(name: str, text: str) -> Decorator:
-    return click.option(name, is_flag=True, default=None, help=text)
+    return click.option(name, is_flag=True, default=(), multiple=True, callback=_once, help=text)
 
 
-output_option = click.option(
-    "-o", "--output", required=True, metavar="OUT", help="Folder or URL for the results."
-)
+input_argument = click.argument("input", nargs=-1, required=True, callback=_paths)
+output_option = value("-o --output", "OUT", "Folder or URL for the results.", required=True)
 data_options = options(
-    value("--array", "NAME", "The array to take from a Zarr group or an HDF5 file."),
+    value("--array", "NAME", "The array to take from a file or group that holds several."),
     value("--columns", "A,B,...|:N", "One vector column, several numeric ones, or features by position."),
     value("--feature-dim", "DIM", "Cube: the dimension that holds the features."),
     value("--variables", "A,B,...", "Cube: the variables that are the features."),
     value("--weights", "NAME|PATH", "A column, array or file of row weights."),
     value("--ids", "NAME|PATH", "A column, array or file of ids, carried into the labels."),
+    switch("--no-ids", "Number the rows, even if the input has a column called id."),
     value("--keep", "A,B,...", "Columns of the input to carry into the output, such as text."),
+    value("--metadata", "PATH...", "A table beside the input, row for row, for --ids, --weights and --keep."),
     value("--nodata", "VALUE", "A stored value that means missing."),
     switch("--decode/--no-decode", "Whether to apply an array's scale, offset and no-data attributes."),
     value("--nan-policy", "raise|omit", "Refuse rows with NaN or no-data, or label them -1."),
+    value("--absent", "fill|omit", "What rows in chunks that were never written are.  [default: refused]"),
+    value("--delimiter", "CHARACTER", "Text: what separates the cells.  [default: found out]"),
+    value("--decimal", ".|,", "Text: the decimal mark.  [default: .]"),
+    switch("--header/--no-header", "Text: whether the first row holds names.  [default: found out]"),
+    value("--skip-rows", "N", "Text: lines to pass over at the top, such as a title."),
+    value("--encoding", "NAME", "Text: such as cp1252 or utf-16.  [default: utf-8]"),
 )
 worker_options = options(
     value("--backend", "auto|cpu|cuda", "Where to compute.  [default: auto]"),
@@ -65,17 +91,6 @@ run_options = options(
 )
 
 
-class OneInput(click.Command):
-    """Explains a glob that the shell has expanded, where click would list every file."""
-
-    allow_extra_args = True
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if extra := super().parse_args(ctx, args):
-            ctx.fail(f"{extra[0]!r} is one argument too many; for shards, give their folder or a quoted glob")
-        return []
-
-
 def carry_out(name: str, flags: Mapping[str, Flag]) -> None:
     """Run one of ``daskkm.commands.COMMANDS``."""
     with stoppable():
@@ -83,7 +98,8 @@ def carry_out(name: str, flags: Mapping[str, Flag]) -> None:
         from daskkm.commands.frame import execute
         from daskkm.job import job_from_flags
 
-        execute(name, job_from_flags(find_command(name).job_kind, flags))
+        kind = find_command(name)
+        execute(name, kind, job_from_flags(kind.job_kind, flags))
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import click
 
 from daskkm.cli.base import (
     Flag,
-    OneInput,
     carry_out,
     data_options,
+    input_argument,
     options,
     output_option,
     run_options,
@@ -32,11 +32,9 @@ _label_options = options(
 )
 
 
-@click.command(cls=OneInput)
-@click.argument("input")
-@click.option(
-    "-k", "--n-clusters", metavar="K", help="Number of clusters.  [required, unless --init gives them]"
-)
+@click.command()
+@input_argument
+@value("-k --n-clusters", "K", "Number of clusters.  [required, unless --init gives them]")
 @output_option
 @value("--init", "NAME|PATH", f"{_STARTS}, a .npy of centres, or an earlier result or model.")
 @_fit_options
@@ -47,15 +45,15 @@ _label_options = options(
 def fit(**flags: Flag) -> None:
     """Cluster the rows of INPUT.
 
-    INPUT is a path, glob or URL: Zarr, .npy, Parquet or HDF5. With no worker flag, each GPU of this
-    machine gets a worker; without a GPU, the command's own threads compute.
+    INPUT is one or more paths, globs or URLs: Zarr, .npy, Parquet, CSV, Lance, Delta, HDF5 and more. With no
+    worker flag, each GPU of this machine gets a worker; without a GPU, the command's own threads compute.
     """
     carry_out("fit", flags)
 
 
-@click.command(cls=OneInput)
+@click.command()
 @click.argument("model")
-@click.argument("input")
+@input_argument
 @output_option
 @value("--top", "N", "Also write each row's N nearest centres, with their distances.")
 @value("--metric", "euclidean|cosine", "The distance to bare centres.  [default: euclidean]")
@@ -71,9 +69,9 @@ def predict(**flags: Flag) -> None:
     carry_out("predict", flags)
 
 
-@click.command(cls=OneInput)
-@click.argument("input")
-@click.option("-k", "--n-clusters", required=True, metavar="A,B,...|A:B", help="Such as 4,8,16 or 2:12.")
+@click.command()
+@input_argument
+@value("-k --n-clusters", "A,B,...|A:B", "Such as 4,8,16 or 2:12.", required=True)
 @output_option
 @value("--init", "NAME", f"One of {_STARTS}.")
 @_fit_options

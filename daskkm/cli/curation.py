@@ -6,9 +6,9 @@ import click
 
 from daskkm.cli.base import (
     Flag,
-    OneInput,
     carry_out,
     data_options,
+    input_argument,
     output_option,
     run_options,
     value,
@@ -16,9 +16,9 @@ from daskkm.cli.base import (
 )
 
 
-@click.command(cls=OneInput)
+@click.command()
 @click.argument("model")
-@click.argument("input")
+@input_argument
 @output_option
 @value("--metric", "euclidean|cosine", "The distance to bare centres.  [default: euclidean]")
 @data_options
@@ -32,11 +32,11 @@ def partition(**flags: Flag) -> None:
     carry_out("partition", flags)
 
 
-@click.command(cls=OneInput)
-@click.argument("input")
-@click.option("--threshold", required=True, metavar="T", help="The least cosine similarity of a duplicate.")
+@click.command()
+@input_argument
+@value("--threshold", "T", "The least cosine similarity of a duplicate.", required=True)
 @output_option
-@click.option("-k", "--n-clusters", metavar="K", help="Clusters to search by.  [default: by the row count]")
+@value("-k --n-clusters", "K", "Clusters to search by.  [default: by the row count]")
 @value("--model", "MODEL", "Search by the centres of this model or result, and fit none.")
 @value("--probes", "N", "Let a row visit at most N clusters. This is faster, and may miss duplicates.")
 @value("--seed", "S", "Of the fit. It changes the result only with --probes.  [default: 0]")
@@ -51,9 +51,9 @@ def dedup(**flags: Flag) -> None:
     carry_out("dedup", flags)
 
 
-@click.command(cls=OneInput)
+@click.command()
 @click.argument("result")
-@click.option("--size", required=True, metavar="N", help="Number of rows to pick.")
+@value("--size", "N", "Number of rows to pick.", required=True)
 @output_option
 @value("--pick", "random|nearest|farthest", "Which rows of each cluster.  [default: random]")
 @value("--exclude", "DEDUP_OUT", "Leave out the duplicates that dedup found in the same input.")

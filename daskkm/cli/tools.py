@@ -7,12 +7,12 @@ from pathlib import Path
 
 import click
 
-from daskkm.cli.base import Flag, run_options, stoppable, worker_options
+from daskkm.cli.base import Flag, run_options, stoppable, value, worker_options
 
 
 @click.command()
 @click.argument("job", metavar="JOB.yaml")
-@click.option("-o", "--output", metavar="OUT", help="Folder or URL for the results.")
+@value("-o --output", "OUT", "Folder or URL for the results.")
 @worker_options
 @run_options
 def run(job: str, **flags: Flag) -> None:
@@ -21,12 +21,12 @@ def run(job: str, **flags: Flag) -> None:
     Its keys are the long flags of that command. Flags given here take precedence.
     """
     with stoppable():
-        from daskkm.commands import load_job
+        from daskkm.commands import find_command, load_job
         from daskkm.commands.frame import execute
 
         name, loaded = load_job(job, flags)
         with chdir(Path(job).expanduser().parent):  # paths in the file are relative to it
-            execute(name, loaded)
+            execute(name, find_command(name), loaded)
 
 
 @click.command()

@@ -31,6 +31,8 @@ OPTIONAL = {
     "xarray": ("xarray", "image cubes"),
     "rasterio": ("geotiff", "GeoTIFF input and labels"),
     "anndata": ("anndata", "AnnData input"),
+    "pylance": ("lance", "Lance datasets"),
+    "deltalake": ("delta", "Delta tables"),
     "s3fs": ("s3", "s3:// paths"),
     "dask-jobqueue": ("slurm", "SLURM clusters"),
 }

@@ -14,7 +14,7 @@ from daskkm.commands.models import open_model_and_input
 from daskkm.commands.record import describe_data, digest
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
-from daskkm.files.locations import Location
+from daskkm.files.locations import Location, write_atomic
 from daskkm.fitting import Parameters
 from daskkm.fitting.labelling import locating_bad_rows
 from daskkm.fitting.planning import check_init_shape
@@ -24,7 +24,7 @@ from daskkm.inputs.paths import path_exists
 from daskkm.job import FitJob, FitOptions
 from daskkm.outputs.checkpoint import read_checkpoint
 from daskkm.outputs.folder import RECORD
-from daskkm.outputs.model import Model, save_model
+from daskkm.outputs.model import Model, centers_bytes, save_model
 from daskkm.passes.checks import Check
 from daskkm.protocols import Preparation
 from daskkm.seeding import METHODS
@@ -38,7 +38,7 @@ def parameters_of(job: FitOptions, **replaced: Any) -> Parameters:
 
 class FitCommand(Command):
     job_kind = FitJob
-    results = ("model.npz", *RESULTS)
+    results = ("model.npz", "centers.npy", *RESULTS)
 
     def __init__(self, job: FitJob) -> None:
         self._job = job
@@ -105,7 +105,9 @@ class FitCommand(Command):
             if self._earlier is not None and parameters.standardize and not self._job.dry_run:
                 parameters = self._standardised_start(run, engine)
             # Another fit's checkpoint is refused now, since that fit may still be running.
-            if self._job.resume and read_checkpoint(checkpoint, identity_of(engine, dataset, parameters)):
+            if self._job.resume and read_checkpoint(
+                checkpoint, identity_of(engine, dataset, parameters), dataset.locations
+            ):
                 run.console.print(f"resuming from {checkpoint}")
             with LabelOutputs(run, self._job, dataset, engine) as outputs:
                 run.display.expect_fit(parameters.sample_rows(engine.shape[0]), parameters.n_restarts)
@@ -121,6 +123,7 @@ class FitCommand(Command):
                 model = fit.model
                 omitted = outputs.finish(model, fit.labelling)
         save_model(model, run.begin() / "model.npz")
+        write_atomic(run.begin() / "centers.npy", centers_bytes(model))
         run.record["parameters"]["seed"] = fit.seed
         run.record |= {
             "init_method": model.init_method,

@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from daskkm.commands import find_command
 from daskkm.commands.progress import Display, plain_console
 from daskkm.commands.record import (
     Record,
@@ -28,7 +27,8 @@ from daskkm.engine import BaseEngine, Stats
 from daskkm.errors import InputError
 from daskkm.files.locations import Location, redact, write_atomic
 from daskkm.fitting import Parameters, Progress, open_engine_for
-from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.inputs.dataset import open_data
+from daskkm.inputs.opened import Dataset
 from daskkm.job import INPUT_KEYS, DataJob, Job
 from daskkm.outputs.folder import RECORD, OutputFolder, TakenOverError
 from daskkm.outputs.model import Model
@@ -124,13 +124,7 @@ class CommandRun:
         self.record["workers"] = list(known.values())
 
     def _introduce(self, dataset: Dataset, engine: BaseEngine) -> None:
-        absent = dataset.survey()
-        self.record["absent_chunks"] = absent._asdict()
-        if absent.count:
-            message = (
-                f"{absent.count:,} absent chunk(s) read as the fill value; the first is {absent.first_key}"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        self.record["absent_chunks"] = dataset.absent._asdict()
         self.console.print(
             f"{dataset.description}: {engine.shape[0]:,} rows x {engine.shape[1]:,} {engine.dtype}, "
             f"on the {engine.backend_name} back end"
@@ -246,13 +240,13 @@ class CommandRun:
                 return
 
 
-def execute(name: str, job: Job) -> None:
+def execute(name: str, kind: type[Command], job: Job) -> None:
     began = time.monotonic()
     with _recorded_warnings() as warned, suppress(_DryRunOver):
         cluster = checked_cluster(job)
         if cluster is None:
             job = job.model_copy(update={"backend": "cpu"})
-        command = find_command(name)(job)
+        command = kind(job)
         record = new_record(name, command.request)
         folder = _output_folder(job, command, record)
         if folder is None:
@@ -276,6 +270,8 @@ def execute(name: str, job: Job) -> None:
 def open_input(job: DataJob, **replaced: Any) -> Dataset:
     """The rows that a job's data flags select."""
     options = job.model_dump(include={*INPUT_KEYS, "storage_options"}) | replaced
+    if options.pop("no_ids"):
+        options["ids"] = False
     positions = re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?", ",".join(job.columns or ()))
     try:
         return open_data(job.input, **options)
@@ -294,7 +290,7 @@ def _output_folder(job: Job, command: Command, request: Record) -> OutputFolder 
         found = OutputFolder(location, inputs=command.inputs, overwrite=True)
         is_unfinished = found.checkpoint.exists() or found.scratch.exists()
         if found.is_complete and not (job.overwrite and is_unfinished):
-            difference = difference_from(request, location / RECORD)
+            difference = difference_from(request, location / RECORD, command.inputs)
             if difference is None:
                 return None
             if not job.overwrite:
@@ -302,7 +298,7 @@ def _output_folder(job: Job, command: Command, request: Record) -> OutputFolder 
                     f"{location} holds another job's result: {difference}; pass --overwrite to replace it"
                 )
         if (found.scratch / _REQUEST).exists() and (
-            difference := difference_from(request, found.scratch / _REQUEST)
+            difference := difference_from(request, found.scratch / _REQUEST, command.inputs)
         ):
             raise InputError(
                 f"{location} holds another job's unfinished run: {difference}; "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Self
 
 from daskkm.commands.frame import CommandRun
@@ -13,7 +13,7 @@ from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
 from daskkm.files.locations import Location, write_atomic
 from daskkm.fitting.summary import cluster_table
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.job import LabelJob
 from daskkm.outputs.labels import create_label_writer, label_writer_kind, parquet_bytes
 from daskkm.outputs.model import Model
@@ -23,7 +23,6 @@ from daskkm.report.run import render_run
 from daskkm.report.sample import Sampler
 
 RESULTS = ("labels.zarr", "labels.parquet", "labels.tif", "clusters.parquet", "report.html")
-_MEASURED_ROWS = 64
 _KEPT_COPIES = 4  # as they are read, joined, encoded and written
 
 
@@ -32,12 +31,9 @@ def check_labels(job: LabelJob, dataset: Dataset, top: int = 0) -> None:
 
 
 def output_footprint(dataset: Dataset, n_clusters: int, top: int = 0) -> Footprint:
-    """The length of text is known only once it is read, so the first rows stand for all."""
-    kept_bytes = 0
-    if len(dataset.row_columns.schema) > 1 and (n_rows := min(_MEASURED_ROWS, dataset.values.shape[0])):
-        with closing(dataset.row_columns) as columns:
-            kept_bytes = columns.read(0, n_rows).nbytes // n_rows
-    return writing_footprint(n_clusters, top) + Footprint(side_per_row=_KEPT_COPIES * kept_bytes)
+    row_bytes, held_bytes = dataset.row_columns.memory(dataset.values.shape[0])
+    kept = Footprint(per_thread=held_bytes, side_per_row=_KEPT_COPIES * row_bytes)
+    return writing_footprint(n_clusters, top) + kept
 
 
 class LabelOutputs:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
 from daskkm import fitting
@@ -11,8 +9,8 @@ from daskkm.commands.frame import open_input
 from daskkm.commands.record import Record, digest
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
-from daskkm.inputs.dataset import Dataset, open_data
-from daskkm.inputs.opened import listed
+from daskkm.inputs.dataset import open_data
+from daskkm.inputs.opened import Dataset
 from daskkm.job import DataJob
 from daskkm.outputs.model import Model, bare_model, model_bytes, read_model
 from daskkm.protocols import center_dtype
@@ -26,8 +24,7 @@ def open_model_and_input(
     ``path`` is a model file, an output folder, or a .npy file of centres, for which ``metric`` is needed.
     """
     location = job.locate(path)
-    is_bare = location.name.lower().endswith(".npy")
-    if is_bare:
+    if location.name.lower().endswith(".npy"):
         model = _model_of_centers(location, metric or "euclidean")
     elif not location.stat() and (location / "sweep.parquet").exists():
         raise InputError(f"{location} holds a model for each k of a sweep; give one, as {location / 'k-N'}")
@@ -35,14 +32,8 @@ def open_model_and_input(
         model = read_model(location)
         if metric not in (None, model.metric):
             raise InputError(f"the model {location} has the metric {model.metric}, not {metric}")
-    dataset = open_input(job, _fitted_names=model.feature_names)
+    dataset = open_input(job, _fitted=model.features)
     fitting.check_features(model, dataset)
-    if (model.feature_names is None) != (dataset.feature_names is None) and not is_bare:
-        side = "model" if model.feature_names else "input"
-        names = listed(model.feature_names or dataset.feature_names or ())
-        warnings.warn(
-            f"features are matched by position, since only the {side} names them: {names}", stacklevel=1
-        )
     return model, dataset, [*dataset.locations, location if location.stat() else location / "model.npz"]
 
 

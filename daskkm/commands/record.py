@@ -6,15 +6,16 @@ import hashlib
 import json
 import math
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
 from daskkm.engine import BaseEngine
 from daskkm.files.locations import Location, redact
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.job import INPUT_KEYS, DataJob
+from daskkm.outputs import earlier
 
 Record = dict[str, Any]  # JSON
 
@@ -46,6 +47,8 @@ def describe_data(job: DataJob, dataset: Dataset, parameters: Record) -> Record:
     for key, value in job.model_dump(include={*INPUT_KEYS, "label_format"}).items():
         if isinstance(value, float) and not math.isfinite(value):
             value = str(value)  # JSON has no such number
+        if key == "metadata" and isinstance(value, tuple):
+            value = list(map(redact, value))
         parameters[key] = redact(value) if isinstance(value, str) else value
     parts = (dataset.values, dataset.weights, dataset.ids, *dataset.kept)
     sources = [part for part in parts if part is not None]
@@ -63,7 +66,12 @@ def describe_data(job: DataJob, dataset: Dataset, parameters: Record) -> Record:
 
 def new_record(command: str, request: Record) -> Record:
     """The part of run.json that is known beforehand, as it will read back."""
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "command": command}
+    header = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "command": command,
+        "fingerprint_version": earlier.FINGERPRINT_VERSION,
+    }
     return json.loads(json.dumps(header | request))
 
 
@@ -82,17 +90,16 @@ def record_bytes(record: Record) -> bytes:
     return json.dumps(record, indent=2).encode() + b"\n"
 
 
-def difference_from(request: Record, finished: Location) -> str | None:
+def difference_from(request: Record, finished: Location, inputs: Sequence[Location] = ()) -> str | None:
     """How the run recorded at ``finished`` differs from this one, or None if it is the same job."""
     try:
         record = json.loads(finished.read_bytes())
         if record["command"] != request["command"]:
             return f"it comes from daskkm {record['command']}"
+        earlier.record(record, request, finished, inputs)
         for key, wanted in request["parameters"].items():
-            found = record["parameters"].get(key)  # an older run.json lacks the newer flags
-            # Results without a list of files come from a release whose default start was k-means++.
-            was_default = (key, found, wanted) == ("init", "k-means++", "auto") and "files" not in record
-            if found != wanted and not was_default and not (key == "seed" and wanted is None):
+            found = record["parameters"].get(key)
+            if found != wanted and not (key == "seed" and wanted is None):
                 return f"its {key} is {found!r}, not {wanted!r}"
         same_data = record["input"]["fingerprint"] == request["input"]["fingerprint"]
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -15,7 +15,7 @@ from daskkm.curation.runs import Runs, RunWriter, key_field, pack_keys, sortable
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.protocols import Backend, Block
 

@@ -14,7 +14,7 @@ from daskkm.curation.runs import Runs, RunWriter, as_binary, from_binary, key_fi
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.files.locations import Location
 from daskkm.fitting.labelling import check_for, locating_bad_rows, warn_of_zero_rows
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.outputs.model import Model
 from daskkm.passes.base import centers_footprint, rows_of

@@ -22,7 +22,7 @@ from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.failures import with_retries
 from daskkm.files.locations import Location, write_file
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.protocols import Backend, Block
 from daskkm.protocols.passes import Footprint, PerBlock

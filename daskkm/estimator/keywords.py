@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, ParamSpec
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from daskkm.engine import current_client
 from daskkm.errors import InputError
 from daskkm.fitting import Parameters, Progress
 from daskkm.fitting.parameters import require_choice
-
-if TYPE_CHECKING:
-    from daskkm.estimator.kmeans import KMeans
 
 Arguments = ParamSpec("Arguments")
 
@@ -80,28 +77,28 @@ def is_foreign(name: str) -> bool:
     return name in _WITHOUT_EFFECT or name in _ADVICE
 
 
-def parameters_of(estimator: KMeans) -> Parameters:
-    if not isinstance(estimator.checkpoint, str | os.PathLike | None):
-        raise InputError(f"checkpoint must be a path or URL, not {estimator.checkpoint!r}")
-    require_choice("algorithm", estimator.algorithm, ("lloyd", "elkan", "auto", "full"))
-    factor = estimator.oversampling_factor
-    if not isinstance(factor, Real) or not factor >= 0:
+def parameters_of(keywords: Mapping[str, Any]) -> Parameters:
+    if not isinstance(keywords["checkpoint"], str | os.PathLike | None):
+        raise InputError(f"checkpoint must be a path or URL, not {keywords['checkpoint']!r}")
+    require_choice("algorithm", keywords["algorithm"], ("lloyd", "elkan", "auto", "full"))
+    factor = keywords["oversampling_factor"]
+    if not isinstance(factor, Real) or not float(factor) >= 0:
         raise InputError(f"oversampling_factor must be a number of at least 0, not {factor!r}")
-    init, n_init = estimator.init, estimator.n_init
+    init, n_init = keywords["init"], keywords["n_init"]
     method = init if isinstance(init, str) else None
     if isinstance(n_init, str) and n_init == "auto":
         n_init = 10 if callable(init) or method == "random" else 1
     parameters = Parameters(
-        estimator.n_clusters,
+        keywords["n_clusters"],
         init="k-means||" if method == "scalable-k-means++" else init,
-        n_init=n_init,  # type: ignore[arg-type]  # Parameters refuses other text
-        max_iter=estimator.max_iter,
-        tol=estimator.tol,
-        seed=_seed(estimator.random_state),
-        metric=estimator.metric,
-        nan_policy=estimator.nan_policy,
-        standardize=estimator.standardize,
-        sample_size=estimator.sample_size,
+        n_init=n_init,
+        max_iter=keywords["max_iter"],
+        tol=keywords["tol"],
+        seed=_seed(keywords["random_state"]),
+        metric=keywords["metric"],
+        nan_policy=keywords["nan_policy"],
+        standardize=keywords["standardize"],
+        sample_size=keywords["sample_size"],
     )
     if parameters.n_restarts != n_init:
         message = f"Explicit initial center position passed: performing only one init, not n_init={n_init}"

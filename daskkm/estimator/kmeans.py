@@ -7,7 +7,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
@@ -34,7 +34,7 @@ from daskkm.fitting.incremental import add_rows
 from daskkm.fitting.labelling import check_top, warn_of_zero_rows
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.summary import summary_table
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.outputs.checkpoint import remove_checkpoint
 from daskkm.outputs.model import METRICS, Model, bare_model, read_model, save_model
 from daskkm.passes.labelling import Distances, Labels, NearestCenters
@@ -163,8 +163,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def fit(self, X: Data, y: object = None, sample_weight: Data = None, **foreign: object) -> Self:
         """Find the centres. ``sample_weight`` is an array or a path, with one number for each row."""
         check_call_keywords(foreign)
-        parameters = parameters_of(self)
+        parameters = parameters_of(vars(self))
         dataset = open_rows(X).with_weights(sample_weight)
+        if dataset.omits_rows:
+            parameters = replace(parameters, nan_policy="omit")
         listener = print_progress if self.verbose else None
         with open_engine_for(dataset, parameters, backend=self.backend) as engine:
             kept = KeptLabels(engine, dataset)
@@ -307,7 +309,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return predictor
 
     def _open_like(self, model: Model, X: Data) -> Dataset:
-        dataset = open_rows(X, model.feature_names, stacklevel=4)
+        dataset = open_rows(X, model.features)
         if (dataset.feature_names is None) == hasattr(self, "feature_names_in_"):
             has, was = (
                 ("does not have valid", "with") if dataset.feature_names is None else ("has", "without")
@@ -325,16 +327,15 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __getstate__(self) -> dict[str, Any]:
         # The labels grow with the data, and lazy ones would bring their input along.
         state = {name: value for name, value in super().__getstate__().items() if name != "labels_"}
-        if "_fitted" in state:  # as plain values, so that the pickle names no private class
-            state["_fitted"] = {field.name: getattr(self._fitted, field.name) for field in fields(Model)}
+        if "_fitted" in state:
+            state["_fitted"] = self._fitted.to_fields()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older pickle lacks the parameters and attributes that were added since."""
+        """What a pickle lacks has its default."""
         state = _DEFAULTS | state
-        if isinstance(state.get("_fitted"), dict):
-            state["_fitted"] = Model(**state["_fitted"])
-        if "_fitted" in state:
+        if (fitted := state.get("_fitted")) is not None:
+            state["_fitted"] = Model.from_fields(fitted if isinstance(fitted, dict) else vars(fitted))
             state.setdefault("init_method_", state["_fitted"].init_method)
         super().__setstate__(state)
 

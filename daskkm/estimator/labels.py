@@ -6,7 +6,7 @@ import numpy as np
 
 from daskkm.engine import BaseEngine, current_client
 from daskkm.fitting.labelling import check_for
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.kernels.cuda import device_empty
 from daskkm.outputs.model import Model
 from daskkm.passes.final import FillLabels

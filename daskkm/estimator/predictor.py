@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,7 +13,9 @@ from daskkm.errors import InputError
 from daskkm.fitting import check_features, open_engine_for
 from daskkm.fitting.labelling import check_for, locating_bad_rows
 from daskkm.inputs.arrays import ArraySource
-from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.inputs.choice import Fitted
+from daskkm.inputs.dataset import open_data
+from daskkm.inputs.opened import Dataset
 from daskkm.kernels import create_backend
 from daskkm.outputs.model import Model
 from daskkm.passes.checks import Check
@@ -98,16 +99,8 @@ def as_table(centers: object) -> np.ndarray:
     return np.ascontiguousarray(array, center_dtype(array.dtype))
 
 
-def open_rows(X: object, fitted_names: tuple[str, ...] | None = None, stacklevel: int = 3) -> Dataset:
-    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
-        return Dataset(ArraySource(X), "NumPy array")  # open_data would take a third of a one-row call
-    dataset = open_data(X, _fitted_names=fitted_names)
-    absent = dataset.survey()
-    if absent.count:
-        warnings.warn(
-            f"{absent.count} chunk(s) of {dataset.description} are absent and read as the fill value; "
-            f"the first is {absent.first_key}",
-            UserWarning,
-            stacklevel=stacklevel,
-        )
-    return dataset
+def open_rows(X: object, fitted: Fitted | None = None) -> Dataset:
+    is_plain = fitted is None or (fitted.choice.nodata is None and fitted.choice.positions is None)
+    if is_plain and type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
+        return Dataset(ArraySource(X), "NumPy array")  # open_data would take longer than a one-row call
+    return open_data(X, _fitted=fitted)

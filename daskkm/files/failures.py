@@ -76,6 +76,7 @@ def status_of(error: BaseException) -> int | None:
             getattr(response, "status_code", None),  # requests and httpx
             isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
             type(cause).__name__ == "HttpError" and getattr(cause, "code", None),  # gcsfs
+            type(cause) is OSError and str(cause).startswith("Forbidden") and 403,  # gcsfs again
         ):
             if isinstance(status, int) and 400 <= status < 600:
                 return status

@@ -23,7 +23,6 @@ from daskkm.files.urls import Url, is_url, is_web, redact
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
-    from zarr.abc.store import Store
 
 Allocate: TypeAlias = Callable[[int], np.ndarray]
 """Gives a byte buffer of the length asked for."""
@@ -61,10 +60,6 @@ class Location:
         self._connections = self._to_store = Connections(storage_options or {})
         if self._url.cache:
             self._to_store = self._connections.uncached(self._url)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Estimators that were pickled with a Dataset hold locations of only a path and its options.
-        vars(self).update(state if "_url" in state else vars(Location(state["path"], state["options"])))
 
     def _at(self, address: str) -> Location:
         other = copy.copy(self)
@@ -200,6 +195,19 @@ class Location:
                 found = iter(self.request(lambda fs, path: list(remote.files_below(fs, path)), _MANY_PAGES))
             yield from (_entry(key, info) for key, info in found)
 
+    def last_written(self) -> float | None:
+        """The time of this file, or of the newest in this folder. None if the store does not give it."""
+        if self.is_local:
+            entry = self.stat()
+            return max(
+                (int(each.stamp or 0) / 1e9 for each in ([entry] if entry else self.listing())), default=None
+            )
+        if self.is_http:
+            return None
+        found = self.request(lambda fs, path: list(fs.find(path, detail=True).values()), _MANY_PAGES)
+        times = [time for info in found if (time := remote.time_of(info)) is not None]
+        return max(times) if len(times) == len(found) > 0 else None
+
     def fetch(
         self, key: str = "", start: int = 0, length: int | None = None, allocate: Allocate | None = None
     ) -> np.ndarray:
@@ -276,16 +284,6 @@ class Location:
 
         for_each(copy_file, self._file_keys(), REMOTE_REQUESTS)
         self.remove()
-
-    def zarr_store(self, read_only: bool = True) -> Store:
-        """This folder, or local zip file, as a store for zarr-python."""
-        from zarr.storage import LocalStore, ZipStore
-
-        from daskkm.files.zarr_store import LocationStore
-
-        if not self.is_local:
-            return LocationStore(self, read_only)
-        return ZipStore(self.path, mode="r") if self.stat() else LocalStore(self.path, read_only=read_only)
 
 
 PathLike: TypeAlias = str | os.PathLike[str] | Location

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from glob import has_magic
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,12 @@ def has_folders(fs: AbstractFileSystem) -> bool:
 def stamp_of(info: Info) -> str:
     """What changes when the file is written."""
     return str(next((info[field] for field in _STAMPS if info.get(field)), ""))
+
+
+def time_of(info: Info) -> float | None:
+    values = (info.get(field) for field in ("mtime", "LastModified", "last_modified"))
+    time = next((each for each in values if isinstance(each, datetime | float | int)), None)
+    return time.timestamp() if isinstance(time, datetime) else time
 
 
 def read_range(fs: AbstractFileSystem, path: str, start: int, length: int | None) -> bytes:

@@ -43,6 +43,5 @@ def refuse_tables(root: Location, keys: list[str], seen: dict[str, str]) -> None
 
 
 def _refusal(folder: Location, mark: str) -> InputError:
-    return InputError(
-        f"{folder} is {_KINDS[mark]} table, whose files may hold deleted rows; export it to Parquet"
-    )
+    remedy = "give that folder itself" if mark == "_delta_log" else "export it to Parquet"
+    return InputError(f"{folder} is {_KINDS[mark]} table, whose files may hold deleted rows; {remedy}")

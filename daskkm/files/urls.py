@@ -11,7 +11,10 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _PROTOCOL = re.compile(r"[a-z][a-z0-9]+")
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 # A secret key may hold slashes, so after "name:" the user info runs to the last @.
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/|//|:)\S*|[^\s/:]*)@")
+# On Azure a name with no password is the container.
+_USER_INFO = re.compile(
+    r"(?<=://)(?!(?:(?<=abfs://)|(?<=abfss://)|(?<=az://))[\w-]+@)(?:[^\s/:@]*:(?!\d+/|//|:)\S*|[^\s/:]*)@"
+)
 _QUERY = re.compile(r"(://[^\s?]*)\?([^\s'\"]*=[^\s'\"]*)")
 _SHORTEST_SECRET = 4
 

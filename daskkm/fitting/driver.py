@@ -20,7 +20,7 @@ from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.fitting.state import Checkpointer, State, identity_of
 from daskkm.fitting.subsample import draw_sample
 from daskkm.fitting.training import train
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.lloyd import Run
 from daskkm.outputs.model import Model
 from daskkm.passes.checks import Statistics
@@ -86,7 +86,7 @@ def fit(
         scale=table.preparation.scale,
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
         feature_coords=dataset.feature_coords,
-        read_with=dataset.read_with,
+        choice=dataset.choice,
     )
     return Fit(model, labelling, checkpointer.state.seed, checkpointer.resumed)
 
@@ -99,7 +99,9 @@ def _checkpointer(
     shape = (parameters.n_clusters, engine.shape[1])
     if checkpoint is None:
         return Checkpointer(State(seed), None, {}, shape)
-    return Checkpointer(State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape)
+    return Checkpointer(
+        State(seed), Location(checkpoint), identity_of(engine, dataset, parameters), shape, dataset.locations
+    )
 
 
 def open_sample(

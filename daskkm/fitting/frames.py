@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from daskkm.inputs.opened import is_dask, is_on_device
 from daskkm.inputs.row_columns import RowColumns
+from daskkm.inputs.values import is_dask, is_on_device
 from daskkm.protocols import Array
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def lazy_frame(
     """
     import dask
     import dask.dataframe as dd
+    from dask.highlevelgraph import HighLevelGraph
 
     name = f"daskkm-frame-{uuid.uuid4().hex}"
     shared = dask.delayed(read, name=f"{name}-reader", traverse=False)  # sent once, not with each task
@@ -59,8 +60,9 @@ def lazy_frame(
         for index, ((start, stop), *own) in enumerate(zip(pairwise(map(int, edges)), *chunks, strict=True))
     ]
     meta = dd.utils.clear_known_categories(to_pandas(schema.empty_table()))
-    with dask.config.set({"dataframe.convert-string": False}):  # it would make text of bytes and lists
-        return dd.from_delayed(parts, meta=meta, verify_meta=False)
+    # Not from_delayed, whose tasks Dask loses when it fuses a filter of the frame by its own column.
+    graph = HighLevelGraph.merge(*(part.dask for part in parts))
+    return dd.from_graph(dict(graph), meta, (None,) * (len(parts) + 1), [part.key for part in parts], name)
 
 
 def label_frame(columns: RowColumns, distances: Array, labels: Array) -> pd.DataFrame | dd.DataFrame:

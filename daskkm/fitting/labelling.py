@@ -11,7 +11,7 @@ from daskkm.errors import InputError
 from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.planning import check_features
 from daskkm.fitting.progress import Listener, Progress, ignore
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.outputs.model import NAN_POLICIES, Model
 from daskkm.passes.checks import BadRowError, Check
 from daskkm.passes.labelling import Labelling, LabelRows, Observer, OpenWriter
@@ -54,16 +54,18 @@ def check_for(model: Model, dataset: Dataset, nan_policy: str | None = None) -> 
     nan_policy = model.nan_policy if nan_policy is None else nan_policy
     require_choice("nan_policy", nan_policy, NAN_POLICIES)
     preparation = Preparation(dataset.nodata, model.offset, model.scale, model.metric == "cosine")
-    return Check(preparation, nan_policy == "omit")
+    return Check(preparation, nan_policy == "omit" or dataset.omits_rows)
 
 
 @contextmanager
 def locating_bad_rows(dataset: Dataset) -> Iterator[None]:
-    """Add the shard or the pixel, which a pass does not know, to its error."""
+    """Add the column, and the shard or the pixel, which a pass does not know, to its error."""
     try:
         yield
     except BadRowError as error:
-        raise BadRowError(error.position, error.cause, dataset.locate(error.position)) from None
+        name = dataset.missing_in(error.position)
+        cause = f"{error.cause} in {name!r}" if name else error.cause
+        raise BadRowError(error.position, cause, dataset.locate(error.position)) from None
 
 
 def warn_of_zero_rows(count: int, stacklevel: int = 4) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,8 +13,8 @@ from daskkm.engine import BaseEngine, open_engine
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.subsample import sampling_footprint
-from daskkm.inputs.dataset import Dataset
-from daskkm.inputs.feature_order import FeatureLabels, check_feature_order
+from daskkm.inputs.choice import check_same_features
+from daskkm.inputs.opened import Dataset
 from daskkm.outputs.model import Model
 from daskkm.passes.base import centers_footprint
 from daskkm.passes.steps import totals_footprint
@@ -103,43 +102,4 @@ def check_init_shape(centers: np.ndarray, n_clusters: int, n_features: int) -> N
 
 
 def check_features(model: Model, dataset: Dataset) -> None:
-    """Refuse data whose features are not the model's. Names count only if both have them."""
-    expected, n_features, names = model.centers.shape[1], dataset.n_features, dataset.feature_names
-    if n_features != expected:
-        raise InputError(f"X has {n_features} features, but KMeans is expecting {expected} features as input")
-    for index, (name, fitted) in enumerate(zip(names or (), model.feature_names or (), strict=False)):
-        if name != fitted:
-            raise InputError(
-                "The feature names should match those that were passed during fit, in the same order: "
-                f"feature {index} is {name!r}, not {fitted!r}"
-            )
-    check_feature_order(_labels_of(model), _labels_of(dataset))
-    if model.read_with and (dataset.locations or dataset.names or dataset.matrix):
-        _warn_of_lost_options(model.read_with, dataset)
-
-
-def _warn_of_lost_options(fitted: dict[str, str], dataset: Dataset) -> None:
-    """Without the fit's options, the same file may give other values of the same width."""
-    passed_over = set(dataset.names) - set(dataset.chosen) if dataset.chosen else set()
-    is_met = {
-        "array": dataset.matrix in (None, fitted.get("array")) and fitted.get("array") not in passed_over,
-        "feature_dim": dataset.cube is None or fitted.get("feature_dim") not in dataset.cube.dims,
-        "nodata": str(dataset.nodata) == fitted.get("nodata"),
-        "decode": fitted.get("decode") == "True",  # the default applies attributes too, or refuses
-    }
-    for option, value in fitted.items():
-        if option not in (dataset.read_with or ()) and not is_met.get(option):
-            warnings.warn(
-                f"the fit's input was read with {option}={value}, but {dataset.description} is read without; "
-                f"give '{option}' again if it applies",
-                stacklevel=1,
-            )
-
-
-def _labels_of(side: Model | Dataset) -> FeatureLabels:
-    """Names stand in for labels that lose their kind: numbered columns in Arrow, or NetCDF's characters."""
-    labels = dict(side.feature_coords or {})
-    for kind in ("name", "column", "coordinate"):
-        labels.setdefault(kind, list(side.feature_names or ()))
-    labels.setdefault("band name", labels["name"])
-    return labels
+    check_same_features(model.features, dataset.features)

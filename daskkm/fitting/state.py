@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ from daskkm.engine.held import Held, StateLost
 from daskkm.errors import ClusterError, InputError
 from daskkm.files.locations import Location
 from daskkm.fitting.parameters import Parameters
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.lloyd import Run
 from daskkm.outputs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from daskkm.outputs.folder import TakenOverError
@@ -134,11 +134,16 @@ class Checkpointer:
     """Holds a fit's latest state and, given a file, keeps it there too."""
 
     def __init__(
-        self, fresh: State, file: Location | None, identity: dict[str, Any], shape: tuple[int, int]
+        self,
+        fresh: State,
+        file: Location | None,
+        identity: dict[str, Any],
+        shape: tuple[int, int],
+        inputs: Sequence[Location] = (),
     ) -> None:
         self._file, self._identity = file, identity
         self._due = 0.0
-        saved = None if file is None else read_checkpoint(file, identity)
+        saved = None if file is None else read_checkpoint(file, identity, inputs)
         self.resumed = saved is not None
         # A fit of the first release that goes on under "auto" began with k-means++.
         self.began_with = None if saved is None else saved.state.get("began_with")

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from daskkm.errors import InputError
-from daskkm.inputs.opened import cast_exactly
+from daskkm.inputs.arrays import unmasked
+from daskkm.inputs.messages import option
+from daskkm.inputs.values import cast_exactly
 from daskkm.protocols import center_dtype
 
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 Path = tuple[str, ...]
+Cells: TypeAlias = "np.ndarray | pa.Array | pa.ChunkedArray"
+"""Part of one column. NumPy's numbers and vectors stay as they are, and all else is Arrow's."""
+
 Refusal = Callable[[int, str], Exception]
 """Makes the error for a row of some cells and its fault."""
 
@@ -31,45 +38,60 @@ class Column:
     has_nulls: bool | None = None  # None if that is not known
     is_blank: bool = False  # all null, so that its type means nothing
     is_index: bool = False
-    counted: range | None = None  # the values of a pandas RangeIndex, which a file has only as metadata
-    raw_form: str | None = None  # what its values are, if Arrow does not decode them as their writer would
+    implied: range | pa.Scalar | None = None  # its values, if the file holds them only as metadata
+    alias: str | None = None  # its name, if the file has it under another
+    fault: str | None = None  # why it cannot be read, in words that follow its name
+    text_cell: str | None = None  # in a column of delimited text, a cell that is no number, and the way out
+    row_bytes: int = 0  # of a mean cell where its cells are longest; 0 if that is not known
     page_bytes: int = 0  # the most that reading it from a file holds
 
     @property
     def name(self) -> str:
-        return ".".join(self.path)
+        return self.alias or ".".join(self.path)
 
     @property
     def is_numeric(self) -> bool:
         return self.dtype is not None and self.dtype.kind in "iuf"
 
-    @property
-    def is_vector(self) -> bool:
-        return self.is_list and self.is_numeric
+    def check(self, use: str, part: object) -> None:
+        """Refuse a column whose type does not suit its use."""
+        subject = f"column {self.name!r} of {part}"
+        if self.fault:
+            raise InputError(f"{subject} {self.fault}")
+        usable = self.is_numeric or (use == "ids" and self.dtype is not None)
+        if use != "keep" and not self.is_blank and (not usable or (self.is_list and use != "features")):
+            hint = f"; choose others with {option('columns')}" if use == "features" else ""
+            raise InputError(
+                f"{subject} holds {self.type}, which cannot be {use}{self.text_cell or ''}{hint}"
+            )
 
-    def check(self, role: str, file: object = None) -> None:
-        """Refuse a column whose type does not suit its role: "features", "weights" or "ids"."""
-        usable = self.is_numeric or (role == "ids" and self.dtype is not None)
-        if not self.is_blank and (not usable or (self.is_list and role != "features")):
-            hint = "; choose others with 'columns'" if role == "features" else ""
-            where = "" if file is None else f" of {file}"
-            raise InputError(f"column {self.name!r}{where} holds {self.type}, which cannot be {role}{hint}")
 
-
-def common_dtype(columns: Sequence[Column], role: str) -> np.dtype:
+def common_dtype(columns: Sequence[Column], use: str) -> np.dtype:
     """The type of rows made of these columns. Integers become floats where a null must become NaN."""
-    if role == "ids" and any(_is_decimal(column.type) for column in columns):
-        return np.dtype(object)  # a decimal key may have more digits than float64
+    if use == "ids" and any(_is_decimal(column.type) or column.type == pa.string() for column in columns):
+        return np.dtype(object)  # such a key may have leading zeros, or more digits than float64
     dtypes = {column.dtype for column in columns if column.dtype is not None and not column.is_blank}
     dtype = np.result_type(*dtypes or [np.int8])
-    may_have_gaps = role == "features" and any(column.has_nulls is not False for column in columns)
+    may_have_gaps = use == "features" and any(column.has_nulls is not False for column in columns)
     return center_dtype(dtype) if may_have_gaps and dtype.kind != "f" else dtype
 
 
-def describe_schema(schema: pa.Schema) -> Iterator[Column]:
+def by_name(columns: Iterable[Column]) -> dict[str, Column]:
+    """A column called "a.b" comes before the member b of a, and a column before an index."""
+    found: dict[str, Column] = {}
+    for column in columns:
+        first = found.setdefault(column.name, column)
+        ranks = [(len(each.path), each.is_index) for each in (column, first)]
+        if ranks[0] < ranks[1]:
+            found[column.name] = column
+        elif ranks[0] == ranks[1] and first is not column:
+            found[column.name] = replace(column, fault="is one of several columns of that name; rename them")
+    return found
+
+
+def describe_schema(schema: pa.Schema) -> dict[str, Column]:
     index = (schema.pandas_metadata or {}).get("index_columns", ())
-    for path, declared in _fields(schema, ()):
-        yield describe_type(path, declared, is_index=path[0] in index)
+    return by_name(describe_type(path, kind, path[0] in index) for path, kind in _fields(schema, ()))
 
 
 def describe_type(path: Path, declared: pa.DataType, is_index: bool = False) -> Column:
@@ -116,6 +138,15 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 def kept_type(kind: pa.DataType) -> pa.DataType:
     """Arrow can neither take rows of a view type, nor always join dictionaries."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(kept_type(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = kind.value_field.with_type(kept_type(kind.value_type))
+        return (
+            pa.large_list(item)
+            if pa.types.is_large_list(kind)
+            else pa.list_(item, getattr(kind, "list_size", -1))
+        )
     return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
@@ -159,32 +190,55 @@ def fill_rows(
         at += width
 
 
-def arrow_rows(
-    cells: pa.Array | pa.ChunkedArray, width: int | None, role: str, refuse: Refusal
-) -> np.ndarray:
+def cell_rows(cells: Cells, width: int | None, use: str, refuse: Refusal) -> np.ndarray:
     """The cells as a 2-D array. Among features, a null number or vector is NaN."""
+    if not isinstance(cells, np.ndarray):
+        return _arrow_rows(cells, width, use, refuse)
+    if cells.dtype != object:
+        if width != 1 and not np.isnan(cells).all():
+            raise refuse(0, "is not a vector")
+        return cells[:, None]
+    import pandas as pd
+
+    present = ~pd.isna(cells)
+    return with_gaps(present, width, refuse, partial(_stacked, cells[present], width))
+
+
+def _stacked(cells: np.ndarray, width: int | None, refuse: Refusal) -> np.ndarray:
+    vectors = [unmasked(cell) for cell in cells]
+    for row, vector in enumerate(vectors):
+        if vector.ndim != 1 or vector.dtype.kind in "SUTcMm":
+            raise refuse(row, "is not a vector of numbers")
+    common_length(np.array([len(vector) for vector in vectors]), width, refuse)
+    rows = np.array(vectors)
+    return rows.astype(np.float64) if rows.dtype == object else rows  # None becomes NaN
+
+
+def _arrow_rows(
+    cells: pa.Array | pa.ChunkedArray, width: int | None, use: str, refuse: Refusal
+) -> np.ndarray:
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
     if (axes := getattr(cells.type, "permutation", None)) and axes != sorted(axes):
-        return arrow_rows(cells.storage, width, role, refuse)[:, _tensor_order(cells.type, refuse)]
+        return _arrow_rows(cells.storage, width, use, refuse)[:, _tensor_order(cells.type, refuse)]
     cells = getattr(cells, "storage", cells)
     if hasattr(cells, "dictionary_decode"):
         cells = cells.dictionary_decode()
     if cells.null_count:
         present = cells.is_valid().to_numpy(zero_copy_only=False)
-        if role != "features":
+        if use != "features":
             raise refuse(int(present.argmin()), "has a null")
         return with_gaps(
-            present, width, refuse, lambda refuse: arrow_rows(cells.drop_null(), width, role, refuse)
+            present, width, refuse, lambda refuse: _arrow_rows(cells.drop_null(), width, use, refuse)
         )
     if is_spark_vector(cells.type):
         return _spark_rows(cells, width, refuse)
     if hasattr(cells, "value_lengths"):
         width = common_length(_values(cells.value_lengths()), width, refuse)
-        return arrow_rows(cells.flatten(), 1, role, refuse).reshape(len(cells), width)
-    if pa.types.is_decimal(cells.type):
+        return _arrow_rows(cells.flatten(), 1, use, refuse).reshape(len(cells), width)
+    if pa.types.is_decimal(cells.type) or pa.types.is_string(cells.type):
         cells = cells.cast(pa.string())  # Arrow's direct cast does not give the nearest float
-        cells = cells if role == "ids" else cells.cast(pa.float64())
+        cells = cells if use == "ids" else cells.cast(pa.float64())
     if width not in (None, 1) and len(cells):
         raise refuse(0, "is not a vector")
     return _values(cells)[:, None]

@@ -1,50 +1,30 @@
-"""Telling from a path what it holds, and handing it to that format's reader."""
+"""Telling from a path what it holds, and asking that format for its catalog."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from daskkm.errors import InputError
-from daskkm.files.damage import one_line
-from daskkm.files.failures import with_retries
+from daskkm.files.connections import SMALL_REQUESTS
+from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
-from daskkm.files.shards import FileSet, format_by_name
-from daskkm.inputs.geotiff.opening import open_geotiff
-from daskkm.inputs.hdf5.opening import open_hdf5
-from daskkm.inputs.npy import open_npy
-from daskkm.inputs.opened import OpenedInput, Selection, listed
-from daskkm.inputs.unread import refuse_if_convertible
-from daskkm.inputs.zarr.opening import is_zarr, open_zarr_path
+from daskkm.files.shards import FileList, FileSet, is_hidden
+from daskkm.inputs.catalog import Catalog, Hints
+from daskkm.inputs.formats import FORMATS, Format, format_by_name, rank_of
+from daskkm.inputs.messages import listed
+from daskkm.inputs.stacked_catalog import StackedCatalog
 
-
-def _open_parquet(files: FileSet, selection: Selection) -> OpenedInput:
-    from daskkm.inputs.parquet.source import open_parquet  # Arrow costs a worker 60 MB
-
-    return open_parquet(files, selection)
-
-
-def _open_npz(files: FileSet, selection: Selection) -> OpenedInput:
-    from daskkm.inputs.sparse.npz import open_npz  # SciPy is slow to import
-
-    return open_npz(files, selection)
-
-
-_READERS: dict[str, Callable[[FileSet, Selection], OpenedInput]] = {
-    "npy": open_npy,
-    "parquet": _open_parquet,
-    "hdf5": open_hdf5,
-    "npz": _open_npz,
-    "geotiff": open_geotiff,
-}
-_SIGNATURES = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"\x89HDF": "hdf5", b"CDF": "netcdf3"}
-_SIGNATURES |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "geotiff")
-_HDF5_SUFFIXES = (".h5", ".hdf5")  # their signature may come after a block of the user's
-_CONTAINER_SUFFIXES = (*_HDF5_SUFFIXES, ".h5ad", ".hdf", ".he5", ".nc", ".nc4", ".loom")
 _WILDCARD = re.compile(r"[*?\[]")
-_FORMATS = "Zarr, .npy, Parquet or HDF5, nor GeoTIFF or a sparse .npz"
+_CONTAINER = re.compile(r"\.(h5|hdf5?|h5ad|he5|nc4?|loom)$", re.I)  # remote files that a path may lead into
+
+
+class _Found(NamedTuple):
+    format: Format
+    place: FileSet | Location  # a folder, for a format that has marks
+    inner: str = ""
 
 
 def path_exists(location: Location) -> bool:
@@ -52,115 +32,103 @@ def path_exists(location: Location) -> bool:
     return not location.is_local or location.exists() or bool(_split_glob(location) or _file_above(location))
 
 
-def open_path(location: Location, selection: Selection) -> OpenedInput:
-    try:
-        return with_retries(lambda: _open_path(location, selection))
-    except OSError as error:
-        reason = one_line(error).removeprefix(f"{location}: ")
-        raise InputError(f"cannot read {location}: {reason}") from None
+def describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
+    """Several paths are shards, in the order given."""
+    locations = [
+        each for each in locations if not is_hidden(each.name)
+    ] or locations  # a shell's glob has them
+    found = for_each(_identify, locations, 1 if locations[0].is_local else SMALL_REQUESTS)
+    first = found[0]
+    for other in found:
+        if other.format.module != first.format.module:
+            raise InputError(
+                f"{first.place} and {other.place} are in different formats, so they are no shards"
+            )
+    sets = [each.place for each in found if isinstance(each.place, FileSet)]
+    if first.format.joins_files and len(sets) == len(found):
+        return first.format.load().describe(FileList(sets) if sets[1:] else sets[0], hints)
+    parts: list[Catalog] = []
+    for kind, place, inner in found:
+        places: list[FileSet | Location] = [place]
+        if isinstance(place, FileSet) and not (place.is_one_file or kind.joins_files):
+            places = [FileSet(place[at]) for at in range(len(place))]
+        for each in places:
+            if parts:
+                parts[-1].close()
+            parts.append(kind.load().describe(each, hints._replace(inner=inner)))
+    if len(parts) == 1:
+        return parts[0]
+    return StackedCatalog(
+        f"{first.place} and {len(found) - 1} more" if found[1:] else str(first.place), parts
+    )
 
 
-def _open_path(location: Location, selection: Selection) -> OpenedInput:
+def _identify(location: Location) -> _Found:
     if location.is_http:
         # A web server may answer for a folder with a page or a refusal, so Zarr is looked for first.
         if file := _file_above(location):
-            return _open_inside(file, location, selection)
-        if not _has_file_suffix(location) and is_zarr(location):
-            return open_zarr_path(location, selection)
+            return _inside(file, location)
+        is_file = format_by_name(location.name) or _CONTAINER.search(location.name)
+        if not is_file and (kind := _marked(location, FORMATS[:1])):
+            return _Found(kind, location)
     elif not location.is_local and "*" in location.name and (glob := _split_glob(location)):
-        return _open_glob(location, glob, selection)
+        return _shards(location, FileSet(*glob, rank_of))
     if location.if_present(Location.stat):
-        return _open_file(location, selection)
-    if not location.is_http and is_zarr(location):
-        return open_zarr_path(location, selection)
+        return _shards(location, FileSet(location))
+    if not location.is_http and (kind := _marked(location, FORMATS[:1]) or _marked(location, FORMATS[1:])):
+        return _Found(kind, location)
     if location.exists():
-        return _open_folder(location, selection)
+        return _shards(location, FileSet(location, "**", rank_of))
     if file := _file_above(location):
-        return _open_inside(file, location, selection)
+        return _inside(file, location)
     if glob := _split_glob(location):
-        return _open_glob(location, glob, selection)
+        return _shards(location, FileSet(*glob, rank_of))
     raise InputError(f"{location} does not exist")
 
 
-def _has_file_suffix(location: Location) -> bool:
-    return bool(format_by_name(location.name)) or location.name.lower().endswith(_CONTAINER_SUFFIXES)
+def _marked(folder: Location, formats: Sequence[Format]) -> Format | None:
+    def holds(names: str) -> bool:
+        return all((folder / name).if_present(Location.exists) for name in names.split())
+
+    marks = {mark: each for each in formats for mark in each.marks}
+    found = for_each(holds, list(marks), 1 if folder.is_local else len(marks))
+    return next(itertools.compress(marks.values(), found), None)
+
+
+def _shards(location: Location, files: FileSet) -> _Found:
+    kinds = {each.module: each for key in files.keys if (each := format_by_name(key or location.name))}
+    if len(kinds) > 1:
+        titles = " and ".join(sorted(each.title or "text" for each in kinds.values()))
+        raise InputError(f"{files} holds both {titles} files; choose with a glob, such as *.parquet")
+    if kind := next(iter(kinds.values()), None) or _by_signature(files):
+        return _Found(kind, files)
+    files.refuse_tables()
+    if files.is_one_file:
+        problem = f"{location} is in no format that is read"
+    elif names := location.names():
+        problem = f"{location} holds {listed(names)}, and none of the formats that are read"
+    else:
+        problem = f"{location} stands for no file in a format that is read"
+    raise InputError(f"{problem}: {'; '.join(each.title for each in FORMATS if each.title)}")
+
+
+def _by_signature(files: FileSet) -> Format | None:
+    head = files[0].fetch("", 0, 8).tobytes() if files and files.sizes[0] else b""
+    return next((each for each in FORMATS if head.startswith(each.signatures)), None)
+
+
+def _inside(file: Location, location: Location) -> _Found:
+    below = itertools.takewhile(lambda each: each.path != file.path, (location, *location.ancestors()))
+    kind = format_by_name(file.name) or _by_signature(FileSet(file))
+    if kind is None or not kind.has_paths:
+        raise InputError(f"{location} does not exist: {file} is a file with no arrays by name")
+    return _Found(kind, FileSet(file), "/".join(reversed([each.name for each in below])))
 
 
 def _file_above(location: Location) -> Location | None:
     """The file that a path such as ``x.h5/group/name`` leads into."""
-    above = (
-        each
-        for each in location.ancestors()
-        if each.is_local or each.name.lower().endswith(_CONTAINER_SUFFIXES)
-    )
+    above = (each for each in location.ancestors() if each.is_local or _CONTAINER.search(each.name))
     return next((each for each in above if each.if_present(Location.stat)), None)
-
-
-def _open_inside(file: Location, location: Location, selection: Selection) -> OpenedInput:
-    below = itertools.takewhile(lambda each: each.path != file.path, (location, *location.ancestors()))
-    inner = "/".join(reversed([each.name for each in below]))
-    if not _is_zip(file) and _format_of(FileSet(file)) != "hdf5":
-        raise InputError(f"{location} does not exist: {file} is a file with no arrays by name")
-    if selection.variables:
-        return _open_file(
-            file, replace(selection, variables=tuple(f"{inner}/{name}" for name in selection.variables))
-        )
-    return _open_file(file, replace(selection, array=f"{inner}/{selection.array or ''}".rstrip("/")))
-
-
-def _is_zip(file: Location) -> bool:
-    return file.is_local and file.name.lower().endswith(".zip")
-
-
-def _open_file(file: Location, selection: Selection) -> OpenedInput:
-    return open_zarr_path(file, selection) if _is_zip(file) else _open_files(FileSet(file), selection)
-
-
-def _open_glob(location: Location, glob: tuple[Location, str], selection: Selection) -> OpenedInput:
-    files = FileSet(*glob)
-    if not files:
-        refuse_if_convertible(location)
-        raise InputError(f"no .npy or Parquet file matches {location}")
-    return _open_files(files, selection)
-
-
-def _open_folder(folder: Location, selection: Selection) -> OpenedInput:
-    files = FileSet(folder, "**")
-    if files and _format_of(files):
-        return _open_files(files, selection)
-    names = folder.names()
-    if "dataset_dict.json" in names or {"dataset_info.json", "state.json"} <= set(names):
-        raise InputError(
-            f"{folder} is a Hugging Face dataset in Arrow files; export it with its to_parquet()"
-        )
-    refuse_if_convertible(folder, names)
-    raise InputError(f"{folder} has no Zarr metadata, .npy files or Parquet files; it holds {listed(names)}")
-
-
-def _open_files(files: FileSet, selection: Selection) -> OpenedInput:
-    kind = _format_of(files)
-    if kind is None:
-        refuse_if_convertible(files[0])
-        raise InputError(f"{files[0]} is not {_FORMATS}")
-    if kind == "netcdf3":
-        raise InputError(f"{files[0]} is NetCDF-3; convert it to NetCDF-4, or pass xarray.open_dataset of it")
-    if kind == "hdf5" and len(files) > 1:
-        raise InputError(f"{files} is several HDF5 files; name one")
-    return _READERS[kind](files, selection)
-
-
-def _format_of(files: FileSet) -> str | None:
-    kinds = {format_by_name(key or files.root.name) for key in files.keys} - {None}
-    if len(kinds) > 1:
-        raise InputError(f"{files} holds both .npy and Parquet files; choose with a glob, such as *.npy")
-    if kinds:
-        return kinds.pop()
-    if files[0].name.lower().endswith(_HDF5_SUFFIXES):
-        return "hdf5"
-    if files[0].name.lower().endswith(".npz"):
-        return "npz"
-    head = files[0].fetch("", 0, 8).tobytes() if files.sizes[0] else b""
-    return next((kind for signature, kind in _SIGNATURES.items() if head.startswith(signature)), None)
 
 
 def _split_glob(location: Location) -> tuple[Location, str] | None:

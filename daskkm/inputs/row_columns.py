@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -12,18 +12,10 @@ import pyarrow as pa
 
 from daskkm.errors import StoreError
 from daskkm.files.digests import digest
-from daskkm.inputs.columns import kept_type
-from daskkm.inputs.opened import (
-    ColumnReader,
-    Values,
-    cast_exactly,
-    counted,
-    is_dask,
-    is_instance,
-    is_on_device,
-    row_dtype,
-)
+from daskkm.inputs.sources.base import ColumnReader, Values
+from daskkm.inputs.values import cast_exactly, counted, is_dask, is_instance, is_on_device, row_dtype
 
+_MEASURED_ROWS = 64
 _OUR_NAMES = ("id", "label", "distance")
 
 
@@ -62,6 +54,17 @@ class RowColumns:
         numbers = [] if self.has_ids else [pa.array(np.arange(start, stop, dtype=np.int64))]
         return pa.Table.from_arrays(numbers + columns, schema=self.schema)
 
+    def memory(self, n_rows: int) -> tuple[int, int]:
+        """The bytes of a row's kept columns, and what a read holds beside them.
+
+        Where the format does not say how long its text is, the first rows stand for all.
+        """
+        declared, measured = sum(reader.row_bytes for reader in self._kept), 0
+        if not all(reader.row_bytes for reader in self._kept) and (count := min(_MEASURED_ROWS, n_rows)):
+            with closing(self):
+                measured = self.read(0, count).nbytes // count
+        return max(declared, measured), sum(reader.held_bytes for reader in self._kept)
+
     def take(self, rows: Sequence[int] | np.ndarray) -> pa.Table:
         """Some rows, in the order given. They are read forwards, and rows that lie close together at once."""
         wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
@@ -81,26 +84,10 @@ class RowColumns:
         return self._kept if self._ids is None else (self._ids, *self._kept)
 
 
-class FrameColumns:
-    """A ``ColumnReader`` over columns in memory: those of a pandas frame, or arrays by name."""
-
-    def __init__(self, frame: Mapping[str, Any], names: Sequence[str]) -> None:
-        columns = [to_arrow(frame[name]) for name in names]
-        self._table = pa.table([cells.cast(kept_type(cells.type)) for cells in columns], list(names))
-        self.schema = self._table.schema
-
-    def read_table(self, start: int, stop: int) -> pa.Table:
-        return self._table.slice(start, stop - start)
-
-    def fingerprint(self) -> str:
-        return digest(self._table[:: max(1, len(self._table) // 256)].to_pydict())
-
-    def close(self) -> None:
-        """A frame holds nothing open."""
-
-
 class ArrayColumn:
-    """A ``ColumnReader`` over a one-column ``Source`` or a 1-D Dask array."""
+    """A ``ColumnReader`` over a source or a Dask array. Several values for each row become a list."""
+
+    row_bytes = held_bytes = 0
 
     def __init__(self, name: str, column: Values, kind: pa.DataType | None = None) -> None:
         self._column = counted(column)
@@ -109,26 +96,30 @@ class ArrayColumn:
         if kind is None and column.dtype.kind in "OSTU":
             with closing(self):
                 kind = to_arrow(
-                    self._values(0, self.n_rows if getattr(column, "in_memory", False) else 1)
+                    self._values(0, self.n_rows if not is_dask(column) and column.in_memory else 1).ravel()
                 ).type
         elif kind is None:
             kind = pa.from_numpy_dtype(row_dtype(column.dtype, name, text=True))
-        self.schema = pa.schema([(name, pa.string() if pa.types.is_null(kind) else kind)])
+        self._kind = pa.string() if pa.types.is_null(kind) else kind
+        self._width = column.shape[1] if column.shape[1:] not in ((), (1,)) else None
+        self.schema = pa.schema([(name, pa.list_(self._kind, self._width) if self._width else self._kind)])
 
     def _values(self, start: int, stop: int) -> np.ndarray:
         if is_dask(self._column):
             values = _compute_here(self._column[start:stop])
             values = cast_exactly(values, row_dtype(self._column.dtype, "", text=True), "a Dask chunk")
         else:
-            values = self._column.read(start, stop)[:, 0]
+            values = self._column.read(start, stop)
         return values.get() if is_on_device(values) else values
 
     def read_table(self, start: int, stop: int) -> pa.Table:
-        values, kind = self._values(start, stop), self.schema.types[0]
+        values, kind = self._values(start, stop).ravel(), self._kind
         if values.dtype == object and is_dask(self._column):
             return pa.table([_as_declared(values, self.schema.field(0))], schema=self.schema)
         values = values.astype(bool) if pa.types.is_boolean(kind) else values  # sources give 0 and 1
-        return pa.table([to_arrow(values, kind)], schema=self.schema)
+        cells = to_arrow(values, kind)
+        cells = pa.FixedSizeListArray.from_arrays(cells, self._width) if self._width else cells
+        return pa.table([cells], schema=self.schema)
 
     def fingerprint(self) -> str:
         return self._column.name if is_dask(self._column) else self._column.fingerprint()

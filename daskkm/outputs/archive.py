@@ -6,11 +6,16 @@ import io
 import json
 import zipfile
 import zlib
+from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from daskkm.errors import InputError
+
+_MAX_METADATA_BYTES = 2**28
+_MAX_INFLATION = 100  # of an array. Ours are not deflated, and no centres shrink so far.
 
 
 def pack(kind: str, version: int, metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> bytes:
@@ -26,14 +31,33 @@ def pack(kind: str, version: int, metadata: dict[str, Any], arrays: dict[str, np
     return buffer.getvalue()
 
 
+def _member(archive: zipfile.ZipFile, name: str, limit: int) -> np.ndarray:
+    """NumPy would allocate whatever shape a header claims."""
+    size = archive.getinfo(f"{name}.npy").file_size
+    if size > limit:
+        raise ValueError(f"its {name} would take {size:,} bytes")
+    with archive.open(f"{name}.npy") as member:
+        npy = np.lib.format
+        read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read(member)
+        if size != member.tell() + prod(shape) * dtype.itemsize:
+            raise ValueError(f"its {name} has {size:,} bytes, which do not make the shape {shape} of {dtype}")
+        member.seek(0)
+        return npy.read_array(member, allow_pickle=False)
+
+
 def unpack(
-    kind: str, version: int, content: bytes, name: str
+    kind: str, version: int, content: bytes, name: str, is_used: Callable[[str], bool] = bool
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The metadata and arrays of a file of this kind, up to this version."""
+    """The metadata of a file of this kind, up to this version, and those of its arrays that are used."""
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
-            arrays = {key: np.asarray(archive[key]) for key in archive.files}
-        metadata = json.loads(str(arrays.pop("metadata")))
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            keys = [each.removesuffix(".npy") for each in archive.namelist() if each.endswith(".npy")]
+            if "metadata" not in keys:
+                raise KeyError("metadata")
+            metadata = json.loads(str(_member(archive, "metadata", _MAX_METADATA_BYTES)))
+            limit = _MAX_INFLATION * len(content) + 2**24
+            arrays = {key: _member(archive, key, limit) for key in keys if key != "metadata" and is_used(key)}
         found_kind, found_version = metadata["format"], int(metadata["format_version"])
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)

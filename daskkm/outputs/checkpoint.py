@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.locations import Location, PathLike, write_atomic
+from daskkm.outputs import earlier
 from daskkm.outputs.archive import pack, unpack
 
 FORMAT_VERSION = 1
@@ -22,11 +24,17 @@ class Checkpoint:
 
 
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
-    metadata = {"identity": checkpoint.identity, "state": checkpoint.state}
+    metadata = {
+        "identity": checkpoint.identity,
+        "state": checkpoint.state,
+        "fingerprint_version": earlier.FINGERPRINT_VERSION,
+    }
     write_atomic(path, pack("checkpoint", FORMAT_VERSION, metadata, checkpoint.arrays))
 
 
-def read_checkpoint(path: PathLike, identity: dict[str, Any]) -> Checkpoint | None:
+def read_checkpoint(
+    path: PathLike, identity: dict[str, Any], inputs: Sequence[Location] = ()
+) -> Checkpoint | None:
     """The checkpoint of this very fit, or None if there is no file. That of another fit is refused."""
     location = Location(path)
     try:
@@ -41,12 +49,7 @@ def read_checkpoint(path: PathLike, identity: dict[str, Any]) -> Checkpoint | No
     saved, state = metadata.get("identity"), metadata.get("state")
     if not isinstance(saved, dict) or not isinstance(state, dict):
         raise InputError(f"the checkpoint {location} is damaged: its metadata is incomplete")
-    if "default_init" in identity and "default_init" not in saved:  # written when the default was k-means++
-        saved = saved | {"default_init": identity["default_init"]}
-        if saved.get("init") == "k-means++" and identity["init"] == identity["default_init"]:
-            saved, state = saved | {"init": identity["init"]}, state | {"began_with": "k-means++"}
-    if "dtype" in identity and saved.get("fingerprint") == identity.get("fingerprint"):
-        saved = saved | {"dtype": identity["dtype"]}  # a Dask frame's integers were once read as integers
+    earlier.checkpoint(metadata, identity, location, inputs)
     differences = [
         "the data has changed, or is other data"
         if name == "fingerprint"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import colorsys
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from itertools import product
 from math import prod
@@ -17,14 +16,15 @@ import pyarrow as pa
 from daskkm.errors import InputError
 from daskkm.files.damage import blaming, decoding
 from daskkm.files.locations import Location
-from daskkm.inputs.opened import Cube, listed, require
+from daskkm.inputs.cubes import Cube
+from daskkm.inputs.messages import listed, require
 from daskkm.outputs.labels import LabelWriter
 from daskkm.protocols import OMITTED
 
 if TYPE_CHECKING:
     from affine import Affine
 
-    from daskkm.inputs.dataset import Dataset
+    from daskkm.inputs.opened import Dataset
 
 _TILE = 256
 _LAYOUT = {
@@ -80,6 +80,12 @@ def _georeference(cube: Cube) -> tuple[str | None, Affine]:
     from affine import Affine
 
     attrs, crs = cube.mapping_attrs, cube.crs_wkt
+    if "gcps" in attrs:
+        raise InputError(
+            "labels.tif cannot keep ground control points or RPCs; warp the input first with gdalwarp"
+        )
+    if crs is None and "grid_mapping_name" in attrs:
+        raise InputError("labels.tif needs the CRS as WKT; add it with rio.write_crs, or write Zarr labels")
     declared = Affine.from_gdal(*map(float, str(attrs.get("GeoTransform", "0 1 0 0 0 1")).split()))
     if declared.b or declared.d:
         return crs, _rotated(cube, declared)
@@ -120,8 +126,6 @@ class GeoTiffLabelWriter(LabelWriter):
         assert dataset.cube is not None
         self._shape = dataset.cube.shape
         self._crs, self._transform = _georeference(dataset.cube)
-        if self._crs is None:
-            warnings.warn(f"{dataset.description} names no CRS as WKT, so labels.tif has none", stacklevel=2)
 
     def _keys(self, index: int) -> list[str]:
         return [f"block-{index}"]

@@ -16,7 +16,7 @@ from daskkm.files.locations import Location, PathLike, remove_temporaries, write
 from daskkm.protocols import center_dtype
 
 if TYPE_CHECKING:
-    from daskkm.inputs.dataset import Dataset
+    from daskkm.inputs.opened import Dataset
 
 FORMAT_VERSION = 1
 TOP_NAMES = ("top_labels", "top_distances")

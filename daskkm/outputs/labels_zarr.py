@@ -14,14 +14,15 @@ import pyarrow as pa
 
 from daskkm.files.locations import Location
 from daskkm.inputs.boxes import boxes, edges_of, shape_of
-from daskkm.inputs.opened import Cube, require
+from daskkm.inputs.cubes import Cube
+from daskkm.inputs.messages import require
 from daskkm.outputs.labels import FORMAT_VERSION, LabelWriter
 from daskkm.protocols import OMITTED
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store
 
-    from daskkm.inputs.dataset import Dataset
+    from daskkm.inputs.opened import Dataset
 
 _ZSTD_LEVEL = 1
 _ROW_DIM = "row"
@@ -103,10 +104,12 @@ class ZarrLabelWriter(LabelWriter):
 
     @contextmanager
     def _store(self) -> Iterator[Store]:
+        from daskkm.files.zarr_store import zarr_store  # workers write chunks without zarr-python
+
         with warnings.catch_warnings():
             # Consolidated metadata and strings are not in the version 3 specification yet.
             warnings.filterwarnings("ignore", ".*(Zarr format 3|Zarr V3) specification")
-            yield self.location.zarr_store(read_only=False)
+            yield zarr_store(self.location, read_only=False)
 
     def _create(self, store: Store, cube: Cube) -> None:
         import zarr

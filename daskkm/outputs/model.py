@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.locations import Location, PathLike, write_atomic
+from daskkm.inputs.choice import Choice, Fitted
+from daskkm.outputs import earlier
 from daskkm.outputs.archive import pack, unpack
 
 FORMAT_VERSION = 1
@@ -30,12 +34,29 @@ class Model:
     offset: np.ndarray | None = None  # (n_features,) float64, if features are standardised
     scale: np.ndarray | None = None
     feature_names: tuple[str, ...] | None = None
-    # (n_clusters,) float64 each. Models saved by earlier releases lack them.
+    # (n_clusters,) float64 each, if they are known
     weights: np.ndarray | None = None
     inertias: np.ndarray | None = None
     lengths: np.ndarray | None = None  # for cosine, of each cluster's weighted sum of unit rows
-    feature_coords: dict[str, list[str]] | None = None  # see OpenedInput
-    read_with: dict[str, str] | None = None  # see Dataset
+    feature_coords: tuple[str, ...] | None = None  # labels that are no names, such as wavelengths
+    choice: Choice = Choice()  # noqa: RUF009 (it is immutable)
+    earlier_metadata: dict[str, Any] | None = None  # which the last two were made from
+
+    @property
+    def features(self) -> Fitted:
+        return Fitted(self.choice, self.centers.shape[1], self.feature_names, self.feature_coords)
+
+    def to_fields(self) -> dict[str, Any]:
+        """As plain values, so that a pickle names no private class."""
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "choice": self.choice.to_json()
+        }
+
+    @classmethod
+    def from_fields(cls, stored: Mapping[str, Any]) -> Model:
+        values = earlier.model_fields(stored, stored["centers"].shape[-1])
+        values["choice"] = Choice.from_json(values.get("choice", {}))
+        return cls(**values)
 
     @property
     def n_iter(self) -> int:
@@ -90,11 +111,19 @@ def model_bytes(model: Model) -> bytes:
         "feature_names": model.feature_names,
         "history": model.history,
     }
-    if model.feature_coords:
-        metadata["feature_coords"] = model.feature_coords
-    if model.read_with:
-        metadata["read_with"] = model.read_with
+    reading = {
+        "feature_coords": model.feature_coords,
+        "choice": model.choice != Choice() and model.choice.to_json(),
+    }
+    metadata |= model.earlier_metadata or {key: value for key, value in reading.items() if value}
     return pack("model", FORMAT_VERSION, metadata, arrays)
+
+
+def centers_bytes(model: Model) -> bytes:
+    """A .npy file of the centres alone, for other libraries."""
+    buffer = io.BytesIO()
+    np.save(buffer, model.centers)
+    return buffer.getvalue()
 
 
 def save_model(model: Model, path: PathLike) -> None:
@@ -110,9 +139,12 @@ def read_model(path: PathLike) -> Model:
         content = location.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise InputError(f"there is no model file at {location}") from None
-    metadata, arrays = unpack("model", FORMAT_VERSION, content, str(location))
+    metadata, arrays = unpack(
+        "model", FORMAT_VERSION, content, str(location), {"centers", "sizes", *_OPTIONAL_ARRAYS}.__contains__
+    )
     try:
-        names, coords = metadata["feature_names"], dict(metadata.get("feature_coords", {}))
+        metadata = earlier.model_fields(metadata, np.atleast_1d(arrays["centers"]).shape[-1])
+        names, coords = metadata["feature_names"], metadata.get("feature_coords")
         model = Model(
             centers=np.ascontiguousarray(arrays["centers"]),
             sizes=arrays["sizes"],
@@ -121,12 +153,13 @@ def read_model(path: PathLike) -> Model:
             history=list(metadata["history"]),
             parameters=dict(metadata["parameters"]),
             feature_names=None if names is None else tuple(names),
-            feature_coords={kind: list(map(str, each)) for kind, each in coords.items()} or None,
-            read_with={key: str(each) for key, each in dict(metadata.get("read_with", {})).items()} or None,
+            feature_coords=tuple(map(str, coords)) if coords else None,
+            choice=Choice.from_json(metadata.get("choice", {})),
+            earlier_metadata=metadata["earlier_metadata"],
             **{name: arrays.get(name) for name in _OPTIONAL_ARRAYS},
         )
         _verify(model)
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"the model {location} is damaged: {cause}") from None
     return model

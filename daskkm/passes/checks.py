@@ -22,7 +22,7 @@ class BadRowError(InputError):
 
     def __str__(self) -> str:
         place = f" ({self.place})" if self.place else ""
-        remedy = 'nan_policy "omit" gives such rows the label -1'
+        remedy = 'nan_policy="omit" (--nan-policy omit) gives such rows the label -1'
         return f"row {self.position} contains {self.cause}{place}; {remedy}"
 
 

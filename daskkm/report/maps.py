@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.inputs.opened import Cube
+from daskkm.inputs.cubes import Cube
 from daskkm.report import charts
 
 MAP_SIDE = 720  # pixels

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.fitting.summary import MAX_FEATURE_COLUMNS
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.outputs.model import Model
 from daskkm.passes.labelling import Labelling
 from daskkm.protocols.rows import dense_rows, is_sparse
@@ -84,10 +84,8 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
 
 def _coordinate_names(dataset: Dataset) -> list[str] | None:
     """Such as "wavelength 665", for features that have coordinates and no names."""
-    for kind, labels in (dataset.feature_coords or {}).items():
-        if len(labels) == dataset.n_features:
-            return [f"{kind} {label}" for label in labels]
-    return None
+    kind = dataset.choice.feature_dim or ("band" if dataset.cube else "column")
+    return [f"{kind} {label}" for label in dataset.feature_coords or ()] or None
 
 
 def _colors(model: Model, dataset: Dataset, projected_centers: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.protocols import Array, Backend, Rows
 from daskkm.protocols.rows import row_bytes_of, stack_rows
 from daskkm.report.maps import MapGrid, grid_of

@@ -1,1 +1,1 @@
-"""Kept so that estimators pickled in format version 1 still load."""
+"""See ``daskkm.outputs.earlier``."""

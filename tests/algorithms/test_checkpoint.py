@@ -218,10 +218,12 @@ def test_any_number_of_workers_gives_the_same_bits_and_can_resume(path, tmp_path
 
 
 @pytest.mark.parametrize("dtype", ["int64", "int16", "bool"])
-def test_a_dask_frame_resumes_what_began_on_its_integers(path, dtype):
+def test_a_dask_frame_resumes_what_began_on_its_integers(path, dtype, monkeypatch):
     """Version 0.1.0 read a Dask frame as ``to_dask_array`` gives it."""
     frame = dd.from_pandas(pd.DataFrame(np.maximum(ROWS * 4, 0).astype(dtype)), npartitions=3)
-    stop(path, data=frame.to_dask_array())
+    with monkeypatch.context() as patched:
+        patched.setattr("daskkm.outputs.earlier.FINGERPRINT_VERSION", None)
+        stop(path, data=frame.to_dask_array())
     result, _ = run_fit(frame, 8, checkpoint=path, **OPTIONS)
     assert result.resumed
     np.testing.assert_allclose(result.model.centers, run_fit(frame, 8, **OPTIONS)[0].model.centers, rtol=1e-5)

@@ -1,5 +1,7 @@
 import json
 import pickle
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +108,39 @@ def test_a_bad_file_is_refused(write, cause, tmp_path):
 def test_only_a_fitted_model_is_saved(tmp_path):
     with pytest.raises(NotFittedError):
         KMeans().save(tmp_path / "model.npz")
+
+
+def with_member(path, name, shape, n_bytes):
+    """A sound model, in which the header of one deflated member claims this shape of bytes."""
+    with (
+        zipfile.ZipFile(VERSION_1) as sound,
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for other in set(sound.namelist()) - {f"{name}.npy"}:
+            archive.writestr(other, sound.read(other))
+        with archive.open(f"{name}.npy", "w") as member:
+            np.lib.format.write_array_header_1_0(
+                member, {"descr": "|u1", "fortran_order": False, "shape": shape}
+            )
+            for _ in range(n_bytes // 2**20):
+                member.write(bytes(2**20))
+    return path
+
+
+@pytest.mark.parametrize("name", ["centers", "metadata"])
+@pytest.mark.parametrize(
+    ("shape", "n_bytes", "cause"), [((10**9, 10**6), 0, "do not make"), ((2**29,), 2**29, "would take")]
+)
+def test_a_huge_member_is_refused_by_its_header(tmp_path, name, shape, n_bytes, cause):
+    with pytest.raises(InputError, match=f"its {name} .*{cause}"):
+        load_model(with_member(tmp_path / "model.npz", name, shape, n_bytes))
+
+
+def test_an_unused_member_is_not_inflated(tmp_path):
+    path, expected = with_member(tmp_path / "model.npz", "notes", (2**30,), 2**30), load_model(VERSION_1)
+    tracemalloc.start()
+    model = load_model(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(model.cluster_centers_, expected.cluster_centers_)
+    assert peak < 2**25

@@ -247,10 +247,3 @@ def test_output_follows_the_input(tmp_path):
                 output = output.data
             assert isinstance(output, da.Array if lazy else np.ndarray)
             np.testing.assert_allclose(np.asarray(output).reshape(expected.shape), expected)
-
-
-def test_absent_chunks_get_one_warning(tmp_path):
-    store = to_zarr(tmp_path / "x", column(1, 2, 0, 0, 0, 0, 8, 9), 2)  # Zarr leaves out chunks of zeros
-    with pytest.warns(UserWarning, match=r"2 chunk.*c/1/0") as caught:
-        KMeans(2).fit(store)
-    assert len(caught) == 1

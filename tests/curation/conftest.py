@@ -2,7 +2,7 @@ import pytest
 
 from daskkm import start_cluster
 from daskkm.cli import main
-from daskkm.files.shards import ShardSource
+from daskkm.inputs.sources.shards import ShardSource
 from tests.product.commands import Outcome
 
 

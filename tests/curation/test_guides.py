@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -39,6 +40,9 @@ def test_embedding_index(follow, tmp_path):
     assert guide["one_list"]["id"].to_pylist() == labels.id[labels.label == 7].tolist()
     assert guide["index"].ntotal == 6000
     assert guide["found"] == ["doc-0", "doc-1", "doc-2"]
+    assert guide["nearest"]["id"].to_pylist() == ["doc-0"]
+    (index,) = guide["stored"].stats.index_stats("embedding_idx")["indices"]
+    np.testing.assert_allclose(index["centroids"], guide["model"].cluster_centers_, atol=1e-6)
     assert guide["lists"][:, 0].tolist() == labels.label[:3].tolist()
 
 

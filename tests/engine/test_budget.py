@@ -9,7 +9,7 @@ import zarr
 
 from benchmarks import memory, scaling
 from daskkm import fitting, open_data
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from tests.engine.helpers import Stored
 
 

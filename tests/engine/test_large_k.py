@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from daskkm import KMeans, fitting, open_data
 from daskkm.engine import open_engine
 from daskkm.engine.cluster.parcels import Parcel
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.kernels.cpu import CpuBackend
 from tests.algorithms.helpers import run_fit
 from tests.engine.helpers import Doubled, Stored, count_held_arrays, is_clean, until, write_zarr

@@ -62,7 +62,7 @@ def test_chunks_of_a_power_of_two_rows_give_the_blocks_of_an_array(tmp_path, n_r
     for chunk_rows in (2**8, 2**13, 2**16):
         path = tmp_path / f"{chunk_rows}.zarr"
         zarr.create_array(path, shape=shape, chunks=(chunk_rows, n_features), dtype="f4")
-        columns.append(open_data(path).values)
+        columns.append(open_data(path, absent="fill").values)
     layouts = set()
     for values in columns:
         with local(values) as engine:

@@ -1,6 +1,8 @@
 import pytest
 import xarray as xr
 
+from tests.product.conftest import command  # noqa: F401
+
 
 @pytest.fixture(params=["memory", "dask", "lazy", "zarr2", "zarr3"])
 def hold(request, tmp_path):

@@ -107,7 +107,7 @@ def test_a_frame_gives_names_weights_and_ids():
     assert read_all(dataset.weights).tolist() == [[1], [4]]
     assert read_all(dataset.ids).tolist() == [["p"], ["q"]]
     assert read_all(open_data(frame, columns=["w", "a"]).values).tolist() == [[1, 1], [4, 2]]
-    with pytest.raises(InputError, match="column 'key' holds"):
+    with pytest.raises(InputError, match="column 'key' of the data frame holds"):
         open_data(frame)
 
 
@@ -136,11 +136,11 @@ def test_a_dask_array_passes_through_without_being_computed():
         (X.astype(str), {}, "needs integers"),
         (X.astype("datetime64[s]"), {}, "needs integers"),
         ([[1, 2], [3]], {}, "not an array of numbers"),
-        (["a.npy", "b.npy"], {}, "folder or glob"),
+        (["a.npy", "b.npy"], {}, "a.npy does not exist"),
         (X, {"weights": scipy.sparse.csr_array(X[:, :1])}, "only rows may be sparse"),
         (X, {"weights": np.ones(99)}, "99 weights for 100 rows"),
         (X, {"weights": X}, "must be 1-D"),
-        (X, {"weights": ["a"] * 100}, "strings"),
+        (X, {"weights": ["a"] * 100}, "needs integers"),
         (X, {"columns": ["a"]}, "'columns' does not apply"),
         (X, {"nodata": "none"}, "must be a number"),
         ("", {}, "empty"),

@@ -100,7 +100,7 @@ def test_packed_values_are_unpacked_as_xarray_does(hold):
     cube = image_cube("int16").assign_attrs(scale_factor=0.01, add_offset=-0.1, _FillValue=50)
     expected = pixels(xr.decode_cf(cube.to_dataset()).scene)
     assert np.isnan(expected).any()
-    np.testing.assert_array_equal(with_nan(open_data(hold(cube))), expected, strict=True)
+    np.testing.assert_array_equal(with_nan(open_data(hold(cube), decode=True)), expected, strict=True)
 
 
 def test_coordinates_masks_and_grid_mappings_are_not_choices(tmp_path):
@@ -146,7 +146,7 @@ def test_labels_of_a_stacked_cube_can_be_unstacked():
 
 
 def test_stored_weights_of_another_shape_are_refused():
-    with pytest.raises(InputError, match=r"weights have shape \(7, 9\), but the rows \(9, 7\)"):
+    with pytest.raises(InputError, match=r"has shape \(7, 9\), but the rows \(9, 7\)"):
         open_data(CUBE, weights=zarr.create_array({}, data=np.ones((7, 9))))
 
 
@@ -158,6 +158,7 @@ def test_attributes_that_outlive_decoding_are_not_applied_again(lazy):
     stretched = ((packed - packed.min()) / (packed.max() - packed.min())).drop_attrs().assign_attrs(nodata=0)
     centred = (packed - 50.0).drop_attrs().assign_attrs(_FillValue=0)
     for cube, message in [
+        (packed, "scale_factor"),
         (scaled, "scale_factor"),
         (stretched, "no-data value 0"),
         (centred, "no-data value 0"),
@@ -168,7 +169,7 @@ def test_attributes_that_outlive_decoding_are_not_applied_again(lazy):
             np.testing.assert_array_equal(with_nan(open_data(data, decode=False)), pixels(cube))
     np.testing.assert_allclose(rows_of(open_data(scaled, decode=True)), pixels(scaled) * 0.01 + 5)
     assert open_data(stretched, decode=True).nodata == open_data(stretched, nodata=0).nodata == 0
-    assert open_data(packed.astype("float32").drop_attrs().assign_attrs(nodata=0)).nodata == 0
+    assert open_data(packed.astype("float32").drop_attrs().assign_attrs(nodata=-9999)).nodata == -9999
     np.testing.assert_array_equal(
         rows_of(open_data((packed > 50).assign_attrs(packed.attrs))), pixels(packed > 50)
     )
@@ -186,10 +187,10 @@ def test_each_band_has_its_own_scale_and_nodata_value(hold):
     )
     cube[:, 0, :3] = [0, 7, 8]
     expected = np.where(pixels(cube) == [0, 7, 8], np.nan, pixels(cube) * [1, 0.5, 4] + [0, 0, 1])
-    np.testing.assert_array_equal(with_nan(open_data(hold(cube))), expected)
-    np.testing.assert_array_equal(with_nan(open_data(cube.chunk(band=1))), expected)
+    np.testing.assert_array_equal(with_nan(open_data(hold(cube), decode=True)), expected)
+    np.testing.assert_array_equal(with_nan(open_data(cube.chunk(band=1), decode=True)), expected)
     with pytest.raises(InputError, match="scale_factor has 3 values for 2 features"):
-        open_data(hold(cube[:2]))
+        open_data(hold(cube[:2]), decode=True)
 
 
 def test_a_nodata_attribute_that_is_no_number_is_ignored(tmp_path):
@@ -228,7 +229,7 @@ def test_an_unchunked_array_in_a_file_stays_there(tmp_path):
 def test_unsigned_storage_of_signed_numbers(hold):
     stored = np.array([[[1, 127, 128, 255]]], "uint8")
     cube = xr.DataArray(stored, dims=("band", "y", "x"), attrs={"_Unsigned": "false", "missing_value": 128})
-    np.testing.assert_array_equal(with_nan(open_data(hold(cube)))[:, 0], [1, 127, np.nan, -1])
+    np.testing.assert_array_equal(with_nan(open_data(hold(cube), decode=True))[:, 0], [1, 127, np.nan, -1])
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
@@ -252,7 +253,7 @@ def test_stored_times_and_gaps_in_ids_and_kept_arrays_are_read_as_xarray_does(tm
 
 @pytest.mark.parametrize("block_values", [10, 2**20])
 def test_coordinates_stored_as_characters_go_with_the_labels(tmp_path, monkeypatch, block_values):
-    monkeypatch.setattr("daskkm.inputs.cube.coordinates._BLOCK_VALUES", block_values)
+    monkeypatch.setattr("daskkm.inputs.coordinates._BLOCK_VALUES", block_values)
     texts = {"station": ["Zürich", "Bern", "a\\b", "Sion"], "canton": ["ZH", "BE", "", "VS"]}
     coords = {name: ("station", values) for name, values in texts.items()}
     data = xr.Dataset({"v": (("station", "time", "band"), np.ones((4, 2, 3)))}, coords)
@@ -262,7 +263,7 @@ def test_coordinates_stored_as_characters_go_with_the_labels(tmp_path, monkeypat
 
 
 def test_threads_read_a_long_coordinate_of_one_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("daskkm.inputs.cube.coordinates._BLOCK_VALUES", 4)
+    monkeypatch.setattr("daskkm.inputs.coordinates._BLOCK_VALUES", 4)
     lat = np.arange(400.0).reshape(100, 4)
     data = xr.Dataset({"v": (("y", "x", "band"), np.ones((100, 4, 3)))}, {"lat": (("y", "x"), lat)})
     data.to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
@@ -282,24 +283,20 @@ def test_kept_booleans_stay_booleans(hold):
 @pytest.mark.parametrize(
     "times", [np.array([1, "NaT", 3], "m8[D]"), np.array(["2020", "NaT", "2021"], "M8[D]")]
 )
-def test_nat_in_a_stored_feature_is_missing(tmp_path, times, zarr_format):
+def test_stored_times_are_no_features(tmp_path, times, zarr_format):
     data = xr.Dataset({"a": ("row", [1.0, 2.0, 3.0]), "t": ("row", times)})
     data.to_zarr(tmp_path, zarr_format=zarr_format)
-    with pytest.warns(UserWarning, match="holds times, and is clustered as the numbers .*days"):
-        dataset = open_data(tmp_path, variables=["a", "t"])
-    assert np.isnan(with_nan(dataset)[:, 1]).tolist() == [False, True, False]
+    with pytest.raises(InputError, match=r"holds times.*--no-decode"):
+        open_data(tmp_path, variables=["a", "t"])
 
 
-@pytest.mark.filterwarnings("error:.*(holds times|taken as a row)")
-def test_a_stored_array_whose_rows_are_variables_gets_a_warning(tmp_path):
-    data = xr.Dataset({name: ("cell", table()[:, 0]) for name in "ab"}).to_dataarray(name="x")
-    data.assign_attrs(units="years since fire").to_zarr(tmp_path)
-    with pytest.warns(UserWarning, match="each 'variable' .* is taken as a row"):
-        open_data(tmp_path)
-    assert open_data(tmp_path, feature_dim="variable").feature_names == ("a", "b")
+def test_a_2d_dataarray_is_rows_by_features():
+    series = CUBE.rename(band="time").stack(cell=("y", "x"))
+    dataset = open_data(series)
+    np.testing.assert_array_equal(rows_of(dataset), series.values)
+    assert dataset.shape_output(np.arange(3), "labels").time.values.tolist() == [1, 2, 3]
 
 
-@pytest.mark.filterwarnings("error:.*holds times")
 @pytest.mark.parametrize("units", ["mm since 1993", "m since 1993", "kg m-2 accumulated since 00 UTC"])
 def test_an_amount_since_a_date_is_no_time(tmp_path, units):
     zarr.create_array(tmp_path, data=table(), attributes={"units": units})

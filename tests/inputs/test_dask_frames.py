@@ -23,9 +23,7 @@ def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
     frame = dd.from_pandas(NUMBERED, npartitions=3)
     with dask.config.set({"dataframe.shuffle.method": "disk"}):
         shuffled = frame.shuffle("b")
-        with pytest.warns(UserWarning, match="in another order each time"):
-            assert open_data(shuffled, columns="a").feature_names == ("a",)
-        for options in ({"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
+        for options in ({}, {"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
             with pytest.raises(InputError, match="persist"):
                 open_data(shuffled, columns="a", **options)
         assert open_data(shuffled.persist(scheduler="synchronous"), columns="a", ids="key").ids is not None
@@ -110,13 +108,12 @@ def test_the_columns_of_a_reordered_frame_have_the_order_of_compute(stored, step
 
 
 @pytest.mark.parametrize("step", ["drop_duplicates", "merge", "by size", "groupby"])
-def test_a_series_that_may_have_its_own_order_is_named(stored, step):
+def test_a_series_that_may_have_its_own_order_is_refused(stored, step):
     frame = STEPS[step](stored)
-    with pytest.warns(UserWarning, match="the weights may not match the rows"):
+    with pytest.raises(InputError, match="another order than its weights"):
         open_data(frame[FEATURES], weights=frame.w)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_series_that_keeps_its_order_is_matched(stored):
     for frame in (stored[stored.group > 1].dropna(), STEPS["merge"](stored).persist()):
         apart = open_data(frame[FEATURES], weights=frame.w)
@@ -173,13 +170,12 @@ def test_kept_values_that_the_declared_type_cannot_hold_are_refused(first, secon
         kept_from(first, second)
 
 
-@pytest.mark.filterwarnings("error:Dask reads")
-def test_ids_beside_some_columns_of_a_groupby_get_a_warning(tmp_path):
+def test_ids_beside_some_columns_of_a_groupby_is_refused(tmp_path):
     frame = pd.DataFrame(table(600, 8), columns=list("abcdefgh")).assign(user=np.arange(600) * 7 % 450)
     dd.from_pandas(frame, 8).to_parquet(tmp_path)
     means = dd.read_parquet(tmp_path).groupby("user").mean()
     for options in ({"ids": means.index}, {"weights": means.abs().sum(axis=1)}):
-        with pytest.warns(UserWarning, match="may not match the rows"):
+        with pytest.raises(InputError, match="may come in another order"):
             open_data(means[["a", "b"]], **options)
     dataset = open_data(means[["a", "b"]], ids="user")
     users = dataset.row_columns.read(0, 450)["id"].to_pylist()
@@ -197,11 +193,11 @@ def test_ids_of_another_count_are_refused_once_the_rows_are_counted():
     assert model.predict_frame(open_data(some[["a"]], ids=some.a)).id.compute().tolist() == list(range(1, 40))
 
 
-def test_weights_that_are_shuffled_between_workers_get_a_warning():
+def test_weights_that_are_shuffled_between_workers_is_refused():
     frame = dd.from_pandas(NUMBERED, 3)
     with dask.config.set({"dataframe.shuffle.method": "p2p"}):
         counts = frame.groupby("b").a.transform("count", meta=("a", "f8"))
-        with pytest.warns(UserWarning, match="the weights may not match the rows"):
+        with pytest.raises(InputError, match="another order than its weights"):
             open_data(frame[["a"]], weights=counts)
 
 
@@ -212,7 +208,6 @@ def test_ids_and_kept_columns_after_isin(stored):
     assert found.group.tolist() == [1, 2] * 80
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_standardising_or_isin_keeps_the_order_of_weights(stored):
     some, both = stored[stored.group.isin([1, 2])], stored[["a", "b"]]
     dataset = open_data(some[["a", "b"]], weights=some.w)

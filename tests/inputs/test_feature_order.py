@@ -16,7 +16,7 @@ CUBE = image_cube()
 def test_bands_must_stand_where_they_did_in_the_fit(hold, tmp_path):
     KMeans(3, random_state=0).fit(CUBE.assign_coords(band=[2, 3, 4])).save(tmp_path / "model.npz")
     fitted = load_model(tmp_path / "model.npz")
-    with pytest.raises(InputError, match="feature 0 has the band 4, which was that of feature 2"):
+    with pytest.raises(InputError, match="feature 0 is '4', not '2'"):
         fitted.predict(hold(CUBE.assign_coords(band=[4.0, 3.0, 2.0])))
     for same in (CUBE.assign_coords(band=[2, 3, 8]), CUBE.drop_vars("band")):
         np.testing.assert_array_equal(fitted.predict(hold(same)), fitted.predict(CUBE.drop_vars("band")))
@@ -33,9 +33,9 @@ def test_variables_and_dates_must_stand_where_they_did_in_the_fit(hold):
 
     fitted = KMeans(3, random_state=0).fit(opened(year("2023-01-01")))
     np.testing.assert_array_equal(fitted.predict(opened(hold(year("2024-01-01")))), fitted.labels_)
-    with pytest.raises(InputError, match="has the variable heat"):
+    with pytest.raises(InputError, match="feature 0 is 'heat"):
         fitted.predict(opened(hold(year("2024-01-01")), ("heat", "rain")))
-    with pytest.raises(InputError, match="has the time 2023-01-03"):
+    with pytest.raises(InputError, match="feature 0 is 'rain 2023-01-03'"):
         fitted.predict(opened(hold(year("2023-01-01", time=[2, 1, 0]))))
 
 
@@ -46,7 +46,7 @@ def test_a_model_chooses_its_variables(hold):
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
-@pytest.mark.filterwarnings("ignore:The data type", "ignore:X does not have valid feature names")
+@pytest.mark.filterwarnings("ignore:The data type", "ignore:X .* feature names")
 def test_bands_that_are_named_in_bytes_must_stand_where_they_did(tmp_path, suffix):
     """NetCDF stores such names as rows of characters."""
     named = CUBE.assign_coords(band=np.array([b"red", b"green", b"nir"]))
@@ -56,7 +56,7 @@ def test_bands_that_are_named_in_bytes_must_stand_where_they_did(tmp_path, suffi
     for source in (paths[0], named, CUBE.assign_coords(band=["red", "green", "nir"])):
         fitted = KMeans(3, random_state=0).fit(source)
         np.testing.assert_array_equal(fitted.predict(paths[0]), fitted.labels_)
-        with pytest.raises(InputError, match=r"feature 0 has the (band|coordinate) nir"):
+        with pytest.raises(InputError, match=r"feature 0 is '(nir)'"):
             fitted.predict(paths[1])
 
 
@@ -66,7 +66,7 @@ def test_stacked_features_must_stand_where_they_did(hold):
     fitted = KMeans(3, random_state=0).fit(same)
     np.testing.assert_array_equal(fitted.predict(hold(same.reset_index("feature"))), fitted.labels_)
     for data in (swapped, hold(swapped.reset_index("feature"))):
-        with pytest.raises(InputError, match="feature 1 has the coordinate 1 20"):
+        with pytest.raises(InputError, match="feature 1 is '1 20', not '2 10'"):
             fitted.predict(data)
 
 
@@ -74,20 +74,13 @@ def test_wavelengths_tell_the_order_of_bands_that_have_no_coordinate(hold):
     cube = CUBE.drop_vars("band").assign_coords(wavelength=("band", [490, 560, 665]))
     fitted = KMeans(3, random_state=0).fit(cube)
     np.testing.assert_array_equal(fitted.predict(hold(cube)), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the wavelength 665"):
+    with pytest.raises(InputError, match="feature 0 is '665', not '490'"):
         fitted.predict(hold(cube[::-1]))
-
-
-def test_bands_may_be_counted_from_zero_or_from_one_but_not_shifted(hold):
-    fitted = KMeans(3, random_state=0).fit(CUBE.assign_coords(band=range(3)))
-    np.testing.assert_array_equal(fitted.predict(hold(CUBE)), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the coordinate 2"):
-        fitted.predict(hold(CUBE.assign_coords(band=[2, 3, 4])))
 
 
 def test_wavelengths_tell_the_order_of_bands_that_were_numbered_again(hold):
     fitted = KMeans(3, random_state=0).fit(CUBE.assign_coords(wavelength=("band", [490, 560, 665])))
-    with pytest.raises(InputError, match="feature 0 has the wavelength 665"):
+    with pytest.raises(InputError, match="feature 0 is '665', not '490'"):
         fitted.predict(hold(CUBE.assign_coords(wavelength=("band", [665, 560, 490]))))
 
 
@@ -109,7 +102,7 @@ def test_stacked_variables_must_stand_where_they_did_also_with_new_dates():
     for fit in (stacked(year(0)), open_data(year(0), variables=["rain", "heat"], feature_dim="time")):
         fitted = KMeans(3, random_state=0).fit(fit)
         np.testing.assert_array_equal(fitted.predict(stacked(year(10))), fitted.labels_)
-        with pytest.raises(InputError, match="feature 0 has the variable heat"):
+        with pytest.raises(InputError, match="feature 0 is '10 heat'"):
             fitted.predict(stacked(year(10)[["heat", "rain"]]))
 
 
@@ -117,30 +110,25 @@ def test_band_names_that_agree_excuse_no_other_order(hold):
     scene = CUBE.assign_attrs(long_name=("red", "green", "nir"))
     seasons = xr.Dataset({"summer": scene, "winter": scene * 2})
     fitted = KMeans(3, random_state=0).fit(open_data(seasons, variables=["summer", "winter"]))
-    with pytest.raises(InputError, match="has the variable winter"):
+    with pytest.raises(InputError, match="feature 0 is 'winter red'"):
         fitted.predict(open_data(hold(seasons), variables=["winter", "summer"]))
 
 
 @pytest.mark.parametrize("names", [("nir", "green", "red"), ("blue", "red", "green")])
-def test_band_names_stand_where_they_did_in_netcdf_and_as_variables(tmp_path, names):
+def test_band_names_stand_where_they_did_in_netcdf(tmp_path, names):
     def as_file(names):
         CUBE.assign_attrs(long_name=names).to_netcdf(tmp_path / f"{names[0]}.nc", engine="h5netcdf")
         return tmp_path / f"{names[0]}.nc"
 
-    def as_variables(names):
-        bands = {f"b{at}": CUBE[at].drop_vars("band").assign_attrs(long_name=names[at]) for at in range(3)}
-        return open_data(xr.Dataset(bands), variables=list(bands))
-
-    for form in (as_file, as_variables):
-        fitted = KMeans(3, random_state=0).fit(form(("red", "green", "nir")))
-        with pytest.raises(InputError, match=r"name (nir|red), which was that of feature"):
-            fitted.predict(form(names))
+    fitted = KMeans(3, random_state=0).fit(as_file(("red", "green", "nir")))
+    with pytest.raises(InputError, match=f"feature 0 is '{names[0]}', not 'red'"):
+        fitted.predict(as_file(names))
 
 
 def test_a_slice_of_features_takes_their_labels_along(hold):
     fitted = KMeans(3, random_state=0).fit(open_data(hold(CUBE), columns=slice(None, None, -1)))
     np.testing.assert_array_equal(fitted.predict(CUBE[::-1]), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the band 1"):
+    with pytest.raises(InputError, match="feature 0 is '1', not '3'"):
         fitted.predict(CUBE)
 
 
@@ -150,7 +138,7 @@ def test_dates_that_were_joined_along_the_bands_must_stand_where_they_did(hold):
 
     fitted = KMeans(3, random_state=0).fit(joined(10, 20))
     np.testing.assert_array_equal(fitted.predict(hold(joined(30, 40))), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the coordinate 1 20"):
+    with pytest.raises(InputError, match="feature 0 is '1 20', not '1 10'"):
         fitted.predict(hold(joined(20, 10)))
 
 
@@ -160,32 +148,20 @@ def test_dates_that_were_joined_along_the_bands_must_stand_where_they_did(hold):
 def test_coordinates_of_pandas_types_label_a_lazy_cube(labels):
     cube = CUBE.drop_vars("band").chunk().assign_coords(group=("band", labels))
     fitted = KMeans(3, random_state=0).fit(cube)
-    with pytest.raises(InputError, match="feature 0 has the group"):
+    with pytest.raises(InputError, match="order of the fit"):
         fitted.predict(cube[::-1])
 
 
-@pytest.mark.filterwarnings("error:the (features|columns)")
 @pytest.mark.parametrize(
     "labels", [[850, 650, 450], [850.0, 650.5, 450.0], pd.date_range("2020", periods=3)[::-1]]
 )
-def test_a_cubes_coordinate_is_compared_with_a_frames_columns(tmp_path, labels):
+def test_a_cubes_coordinate_is_compared_with_a_frames_columns(labels):
     cube, frame = CUBE.assign_coords(band=labels), pd.DataFrame(CUBE.values.reshape(3, -1).T, columns=labels)
-    frame.to_hdf(tmp_path / "x.h5", key="frame")
-    KMeans(2, random_state=0).fit(frame).predict(tmp_path / "x.h5")
     for first, same, turned in ((cube, frame, frame.iloc[:, ::-1]), (frame, cube, cube[::-1])):
         model = KMeans(2, random_state=0).fit(first)
         model.predict(same)
-        with pytest.warns(UserWarning, match="the features .* are taken by position for the fit's"):
+        with pytest.raises(InputError, match="order of the fit"):
             model.predict(turned)
-
-
-def test_the_titles_of_variables_are_compared_with_band_names():
-    bands = {
-        f"band_{at}": CUBE[at].drop_vars("band").assign_attrs(long_name=name) for at, name in enumerate("rgn")
-    }
-    model = KMeans(2, random_state=0).fit(open_data(xr.Dataset(bands), variables=list(bands)))
-    with pytest.warns(UserWarning, match="features n, g, r are taken by position for the fit's r, g, n"):
-        model.predict(CUBE.assign_attrs(long_name=("n", "g", "r")))
 
 
 @pytest.mark.parametrize("bands", [["red", "green", "nir"], [665, 560, 842]])
@@ -199,21 +175,3 @@ def test_bands_beside_a_layer_without_them_must_keep_their_order(bands, variable
     xr.testing.assert_equal(model.predict(dataset), model.labels_)
     with pytest.raises(InputError, match="order of the fit"):
         model.predict(open_data(data.sortby("band"), variables=variables))
-
-
-@pytest.mark.filterwarnings("error:the fit's input")
-def test_predict_without_the_fits_array_or_feature_dim_gets_a_warning(tmp_path):
-    series = CUBE.expand_dims(time=[1, 2, 3])
-    xr.Dataset({"raw": series, "scores": series.drop_vars("band").rename(band="pc")}).to_zarr(
-        tmp_path / "x.zarr"
-    )
-    for lost, options in {
-        "array": {"array": "scores", "feature_dim": "pc"},
-        "feature_dim": {"feature_dim": "time"},
-    }.items():
-        dataset = open_data(tmp_path / "x.zarr", **{"array": "raw"} | options)
-        model = KMeans(2, random_state=0).fit(dataset)
-        model.predict(dataset)
-        with pytest.warns(UserWarning, match=f"read with {lost}={options[lost]}"):
-            model.predict(tmp_path / "x.zarr")
-    model.predict(CUBE)

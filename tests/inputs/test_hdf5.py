@@ -28,7 +28,7 @@ def save(path, **options):
 def test_the_one_dataset_is_taken(tmp_path, options):
     dataset = open_data(save(tmp_path / "no suffix", **options))
     np.testing.assert_array_equal(read_all(dataset.values), X, strict=True)
-    assert dataset.survey() == (0, None)
+    assert dataset.absent == (0, None)
 
 
 def test_choices_weights_and_ids(tmp_path):
@@ -50,7 +50,7 @@ def test_choices_weights_and_ids(tmp_path):
 def test_unwritten_chunks_are_counted(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", X.shape, "f4", chunks=(20, 6))[:40] = X[:40]
-    assert open_data(tmp_path / "x.h5").survey() == (3, f"/x in {tmp_path}/x.h5 at (40, 0)")
+    assert open_data(tmp_path / "x.h5", absent="fill").absent == (3, f"/x in {tmp_path}/x.h5 at (40, 0)")
 
 
 def test_damage_and_loss_are_named(tmp_path):
@@ -128,18 +128,34 @@ def test_a_name_in_the_root_and_beside_the_features_must_be_given_in_full(tmp_pa
         assert read_all(open_data(tmp_path / "x.h5/test/x", weights=name).weights).ravel().tolist() == weights
 
 
-@pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
-def test_a_pandas_frame_keeps_its_order_and_says_what_is_left_out(tmp_path):
+@pytest.mark.filterwarnings(
+    "ignore::pandas.errors.PerformanceWarning", "ignore:serializing objects with pickle"
+)
+def test_a_pandas_frame_is_read_by_its_names(tmp_path):
     frame = pd.DataFrame(X[:, :3], columns=["a", "b", "c"])
-    frames = {"fit": frame, "turned": frame[["c", "a", "b"]], "mixed": frame[["a"]].assign(vector=list(X))}
+    frames = {"fit": frame, "turned": frame[["c", "a", "b"]]}
     for name, each in frames.items():
         each.to_hdf(tmp_path / f"{name}.h5", key="rows")
     fitted = KMeans(3, random_state=0).fit(tmp_path / "fit.h5")
-    np.testing.assert_array_equal(fitted.predict(X[:, :3]), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the column c"):
-        fitted.predict(tmp_path / "turned.h5")
-    with pytest.warns(UserWarning, match=r"only the columns of one type \('a'\).*read_hdf"):
-        open_data(tmp_path / "mixed.h5")
+    np.testing.assert_array_equal(fitted.predict(tmp_path / "turned.h5"), fitted.labels_)
+
+
+@pytest.mark.filterwarnings(
+    "ignore::pandas.errors.PerformanceWarning", "ignore:serializing objects with pickle"
+)
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pd.DataFrame({"a": X[:, 0], "vector": list(X)}),
+        pd.DataFrame({"a": X[:, 0], "n": range(100)}),
+        pd.DataFrame({"lap": np.ones(3, "m8[s]")}),
+        pd.DataFrame(X, columns=pd.MultiIndex.from_product([["a", "b"], [7, 8, 9]])),
+    ],
+)
+def test_a_pandas_frame_that_is_not_one_array_is_refused(tmp_path, frame):
+    frame.to_hdf(tmp_path / "x.h5", key="rows")
+    with pytest.raises(InputError, match=r"pandas\.read_hdf"):
+        open_data(tmp_path / "x.h5", array="rows/block0_values")
 
 
 def test_an_h5py_object_whose_name_now_means_another_file(tmp_path, monkeypatch):
@@ -152,30 +168,11 @@ def test_an_h5py_object_whose_name_now_means_another_file(tmp_path, monkeypatch)
             open_data(file["train/x"])
 
 
-@pytest.mark.filterwarnings("error")
-def test_the_rows_of_a_loom_file_are_said_to_be_genes(tmp_path):
+def test_the_rows_of_a_loom_file_are_its_cells(tmp_path):
     with h5py.File(tmp_path / "x.loom", "w") as file:
         file["matrix"], file["row_attrs/Gene"], file["col_attrs/CellID"] = X.T, range(6), range(100)
-    with pytest.warns(UserWarning, match="its rows are genes.*feature_dim='dim_0'"):
-        open_data(tmp_path / "x.loom")
+    np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.loom").values), X)
     np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.loom", feature_dim="dim_0").values), X)
-
-
-def test_a_pandas_table_says_how_to_read_it(tmp_path):
-    pd.DataFrame(X).to_hdf(tmp_path / "x.h5", key="frame", format="table")
-    with pytest.raises(InputError, match=r"format='table'; pass pandas\.read_hdf"):
-        open_data(tmp_path / "x.h5")
-
-
-@pytest.mark.filterwarnings("error:the columns")
-def test_columns_of_several_levels_must_keep_their_order(tmp_path):
-    frame = pd.DataFrame(X, columns=pd.MultiIndex.from_product([["a", "b"], [7, 8, 9]]))
-    frame.to_hdf(tmp_path / "x.h5", key="frame")
-    frame.iloc[:, ::-1].to_hdf(tmp_path / "reordered.h5", key="frame")
-    model = KMeans(3, random_state=0).fit(tmp_path / "x.h5")
-    np.testing.assert_array_equal(model.predict(frame), model.labels_)
-    with pytest.raises(InputError, match="order of the fit"):
-        model.predict(tmp_path / "reordered.h5")
 
 
 def test_a_variable_that_ends_before_its_unlimited_dimension(tmp_path):
@@ -184,8 +181,8 @@ def test_a_variable_that_ends_before_its_unlimited_dimension(tmp_path):
         file.createVariable("time", "i4", dims[:1])[:] = range(5)
         file.createVariable("x", "f4", dims)[:] = X[:5]
         file["time"][5] = 5
-    with pytest.warns(UserWarning, match="5 values along /time, which has 6"):
-        np.testing.assert_array_equal(read_all(open_data(tmp_path / "x.nc").values), X[:5])
+    with pytest.raises(InputError, match="5 of the 6 values along /time"):
+        open_data(tmp_path / "x.nc")
 
 
 def with_scales(path, values, scales, labels=()):
@@ -206,7 +203,7 @@ def test_scales_are_the_coordinates_of_labelled_dimensions(tmp_path):
     path = with_scales(tmp_path / "cube.h5", cube.values, scales, cube.dims)
     dataset = open_data(path, weights=cube[0].sortby("y"))
     np.testing.assert_array_equal(read_all(dataset.weights), pixels(cube)[:, :1])
-    assert dataset.feature_coords["band"] == ["1", "2", "3"]
+    assert dataset.feature_coords == ("1", "2", "3")
 
 
 def test_a_scale_on_the_features_alone_names_them(tmp_path):
@@ -241,7 +238,6 @@ def test_scales_in_a_group_of_their_own(tmp_path):
     assert open_data(tmp_path / "x.h5").cube.coords["y"].values.tolist() == cube.y.values.tolist()
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("library", [netCDF4.Dataset, h5netcdf.legacyapi.Dataset])
 def test_a_variable_that_ends_before_another_along_a_bare_dimension(tmp_path, library):
     with library(tmp_path / "x.nc", "w") as file:
@@ -253,18 +249,8 @@ def test_a_variable_that_ends_before_another_along_a_bare_dimension(tmp_path, li
         dims = file.createDimension("row"), file.createDimension("feature", 6)
         file.createVariable("x", "f4", dims)[:] = X[:5]
         file.createVariable("stamp", "i4", dims[:1])[:] = range(6)
-    with pytest.warns(UserWarning, match="5 values along /row, which has 6"):
+    with pytest.raises(InputError, match="5 of the 6 values along /row"):
         open_data(tmp_path / "short.nc")
-
-
-@pytest.mark.parametrize("unit", ["s", "ns"])
-def test_the_times_of_a_pandas_frame(tmp_path, unit):
-    days, laps = pd.date_range("2020", periods=3, unit=unit), np.array([60, "NaT", 90], f"m8[{unit}]")
-    pd.DataFrame({"swim": laps, "bike": laps[[0, 0, 2]]}, days).to_hdf(tmp_path / "x.h5", key="frame")
-    with pytest.warns(UserWarning, match="holds times"):
-        dataset = open_data(tmp_path / "x.h5", ids="frame/axis1")
-    np.testing.assert_array_equal(read_all(dataset.values), [[60, 60], [np.nan, 60], [90, 90]])
-    assert dataset.row_columns.read(0, 3)["id"].to_pylist() == days.tolist()
 
 
 def test_a_dataset_that_was_copied_without_its_scales(tmp_path):

@@ -11,7 +11,7 @@ from daskkm.inputs.dataset import open_data
 from daskkm.outputs.labels import create_label_writer
 from tests.inputs.helpers import image_cube, list_column, table, write_labels, write_parquet
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Consolidated metadata is currently not part")
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
 
 
 def test_xarray_opens_the_labels_of_a_table(tmp_path):

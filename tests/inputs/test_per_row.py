@@ -26,7 +26,6 @@ def ids_of(dataset):
     return dataset.row_columns.read(0, dataset.values.shape[0])["id"].to_pylist()
 
 
-@pytest.mark.filterwarnings("error")
 def test_stored_weights_are_checked_under_other_dimension_names(tmp_path):
     renamed = WEIGHTS.rename(y="lat", x="lon")
     renamed.to_netcdf(tmp_path / "same.nc", engine="h5netcdf")
@@ -36,32 +35,30 @@ def test_stored_weights_are_checked_under_other_dimension_names(tmp_path):
     np.testing.assert_array_equal(read_all(found)[:, 0], WEIGHTS.values.ravel())
     with pytest.raises(InputError, match=r"'lat' of .*flipped.nc runs in another order"):
         open_data(CUBE, weights=tmp_path / "flipped.nc")
-    with pytest.warns(UserWarning, match="its coordinate 'lat' is not the rows' 'y'"):
+    with pytest.raises(InputError, match=r"'lat' of .* does not match"):
         open_data(CUBE, weights=tmp_path / "other.nc")
 
 
-@pytest.mark.filterwarnings("error")
-def test_weights_stacked_in_another_order_get_a_warning():
+def test_weights_stacked_in_another_order_is_refused():
     def stacked(array, *dims):
         return array.stack(pixel=dims).reset_index("pixel")
 
     rows = stacked(CUBE, "y", "x")
     open_data(rows, weights=stacked(WEIGHTS, "y", "x"))
     for held in (rows, rows.chunk(pixel=20)):
-        with pytest.warns(UserWarning, match="the coordinate '[xy]' differs"):
+        with pytest.raises(InputError, match=r"the coordinate '[xy]' of the weights differs"):
             open_data(held, weights=stacked(WEIGHTS, "x", "y"))
 
 
-@pytest.mark.filterwarnings("error")
-def test_npy_weights_of_another_shape_get_a_warning(tmp_path):
+def test_npy_weights_of_another_shape_is_refused(tmp_path):
     path, values = tmp_path / "w.npy", WEIGHTS.values
     for fitting in (values, values[None], values.ravel(), values.reshape(-1, 1)):
         np.save(path, fitting)
         np.testing.assert_array_equal(read_all(open_data(CUBE, weights=path).weights)[:, 0], values.ravel())
     np.save(path, values.T.copy())
-    with pytest.warns(UserWarning, match=r"shape \(7, 9\), but the rows \(9, 7\)"):
+    with pytest.raises(InputError, match=r"shape \(7, 9\), but the rows \(9, 7\)"):
         open_data(CUBE, weights=path)
-    with pytest.warns(UserWarning, match=r"shape \(7, 9\), but the rows \(63,\)"):
+    with pytest.raises(InputError, match=r"shape \(7, 9\), but the rows \(63,\)"):
         open_data(table(63), weights=path)
 
 
@@ -82,7 +79,7 @@ def test_an_obs_column_with_a_gap_cannot_be_ids(tmp_path, kind, stored):
         cells.write_h5ad(tmp_path / "x.h5ad")
         cells = tmp_path / "x.h5ad"
     assert ids_of(open_data(cells, ids="whole")) == keys
-    with pytest.raises(InputError, match="has nulls"):
+    with pytest.raises(InputError, match="has a null"):
         open_data(cells, ids="gap")
 
 
@@ -109,13 +106,14 @@ def test_a_frame_of_one_column_does_not_pass_by_the_checks_of_a_series(role):
             open_data(X, **{role: column})
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("role", ["ids", "weights"])
-def test_a_packed_dataarray_gets_a_warning(role):
+def test_a_packed_dataarray_is_refused(role):
     counts = WEIGHTS.astype("int16")
     open_data(CUBE, **{role: counts.assign_attrs(scale_factor=1.0, add_offset=0.0)})  # as from rioxarray
-    with pytest.warns(UserWarning, match=f"DataArray of {role} is not applied"):
+    with pytest.raises(InputError, match=f"DataArray of {role} has a scale_factor"):
         open_data(CUBE, **{role: counts.assign_attrs(add_offset=100.0)})
+    found = getattr(open_data(CUBE, decode=True, **{role: counts.assign_attrs(add_offset=100.0)}), role)
+    np.testing.assert_array_equal(read_all(found)[:, 0], counts.values.ravel() + 100)
 
 
 def test_int96_times_keep_their_years_and_their_nanoseconds(tmp_path):
@@ -152,10 +150,10 @@ def test_weights_of_one_band_as_rasterio_reads_them():
 @pytest.mark.parametrize("role", ["keep", "ids", "weights"])
 def test_a_derived_variable_that_inherited_a_scale(role):
     band = WEIGHTS.astype("uint16").assign_attrs(scale_factor=1e-4)
-    data = xr.Dataset({"band": band, "ratio": band.copy(data=WEIGHTS.values), "count": band.copy()})
-    with pytest.raises(InputError, match=r"'ratio'\) holds floats and has a scale_factor"):
+    data = xr.Dataset({"band": WEIGHTS, "ratio": band.copy(data=WEIGHTS.values), "count": band.copy()})
+    with pytest.raises(InputError, match=r"'ratio'\) has a scale_factor"):
         open_data(data, variables="band", **{role: "ratio"})
-    with pytest.warns(UserWarning, match=r"'count'\) is applied"):
+    with pytest.raises(InputError, match=r"'count'\) has a scale_factor"):
         open_data(data, variables="band", **{role: "count"})
 
 

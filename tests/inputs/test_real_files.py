@@ -19,7 +19,7 @@ import xarray as xr
 import zarr
 
 from daskkm.errors import InputError, StoreError
-from daskkm.inputs.cube import coordinates
+from daskkm.inputs import coordinates
 from daskkm.inputs.dataset import open_data
 from tests.inputs.helpers import (
     image_cube,
@@ -71,11 +71,12 @@ def test_decimals_are_numbers_and_decimal_ids_keep_every_digit(tmp_path):
 
 
 @pytest.mark.parametrize("second", [{"id": pa.array([None], pa.int64())}, {"id": ["text"]}, {}])
-def test_an_unusable_id_column_stops_only_those_who_asked_for_it(tmp_path, second):
+def test_an_unusable_id_column_is_refused_unless_the_rows_are_numbered(tmp_path, second):
     write_parquet(tmp_path / "0.parquet", {"v": [[1.0]], "id": [1]})
     write_parquet(tmp_path / "1.parquet", {"v": [[2.0]], **second})
-    with pytest.warns(UserWarning, match=r"the labels get no ids: .*1\.parquet"):
-        dataset = open_data(tmp_path)
+    with pytest.raises(InputError, match=r"'id' cannot be the ids: .*1\.parquet.*--no-ids"):
+        open_data(tmp_path)
+    dataset = open_data(tmp_path, ids=False)
     assert (dataset.ids, read_all(dataset.values).tolist()) == (None, [[1], [2]])
     with pytest.raises(InputError, match=r"1\.parquet"):
         open_data(tmp_path, ids="id")
@@ -143,7 +144,7 @@ def test_a_column_of_vectors_in_memory():
             open_data(pd.Series([[1.0, 2.0], odd]))
 
 
-@pytest.mark.parametrize(("dtype", "fill"), [("f4", 9.969209968386869e36), ("i2", -32767)])
+@pytest.mark.parametrize(("dtype", "fill"), [("f4", 9.969209968386869e36), ("i2", -32767), ("u2", 65535)])
 def test_the_default_fill_of_netcdf_is_no_data(tmp_path, dtype, fill):
     with h5py.File(tmp_path / "x.nc", "w") as file:
         file.create_dataset("x", data=[[1, fill]], dtype=dtype, fillvalue=fill)
@@ -284,7 +285,7 @@ def test_a_row_past_2_to_the_31_values(tmp_path):
     array = zarr.create_array(tmp_path / "x.zarr", shape=(2**31 + 3, 4), chunks=(2**18, 4), dtype="u1")
     array[-1] = 1, 2, 3, 4
     for name in ("x.npy", "x.zarr"):
-        source = open_data(tmp_path / name).values
+        source = open_data(tmp_path / name, absent="fill").values
         stop = source.block_edges(2**24)[-1]
         assert source.read(int(stop) - 2, int(stop)).tolist() == [[0, 0, 0, 0], [1, 2, 3, 4]]
 
@@ -298,6 +299,5 @@ def test_the_variables_of_netcdf_libraries_do_not_pass_fills_as_values(tmp_path)
         variable[...] = values
     with netCDF4.Dataset(tmp_path / "x.nc") as file:
         np.testing.assert_array_equal(rows_of(open_data(file["x"])), values.filled(np.nan))
-    warning = pytest.warns(UserWarning, match="does not apply its scale or fill value")
-    with h5netcdf.File(tmp_path / "x.nc") as file, warning:
+    with h5netcdf.File(tmp_path / "x.nc") as file, pytest.raises(InputError, match="applies no fill value"):
         open_data(file["x"])

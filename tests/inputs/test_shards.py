@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import dask.array as da
 import dask.dataframe as dd
-import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -127,7 +126,7 @@ def test_a_later_change_is_an_error(tmp_path, suffix):
 
 
 def test_paths_that_hold_no_data_are_refused(tmp_path):
-    (tmp_path / "x.csv").write_text("1,2")
+    (tmp_path / "x.json").write_text("1,2")
     save(tmp_path / "mixed/a.npy", X)
     save(tmp_path / "mixed/a.parquet", X)
     save(tmp_path / "delta/_delta_log/a.parquet", X)
@@ -138,17 +137,17 @@ def test_paths_that_hold_no_data_are_refused(tmp_path):
     (tmp_path / "x.zip").write_text("no archive")
     for path, message in [
         ("missing.zarr", "missing.zarr does not exist"),
-        ("x.csv/deeper", "does not exist"),
-        ("*.npy", "no .npy or Parquet file matches"),
-        ("x.csv", "is CSV, which daskkm does not read"),
+        ("x.json/deeper", "does not exist"),
+        ("*.npy", "stands for no file in a format that is read: Zarr"),
+        ("x.json", "is in no format that is read: Zarr; .npy; Parquet; CSV"),
         ("x.zip", "unreadable Zarr metadata"),
         ("mixed", "both .npy and Parquet"),
-        ("delta", "Delta table"),
+        ("delta", "cannot read .*delta"),
         ("hudi", "Hudi table"),
         ("iceberg", "Iceberg table"),
-        ("saved", "export it with its to_parquet"),
-        ("x.nc", "is NetCDF-3"),
-        ("empty", "has no Zarr metadata"),
+        ("saved", r"dataset_dict\.json is damaged"),
+        ("x.nc", "holds no array"),
+        ("empty", "stands for no file"),
     ]:
         with pytest.raises(InputError, match=message):
             open_data(tmp_path / path)
@@ -205,7 +204,7 @@ def test_numeric_columns_are_chosen_by_name_in_any_file_order(tmp_path):
     frame.to_parquet(tmp_path / "0.parquet")
     pd.DataFrame().to_parquet(tmp_path / "1.parquet")
     frame[["c", "b", "a"]].to_parquet(tmp_path / "2.parquet")
-    with pytest.raises(InputError, match="several numeric columns: 'a', 'b', 'c';"):
+    with pytest.raises(InputError, match="several columns: 'a', 'b', 'c';"):
         open_data(tmp_path)
     dataset = open_data(tmp_path, columns=["c", "a"])
     assert dataset.feature_names == ("c", "a")
@@ -229,16 +228,16 @@ def test_a_leftover_pandas_index_is_no_feature(tmp_path):
             {"ids": "id"},
             "row 1 of .*x.parquet has a null in column 'id'",
         ),
-        ({"v": [[1]], "u": [[2]]}, {}, "several list columns: 'v', 'u'"),
-        ({"v": ["[1, 2]"], "label": [1]}, {}, "'v' cannot be features; to cluster 'label' alone"),
-        ({"v": [[[1]]], "label": [1]}, {}, "'v' cannot be features"),
+        ({"v": [[1]], "u": [[2]]}, {}, "several columns: 'v', 'u'"),
+        ({"v": ["[1, 2]"], "label": [1]}, {}, "several columns: 'v', 'label'"),
+        ({"v": [[[1]]], "label": [1]}, {}, "several columns: 'v', 'label'"),
         ({"v": ["a"]}, {}, "no column of numbers"),
         ({"v": [[1]], "s": ["a"]}, {"columns": "s"}, "'s' of .*x.parquet holds string"),
-        ({"v": [[1]], "s": ["a"]}, {"weights": "s"}, "cannot be weights"),
+        ({"v": [[1.0]], "s": ["a"]}, {"weights": "s"}, "cannot be weights"),
         ({"v": [[1]]}, {"columns": ["w"]}, "no column 'w'; it has 'v'"),
         ({"v": [[1]]}, {"ids": "key"}, "ids 'key' are neither"),
-        ({"v": [[1]]}, {"array": "v"}, "'array' does not apply to Parquet; it takes 'columns'"),
-        ({"v": []}, {}, "no rows"),
+        ({"v": [[1]]}, {"array": "v"}, "'array' does not apply to .*x.parquet; it takes 'columns'"),
+        ({"v": []}, {}, "0 sample"),
     ],
 )
 def test_bad_parquet_is_refused(tmp_path, columns, options, message):
@@ -287,10 +286,12 @@ def test_a_huge_row_group_is_streamed_and_not_decoded_for_every_block(
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "extra"), [("pyarrow.parquet", "x.parquet", "parquet"), ("h5py", "x.h5", "hdf5")]
+    ("module", "name", "extra"),
+    [("lance", "_versions", "lance"), ("deltalake", "_delta_log", "delta"), ("h5py", "x.h5", "hdf5")],
 )
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, module, name, extra):
     (tmp_path / name).write_text("content")
+    name = name if "." in name else ""
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"daskkm\[{extra}\]"):
         open_data(tmp_path / name)
@@ -304,56 +305,45 @@ def test_a_dask_stack_of_columns_is_not_taken_for_rows(tmp_path):
         open_data(tmp_path / "1")
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("chunks", [(2, 2), (1, 300, 75), (70_000, 1, 2, 77, 3)])
-def test_files_that_an_earlier_dask_stack_left_are_named(tmp_path, chunks):
+def test_files_that_an_earlier_dask_stack_left_are_refused(tmp_path, chunks):
     rows = da.ones((sum(chunks), 2), chunks=(chunks, 2))
     da.to_npy_stack(tmp_path, rows)
     assert open_data(tmp_path).values.shape == rows.shape
     da.to_npy_stack(tmp_path, da.ones((7, 2), chunks=(1, 2)))
     da.to_npy_stack(tmp_path, rows)
-    with pytest.warns(UserWarning, match=f"from {len(chunks)}.npy on"):
+    with pytest.raises(InputError, match=f"did not write {len(chunks)}.npy"):
         open_data(tmp_path)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_slice_names_the_columns_that_only_later_shards_have(tmp_path):
+def test_a_slice_is_refused_for_the_columns_that_only_later_shards_have(tmp_path):
     frame = pd.DataFrame(X[:4, :3], columns=["a", "b", "c"])
     frame[["a", "b"]].to_parquet(tmp_path / "0.parquet")
     frame[["a", "b"]].iloc[[3, 0, 1]].to_parquet(tmp_path / "1.parquet")  # its index is stored
     assert open_data(tmp_path, columns=slice(None)).feature_names == ("a", "b")
     frame.to_parquet(tmp_path / "2.parquet")
     assert open_data(tmp_path, columns=["a", "b"]).values.shape == (11, 2)
-    with pytest.warns(UserWarning, match=r"leaves out 'c' of .*2\.parquet"):
+    with pytest.raises(InputError, match=r"0\.parquet has no column 'c'"):
         open_data(tmp_path, columns=slice(None))
 
 
-@pytest.mark.filterwarnings("error")
-def test_parts_that_the_metadata_file_does_not_list_get_a_warning(tmp_path):
+def test_parts_that_the_metadata_file_does_not_list_is_refused(tmp_path):
     frame = pd.DataFrame({"a": X[:, 0]})
     dd.from_pandas(frame, 4).to_parquet(tmp_path, write_metadata_file=True)
     open_data(tmp_path)
     dd.from_pandas(frame[:10], 2).to_parquet(tmp_path, write_metadata_file=True)
-    with pytest.warns(UserWarning, match="hold 60 rows.*_metadata lists 10"):
+    with pytest.raises(InputError, match=r"hold 60 rows.*_metadata lists 10"):
         open_data(tmp_path)
     (tmp_path / "_metadata").write_text("another program's")
     open_data(tmp_path)
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_index_that_is_the_range_of_a_whole_table_gets_a_warning(tmp_path):
+def test_an_index_that_is_the_range_of_a_whole_table_is_refused(tmp_path):
     whole = pa.table(pd.DataFrame({"a": X[:, 0], "n": range(100)}, pd.RangeIndex(1000, 1100, name="key")))
     pq.write_to_dataset(whole, tmp_path, max_rows_per_file=50, row_group_size=50)
-    with pytest.warns(UserWarning, match="index 'key' only as the range"):
-        assert open_data(tmp_path, columns="a").ids is None
+    with pytest.raises(InputError, match=r"'key' .* only stored as the range"):
+        open_data(tmp_path, columns="a")
     open_data(tmp_path, columns="a", ids="n")
-
-
-def test_a_timedelta_from_fastparquet_keeps_its_days(tmp_path):
-    frame = pd.DataFrame({"a": [1.0, 2.0], "wait": pd.to_timedelta([100, -1], "h")})
-    frame.to_parquet(tmp_path / "x.parquet", engine="fastparquet")
-    found = open_data(tmp_path, ids="wait", keep="wait").row_columns.read(0, 2)
-    assert found["id"].to_pylist() == found["wait"].to_pylist() == frame.wait.tolist()
 
 
 def test_a_nodata_value_must_be_one_number_in_all_npy_files(tmp_path):
@@ -376,19 +366,6 @@ def test_a_nodata_value_must_be_one_number_in_all_parquet_files(tmp_path, dtypes
         open_data(tmp_path, columns=columns, nodata=-999.9)
 
 
-@pytest.mark.filterwarnings("error:column")
-def test_kept_values_that_arrow_leaves_as_they_are_stored_get_a_warning(tmp_path):
-    duckdb.sql("SELECT 1.5::DOUBLE a, INTERVAL 3 DAY z").write_parquet(str(tmp_path / "duckdb"))
-    pd.DataFrame({"a": [1.5], "z": [["x"]]}).to_parquet(tmp_path / "fastparquet", engine="fastparquet")
-    fields = '{"fields":[{"name":"a","type":"double"},{"name":"z","type":"interval day to second"}]}'
-    described = {"org.apache.spark.sql.parquet.row.metadata": fields}
-    pq.write_table(pa.table({"a": [1.5], "z": [7]}, metadata=described), tmp_path / "spark")
-    for name, form in {"duckdb": "12 bytes", "fastparquet": "JSON text", "spark": "microseconds"}.items():
-        open_data(tmp_path / name, columns="a", keep="a")
-        with pytest.warns(UserWarning, match=f"column 'z' .* {form}"):
-            open_data(tmp_path / name, columns="a", keep="z")
-
-
 def test_periods_are_no_integers_in_a_process_that_has_not_met_one(tmp_path):
     months = pd.period_range("2020-01", periods=3, freq="M")
     pd.DataFrame({"a": [1.0, 2.0, 4.0], "month": months}).to_parquet(tmp_path / "x.parquet")
@@ -399,12 +376,10 @@ def test_periods_are_no_integers_in_a_process_that_has_not_met_one(tmp_path):
     assert zarr.open(tmp_path / "labels.zarr")["month"][:].tolist() == ["2020-01", "2020-02", "2020-03"]
 
 
-@pytest.mark.filterwarnings("error:the parts")
-def test_parts_that_polars_numbered_in_hexadecimal_get_a_warning(tmp_path):
+def test_parts_that_polars_numbered_in_hexadecimal_keep_their_order(tmp_path):
     frame = pl.LazyFrame({"a": X[:12, 0], "key": range(12)})
     for count in (10, 12):
         frame.head(count).sink_parquet(pl.PartitionBy(tmp_path / str(count), max_rows_per_file=1), mkdir=True)
-    open_data(tmp_path / "10", columns="a")
-    for options in ({"columns": "a"}, {"ids": "key"}):
-        with pytest.warns(UserWarning, match="numbered in hexadecimal"):
-            open_data(tmp_path / "12", **options)
+        np.testing.assert_array_equal(
+            read_all(open_data(tmp_path / str(count), ids="key").values), X[:count, :1]
+        )

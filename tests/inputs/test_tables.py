@@ -172,7 +172,7 @@ def test_by_default_a_frame_is_all_features(kind):
 
 @pytest.mark.parametrize("kind", ["pandas", "polars", "arrow", "dask"])
 def test_a_time_column_that_nobody_chose_is_refused(kind):
-    with pytest.raises(InputError, match="column 'day' holds"):
+    with pytest.raises(InputError, match=r"column 'day' of .* holds"):
         open_data(held_as(kind, {"a": [1.0], "day": [datetime(2024, 1, 1)]}, None))
 
 
@@ -207,9 +207,9 @@ def test_pandas_own_types():
     np.testing.assert_array_equal(read_all(dataset.values, 2), expected)
     assert dataset.row_columns.read(0, 3)["id"].to_pylist() == ["p", "q", "r"]
     for odd in (pd.period_range("2024", periods=3), pd.cut([1, 2, 3], 2), pd.Categorical(["1", "2", "1"])):
-        with pytest.raises(InputError, match="column 'odd' holds"):
+        with pytest.raises(InputError, match=r"column 'odd' of .* holds"):
             open_data(frame.assign(odd=odd))
-    with pytest.raises(InputError, match="several columns called 'a'"):
+    with pytest.raises(InputError, match=r"'a' .* is one of several columns of that name"):
         open_data(pd.DataFrame(X, columns=["a", "a", "b"]), columns="a")
 
 
@@ -223,16 +223,16 @@ def test_a_saved_index_is_no_feature(tmp_path):
 def test_numbered_columns_may_shift_but_not_change_places():
     fitted = KMeans(3, random_state=0).fit(pd.DataFrame(X))
     np.testing.assert_array_equal(fitted.predict(pd.DataFrame(X, columns=[1, 2, 3])), fitted.labels_)
-    with pytest.raises(InputError, match="feature 0 has the column 2"):
+    with pytest.raises(InputError, match="feature 0 is '2', not '0'"):
         fitted.predict(pd.DataFrame(X)[[2, 0, 1]])
 
 
 @pytest.mark.filterwarnings("ignore:X .* feature names")
 def test_numbered_columns_keep_their_places_through_arrow():
     frame = pd.DataFrame(X)
-    with pytest.raises(InputError, match="feature 0 has the column 2"):
+    with pytest.raises(InputError, match="feature 0 is '2', not '0'"):
         KMeans(3).fit(frame).predict(pa.table(frame[[2, 0, 1]]))
-    with pytest.raises(InputError, match="feature 0 has the column 2"):
+    with pytest.raises(InputError, match="feature 0 is '2', not '0'"):
         KMeans(3).fit(pa.table(frame)).predict(frame[[2, 0, 1]])
 
 
@@ -288,7 +288,7 @@ def test_columns_beside_vectors_must_stand_where_they_did(hold):
     np.testing.assert_array_equal(
         fitted.predict(open_data(hold(columns), columns=list(columns))), fitted.labels_
     )
-    with pytest.raises(InputError, match="has the column image"):
+    with pytest.raises(InputError, match="column or variable 0 is 'image'"):
         fitted.predict(open_data(hold(columns), columns=["image", "text", "age"]))
 
 
@@ -413,8 +413,9 @@ def test_bins_and_periods_are_kept_and_serve_as_ids(lazy):
 
 def test_a_number_as_weights_or_ids_of_numbered_columns():
     frame = pd.DataFrame(X)
-    with pytest.warns(UserWarning, match="every row that weight.*weights='2'"):
-        assert set(read_all(open_data(frame, weights=2).weights).flat) == {2}
+    with pytest.raises(InputError, match=r"may be a column or one weight.*weights='2'"):
+        open_data(frame, weights=2)
+    assert set(read_all(open_data(frame, weights=2.0).weights).flat) == {2}
     np.testing.assert_array_equal(read_all(open_data(frame, weights="2").weights), X[:, 2:])
     np.testing.assert_array_equal(read_all(open_data(frame, ids=2).ids), X[:, 2:])
 
@@ -428,51 +429,26 @@ def test_a_column_of_sparse_rows_is_refused():
         open_data(pd.Series(list(sp.csr_matrix(X[:3]))))
 
 
-@pytest.mark.filterwarnings("error:the slice")
-def test_a_slice_that_could_count_the_ids_gets_a_warning(hold):
+def test_a_slice_does_not_count_the_ids(hold):
     data = hold({"key": range(600), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2]})
     assert open_data(data, columns=slice(2), ids="key").feature_names == ("a", "b")
-    with pytest.warns(UserWarning, match="does not count the ids.*takes 'b', 'c'"):
-        open_data(data, columns=slice(1, 3), ids="key")
-    assert open_data(data, columns=slice(-1), ids="key").feature_names == ("a", "b")
-    for positions, taken in ((slice(-1), "a"), (slice(1, None), "b")):
-        with pytest.warns(UserWarning, match=f"takes '{taken}';"):
-            open_data(data, columns=positions, ids="key", keep="c")
+    assert open_data(data, columns=slice(1, 3), ids="key").feature_names == ("b", "c")
+    assert open_data(data, columns=slice(-1), ids="key", keep="c").feature_names == ("a",)
 
 
-@pytest.mark.filterwarnings("error:.*no list of numbers")
-def test_another_list_beside_unreadable_embeddings_gets_a_warning(hold):
-    data = hold({"embedding": [row.tobytes() for row in X], "box": list_column(X)})
-    with pytest.warns(UserWarning, match="'embedding' .* is no list of numbers, so 'box' is clustered"):
-        open_data(data)
-    open_data(data, columns="box")
-    open_data(hold({"image": [b"x"] * 600, "embedding_model": ["m"] * 600, "v": list_column(X)}))
-    open_data(hold({"features": [["pool"]] * 600, "emb": list_column(X)}))
-
-
-@pytest.mark.filterwarnings("error:the columns")
-def test_another_column_of_vectors_than_the_fits_gets_a_warning(hold):
+def test_a_model_chooses_its_column_of_vectors(hold):
     data = hold({"title": list_column(X), "body": list_column(X[::-1].copy())})
     model = KMeans(2, random_state=0).fit(open_data(data, columns="title"))
-    model.predict(open_data(data, keep="body"))
-    model.predict(pd.Series(list(X)))
-    with pytest.warns(UserWarning, match="body are taken by position for the fit's title"):
-        model.predict(open_data(data, keep="title"))
+    for rows in (data, open_data(data, keep="title"), pd.Series(list(X))):
+        np.testing.assert_array_equal(model.predict(rows), assign(X, model.cluster_centers_)[0])
+    other = model.predict(open_data(data, columns="body"))
+    np.testing.assert_array_equal(other, assign(X[::-1], model.cluster_centers_)[0])
 
 
 def test_the_fields_of_a_polars_struct_must_keep_their_order():
     frame = pl.DataFrame(X, ["a", "b", "c"])
-    with pytest.raises(InputError, match="order of the fit"):
+    with pytest.raises(InputError, match="feature 0 is 'c', not 'a'"):
         KMeans(2, random_state=0).fit(frame.to_struct()).predict(frame["c", "b", "a"].to_struct())
-
-
-@pytest.mark.filterwarnings("error")
-def test_other_numbered_columns_than_the_fits_get_a_warning():
-    model = KMeans(2, random_state=0).fit(pd.DataFrame(X, columns=[1, 2, 3]))
-    model.predict(X)
-    for first in (0, 2):
-        with pytest.warns(UserWarning, match=f"columns {first}, .* are taken by position"):
-            model.predict(pd.DataFrame(X, columns=range(first, first + 3)))
 
 
 def test_labels_align_with_an_opened_pandas_frame_or_series():
@@ -501,14 +477,6 @@ def test_a_null_in_a_kept_list_from_duckdb_stays_a_null():
     frame = duckdb.sql("SELECT i::DOUBLE a, [nullif(i, 1), 7] z FROM range(2) t(i)").df()
     found = open_data(frame, columns="a", keep="z").row_columns.read(0, 2)
     assert found["z"].to_pylist() == [[0, 7], [None, 7]]
-
-
-@pytest.mark.filterwarnings("error:.*is clustered")
-def test_a_kept_list_that_is_clustered_beside_numbers_gets_a_warning(hold):
-    with pytest.warns(UserWarning, match="is a kept column, so 'tags' is clustered"):
-        open_data(hold({"a": X[:, 0], "tags": list_column(X)}), keep="tags")
-    open_data(hold({"a": X[:, 0], "embedding": list_column(X)}), keep="embedding")
-    open_data(hold({"embarked": ["S"] * 600, "x": list_column(X)}))
 
 
 def test_labels_of_a_frame_whose_index_is_called_id_can_be_merged():

@@ -23,7 +23,7 @@ from zarr.codecs import (
 
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.dataset import open_data
-from daskkm.inputs.zarr.codecs import ChunkCodec
+from daskkm.inputs.sources.zarr.codecs import ChunkCodec
 from tests.inputs.helpers import read_all, table
 
 X = table()
@@ -81,7 +81,7 @@ def test_any_chunking_and_sharding_gives_the_same_rows(tmp_path_factory, data):
     options = dict(data.draw(st.sampled_from(list(ENCODINGS.values()))))
     if "zarr_format" not in options and data.draw(st.booleans()):
         options["shards"] = (chunks[0] * draw(1, 3), chunks[1] * draw(1, 3))
-    source = open_data(save(tmp_path_factory.mktemp("zarr"), rows, chunks, **options)).values
+    source = open_data(save(tmp_path_factory.mktemp("zarr"), rows, chunks, **options), absent="fill").values
     np.testing.assert_array_equal(read_all(source, draw(1, 50)), rows, strict=True)
     start = draw(0, len(rows) - 1)
     stop = draw(start + 1, len(rows))
@@ -224,10 +224,10 @@ def test_a_checksum_reveals_a_flipped_byte(tmp_path, compressors):
 def test_absent_chunks_read_as_fill_and_are_counted(tmp_path, options, key):
     rows = X.copy()
     rows[40:60] = rows[80:] = 5
-    dataset = open_data(save(tmp_path, rows, fill_value=5, **options))
-    assert dataset.survey() == (2, f"{tmp_path}/{key}")
+    dataset = open_data(save(tmp_path, rows, fill_value=5, **options), absent="fill")
+    assert dataset.absent == (2, f"{tmp_path}/{key}")
     np.testing.assert_array_equal(read_all(dataset.values), rows)
-    assert open_data(save(tmp_path / "full", **options)).survey() == (0, None)
+    assert open_data(save(tmp_path / "full", **options)).absent == (0, None)
 
 
 @pytest.mark.parametrize("options", [ENCODINGS["raw"], ENCODINGS["v2 bz2"], {"shards": (40, 6)}])
@@ -300,7 +300,7 @@ def test_reading_stays_within_the_stated_overhead(tmp_path, name, chunks):
 def test_a_source_of_100_000_chunks_pickles_small(tmp_path):
     array = zarr.create_array(tmp_path, shape=(10**8, 4), chunks=(1000, 4), dtype="float32")
     array[-1] = 1
-    dataset = open_data(tmp_path)
+    dataset = open_data(tmp_path, absent="fill")
     assert len(pickle.dumps(dataset)) < 20_000
-    assert dataset.survey().count == 99_999
+    assert dataset.absent.count == 99_999
     assert dataset.values.read(10**8 - 2, 10**8)[:, 0].tolist() == [0, 1]

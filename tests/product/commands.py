@@ -11,7 +11,7 @@ import zarr
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "daskkm"]
-RESULTS = ["clusters.parquet", "labels.zarr", "model.npz", "report.html", "run.json"]
+RESULTS = ["centers.npy", "clusters.parquet", "labels.zarr", "model.npz", "report.html", "run.json"]
 
 
 @dataclass

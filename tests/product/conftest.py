@@ -6,8 +6,9 @@ from daskkm.cli import main
 from tests.product.commands import Outcome, store
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture
 def client():
+    """Not shared, since it would be the current client of later tests."""
     with start_cluster({"kind": "local", "workers": 2, "threads": 1, "memory_limit": "2GB"}) as client:
         yield client
 
@@ -31,7 +32,7 @@ def command(capfd, tmp_path, monkeypatch):
 
 @pytest.fixture
 def on_cluster(command, client):
-    """The same on two workers that the tests share, which saves starting them."""
+    """The same on two workers."""
     return lambda *arguments: command(*arguments, "--scheduler", client.scheduler.address)
 
 

@@ -20,7 +20,7 @@ def no_cluster(command, monkeypatch):
         ("fit data.zarr -o out", ["-k"]),
         ("fit data.zarr -k 2", ["--output"]),
         ("fit data.zarr -k 2 -o out --max-itr 3", ["--max-itr", "--max-iter"]),
-        ("fit part-0.npy part-1.npy part-2.npy -k 2 -o out", ["part-1.npy", "quoted glob"]),
+        ("fit part-0.npy part-1.npy part-2.npy -k 2 -o out", ["part-0.npy does not exist"]),
         ("fitt", ["fitt"]),
         ("fit data.zarr -k many -o out", ["n_clusters", "many"]),
         ("fit data.zarr -k 0 -o out", ["n_clusters"]),
@@ -130,7 +130,9 @@ def test_a_damaged_chunk_is_named(on_cluster, data):
 
 
 def test_a_job_that_cannot_fit(on_cluster, tmp_path):
-    zarr.create_array("wide.zarr", shape=(200_000, 4096), chunks=(200_000, 4096), dtype="f4")
+    zarr.create_array(
+        "wide.zarr", shape=(200_000, 4096), chunks=(200_000, 4096), dtype="f4", fill_value=np.nan
+    )
     outcome = on_cluster("fit", "wide.zarr", "-k", 100_000, "-o", "out", "--init", "random")
     assert outcome.status == 2
     assert "GB" in outcome.err.splitlines()[-1]

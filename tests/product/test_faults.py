@@ -143,6 +143,7 @@ def test_a_complete_result_is_replaced_only_on_request(command, data, tmp_path):
         *fit, 5, "--overwrite", "--resume", "--nan-policy", "omit", "--label-format", "parquet"
     ).succeeded()
     assert names_in("out") == [
+        "centers.npy",
         "clusters.parquet",
         "labels.parquet",
         "model.npz",

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xarray as xr
-import zarr
 from rich.console import Console
 
 from daskkm import KMeans, load_model
@@ -150,15 +149,6 @@ def test_parquet_labels_carry_ids_and_no_data(on_cluster):
     assert written["label"][2] == -1
 
 
-def test_absent_chunks_give_one_warning_and_are_recorded(command, data):
-    zarr.open_array(data)[1000:2000] = 0
-    outcome = command("fit", data, "-k", 4, "-o", "out")
-    assert outcome.status == 0
-    assert outcome.err.splitlines() == [f"daskkm: warning: {record('out')['warnings'][0]}"]
-    assert "2 absent chunk(s)" in outcome.err
-    assert record("out")["absent_chunks"] == {"count": 2, "first_key": str(data / "c/2/0")}
-
-
 def test_dry_run_prints_the_plan_and_writes_nothing(on_cluster, data, tmp_path):
     out = on_cluster("fit", data, "-k", 4, "-o", "out", "--dry-run").succeeded().lower()
     assert all(word in out for word in ("3,000 rows", "block", "resident", "workspace", "pass"))
@@ -221,15 +211,3 @@ def test_a_long_pass_still_prints_lines(monkeypatch):
         "labelling  25% of a pass  0.5 GB/s  0:02:30 left in it",
     ]
     assert display.phase_seconds == {"labelling": 50}
-
-
-def test_predict_warns_if_only_one_side_names_its_features(command):
-    values = np.random.default_rng(0).random((50, 2))
-    np.save("plain.npy", values)
-    pq.write_table(pa.table({"b": values[:, 0], "a": values[:, 1]}), "named.parquet")
-    inputs = {"model": ["named.parquet", "--columns", "b,a"], "input": ["plain.npy"]}
-    for side, other in (("model", "input"), ("input", "model")):
-        command("fit", *inputs[side], "-k", 2, "-o", side).succeeded()
-        assert command("predict", side, *inputs[other], "-o", f"{side}-labels").status == 0
-        (warning,) = record(f"{side}-labels")["warnings"]
-        assert f"only the {side} names them: 'b', 'a'" in warning

@@ -71,9 +71,9 @@ def test_a_model_keeps_how_it_prepares_rows():
 
 
 def test_a_model_remembers_how_its_input_was_read(command):
-    outcome = command("predict", "models/read-with.npz", "group.zarr", "--array", "other", "-o", "out")
-    assert outcome.status == 0
-    assert "-9999" in outcome.err
+    command("predict", "models/read-with.npz", "group.zarr", "-o", "out").succeeded()
+    np.testing.assert_array_equal(labels("out"), EXPECTED["read-with_labels"])
+    assert (labels("out") == -1).any()
 
 
 def test_a_pickled_estimator_is_whole():
@@ -177,3 +177,12 @@ def test_the_cluster_file_means_what_it_did():
         "directives": ("--qos=high",),
         "prologue": ("module load cuda",),
     }
+
+
+def test_an_earlier_checkpoint_of_another_fingerprint_is_matched_by_the_times_of_its_files(command):
+    os.utime("rows.npy", ns=(released.STAMP - 10**9,) * 2)
+    fit = ("fit", "rows.npy", "-k", 8, "--seed", 0, "--resume")
+    command(*fit, "-o", "unfinished/fit").succeeded()
+    assert record("unfinished/fit")["resumed"]
+    os.utime("rows.npy")
+    command(*fit, "--sample-size", 300, "-o", "unfinished/sampled").refused("the data has changed")

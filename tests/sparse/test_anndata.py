@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 
-from daskkm import KMeans, load_model, open_data, start_cluster
+from daskkm import KMeans, open_data, start_cluster
 from daskkm.errors import InputError
 from tests import oracle
 from tests.product.commands import centers
@@ -105,11 +105,11 @@ def test_obs_columns_serve_as_weights_and_are_kept(data):
 
 def test_refusals_name_the_choices(data):
     for options, words in [
-        ({"array": "X_umap"}, "no 'X_umap'.*'obsm/X_pca'"),
-        ({"columns": ["gene-1", "CD4"]}, "no gene 'CD4'"),
+        ({"array": "X_umap"}, "no array 'X_umap'.*'obsm/X_pca'"),
+        ({"columns": ["gene-1", "CD4"]}, "no feature 'CD4'"),
         ({"weights": "size"}, "'size'.*'weight'"),
-        ({"weights": "donor"}, "'donor' holds"),
-        ({"keep": "size"}, "no obs column 'size'"),
+        ({"weights": "donor"}, "'donor' of .* holds"),
+        ({"keep": "size"}, "no column 'size'"),
     ]:
         with pytest.raises(InputError, match=words):
             open_data(data, **options)
@@ -119,7 +119,7 @@ def test_an_obsm_array_is_never_the_default(tmp_path):
     data = ad.AnnData(obs=CELLS.obs, obsm={"spatial": CELLS.obsm["spatial"]})
     data.write_h5ad(tmp_path / "x.h5ad")
     for given in (data, tmp_path / "x.h5ad", ad.read_h5ad(tmp_path / "x.h5ad", backed="r")):
-        with pytest.raises(InputError, match=r"no 'X'.*'obsm/spatial'"):
+        with pytest.raises(InputError, match=r"no array 'X'.*'obsm/spatial'"):
             open_data(given)
 
 
@@ -160,6 +160,7 @@ def test_damaged_indices_never_reach_the_loops(tmp_path, name, at, value):
         KMeans(3).fit(tmp_path / "x.h5ad")
 
 
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning")
 def test_categories_of_anndata_0_7_are_not_their_codes(tmp_path):
     ad.AnnData(np.eye(3), {"dose": np.int8([1, 0, 1]), "donor": np.int8([0, -1, 1])}).write_h5ad(
         tmp_path / "x.h5ad"
@@ -173,10 +174,11 @@ def test_categories_of_anndata_0_7_are_not_their_codes(tmp_path):
     assert dataset.row_columns.read(0, 3)["donor"].to_pylist() == ["a", None, "b"]
 
 
-def test_a_lost_zarr_chunk_is_reported(tmp_path):
+def test_a_lost_zarr_chunk_is_refused(tmp_path):
     ad.AnnData(CELLS.X).write_zarr(tmp_path / "x.zarr")
     next(path for path in (tmp_path / "x.zarr/X/data").rglob("0") if path.is_file()).unlink()
-    assert open_data(tmp_path / "x.zarr").survey().count == 1
+    with pytest.raises(InputError, match=r"1 chunk\(s\) were never written.*X/data"):
+        open_data(tmp_path / "x.zarr")
 
 
 def test_the_command_fits_chosen_genes_and_predicts_with_them(command, folder):
@@ -235,25 +237,47 @@ def test_a_sparse_x_is_taken_and_not_the_only_dense_array(tmp_path):
     np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x.h5ad")), dense(CELLS.X))
 
 
-@pytest.mark.filterwarnings("error:the fit's input")
-@pytest.mark.parametrize("options", [{"array": "scaled"}, {"nodata": -1}, {"decode": False}])
-def test_a_saved_model_warns_of_reading_options_that_are_not_given_again(tmp_path, options):
-    values, path = np.random.default_rng(0).random((20, 3)), tmp_path / "x.h5ad"
-    ad.AnnData(values, layers={"scaled": values * 10}).write_h5ad(path)
-    KMeans(2, random_state=0).fit(open_data(path, **options)).save(tmp_path / "model.npz")
-    model = load_model(tmp_path / "model.npz")
-    model.predict(open_data(path, **options))
-    with pytest.warns(UserWarning, match=f"was read with {next(iter(options))}="):
-        model.predict(path)
+@pytest.mark.parametrize(
+    "options", [{"array": "scaled"}, {"array": "X_pca", "columns": slice(2, 6)}, {"array": "raw"}]
+)
+def test_a_model_reads_the_matrix_of_its_fit(data, folder, options):
+    model = KMeans(3, random_state=0).fit(open_data(folder / "cells.h5ad", **options))
+    for given in (data, open_data(data, keep="donor")):
+        np.testing.assert_array_equal(model.predict(given), model.labels_)
 
 
-@pytest.mark.filterwarnings("error:the fit's input", "ignore:X does not have valid feature names")
-def test_a_model_knows_its_matrix_however_that_was_named(tmp_path):
-    data, path = ad.AnnData(np.random.default_rng(0).random((20, 3))), tmp_path / "x.h5ad"
-    data.raw = data
-    data.write_h5ad(path)
-    model = KMeans(2, random_state=0).fit(open_data(f"{path}/raw/X", nodata=np.nan))
-    for same in (open_data(path, array="raw"), data.to_df()):
-        model.predict(same)
-    with pytest.warns(UserWarning, match="was read with array=raw/X"):
-        model.predict(data)
+def test_x_does_not_stand_in_for_the_layer_of_a_fit():
+    model = KMeans(3, random_state=0).fit(open_data(CELLS, array="scaled"))
+    with pytest.raises(InputError, match="no array 'layers/scaled'"):
+        model.predict(ad.AnnData(CELLS.X, var=CELLS.var, layers={"counts": CELLS.X}))
+
+
+@pytest.mark.parametrize("genes", ["features/name", "gene_names"])
+def test_the_hdf5_of_10x_genomics(tmp_path, genes):
+    by_gene = sp.csc_matrix(CELLS.layers["counts"].T.astype(np.int32))
+    with h5py.File(tmp_path / "filtered.h5", "w") as file:
+        matrix = file.create_group("matrix" if "/" in genes else "GRCh38")
+        matrix.update({name: getattr(by_gene, name) for name in ("data", "indices", "indptr", "shape")})
+        matrix["barcodes"], matrix[genes] = (
+            names.to_numpy("S") for names in (CELLS.obs_names, CELLS.var_names)
+        )
+    dataset = open_data(tmp_path / "filtered.h5")
+    np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.layers["counts"]))
+    assert dataset.feature_names == tuple(CELLS.var_names)
+    assert dataset.row_columns.read(0, 300)["id"].to_pylist() == list(CELLS.obs_names)
+
+
+def test_several_files_are_shards(tmp_path):
+    CELLS[:120].copy().write_h5ad(tmp_path / "a.h5ad")
+    CELLS[120:].copy().write_h5ad(tmp_path / "b.h5ad")
+    dataset = open_data(tmp_path, keep="depth", weights="weight")
+    np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.X))
+    assert dataset.row_columns.read(119, 121).to_pydict() == {
+        "id": ["cell-119", "cell-120"],
+        "depth": [119, 120],
+    }
+    model = KMeans(3, random_state=0).fit(dataset)
+    np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])
+    CELLS[120:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")
+    with pytest.raises(InputError, match="differ in their features' names"):
+        open_data(tmp_path)

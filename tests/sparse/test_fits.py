@@ -139,7 +139,7 @@ def test_a_flipped_bit_in_a_compressed_file_is_found(large_npz, tmp_path):
 
 def test_a_large_file_of_another_format_is_refused(tmp_path, monkeypatch):
     sp.save_npz(tmp_path / "x.npz", X.tocsc())
-    monkeypatch.setattr("daskkm.inputs.sparse.source._MOST_LOADED_BYTES", 1000)
+    monkeypatch.setattr("daskkm.inputs.sources.csr._MOST_LOADED_BYTES", 1000)
     with pytest.raises(InputError, match=r"CSC format.*tocsr"):
         open_data(tmp_path / "x.npz")
 

@@ -12,11 +12,13 @@ from rasterio.enums import ColorInterp
 
 from daskkm import KMeans, open_data
 from daskkm.errors import InputError
-from daskkm.inputs.geotiff import raster as raster_module
+from daskkm.inputs.sources import raster as raster_module
 from daskkm.outputs.labels import create_label_writer
 from tests import oracle
 from tests.inputs.s3 import s3_server  # noqa: F401
 from tests.product.commands import centers, names_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:Use `@` matmul", "ignore:(Scales|Offsets) differ across")
 
 PLACE = {"crs": "EPSG:32633", "transform": Affine(10.1, 0, 500_000.3, 0, -10.1, 4_000_000)}
 TILED = {"tiled": True, "blockxsize": 32, "blockysize": 32, "compress": "deflate"}
@@ -88,8 +90,9 @@ def test_an_alpha_band_masks_unless_it_holds_measurements(tmp_path):
     colours, alpha = BANDS.astype(np.uint8), np.where(BANDS[:1] > 20, 255, 0).astype(np.uint8)
     dataset = open_data(write(tmp_path / "rgba.tif", np.concatenate([colours, alpha])))
     np.testing.assert_array_equal(rows_of(dataset), pixels(np.where(alpha, colours, np.nan)))
-    with pytest.warns(UserWarning, match="band 4 .* taken as a feature"):
-        dataset = open_data(write(tmp_path / "rgbn.tif", colours[[0, 1, 2, 0]]))
+    with pytest.raises(InputError, match=r"several bands.*--variables.*marked as alpha"):
+        open_data(write(tmp_path / "rgbn.tif", colours[[0, 1, 2, 0]]))
+    dataset = open_data(tmp_path / "rgbn.tif", variables=[1, 2, 3, 4])
     np.testing.assert_array_equal(rows_of(dataset), pixels(colours[[0, 1, 2, 0]]))
 
 
@@ -110,8 +113,8 @@ def test_an_alpha_band_masks_also_where_gdal_ignores_it(tmp_path, count, dtype, 
 def test_near_infrared_is_found_off_the_diagonal(tmp_path, fill):
     bands = np.full((4, 300, 300), fill, np.uint8)
     bands[:, :30, -70:] = BANDS[[0, 1, 2, 0], :30]
-    with pytest.warns(UserWarning, match="band 4 .* taken as a feature"):
-        assert open_data(write(tmp_path / "x.tif", bands, nodata=fill)).n_features == 4
+    with pytest.raises(InputError, match="marked as alpha"):
+        open_data(write(tmp_path / "x.tif", bands, nodata=fill))
 
 
 def test_one_file_for_each_band(tmp_path):
@@ -155,7 +158,14 @@ def test_labels_tif_lies_in_the_right_place_with_omitted_pixels_masked(command, 
     write("x.tif", nodata=0, transform=transform, **TILED)
     fit = ["fit", "x.tif", "-k", 4, "--max-iter", 2, "--nan-policy", "omit"]
     command(*fit, "--label-format", "geotiff", "-o", "out").succeeded()
-    assert names_in("out") == ["clusters.parquet", "labels.tif", "model.npz", "report.html", "run.json"]
+    assert names_in("out") == [
+        "centers.npy",
+        "clusters.parquet",
+        "labels.tif",
+        "model.npz",
+        "report.html",
+        "run.json",
+    ]
     expected = oracle.assign(pixels(np.where(BANDS, BANDS, np.nan)), centers("out"))[0].reshape(300, 70)
     with rasterio.open("out/labels.tif") as raster:
         assert (raster.crs, raster.transform, raster.block_shapes) == (PLACE["crs"], transform, [(256, 256)])
@@ -239,19 +249,14 @@ def test_a_nodata_value_that_is_the_least_float_rounded(tmp_path, dtype, nodata)
         np.testing.assert_array_equal(rows_of(open_data(data)), pixels(np.where(BANDS > 20, BANDS, np.nan)))
 
 
-@pytest.mark.filterwarnings("ignore:Offsets differ")
 def test_a_rioxarray_object_is_never_half_scaled(tmp_path):
     path = write(tmp_path / "x.tif", attributes={"scales": (0.5,) * 3, "offsets": (1, 2, 3)})
     scene = rioxarray.open_rasterio(path)
-    for changed in (scene[:2], scene[::-1], scene.astype("float32"), scene.rename(band="channel")):
-        with pytest.raises(InputError, match="mask_and_scale=True"):
-            open_data(changed)
-    scene.to_dataset(name="scene").to_zarr(tmp_path / "x.zarr")
     scene.to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
-    for stored in ("x.zarr", "x.nc"):
-        np.testing.assert_array_equal(rows_of(open_data(tmp_path / stored)), pixels(BANDS) * 0.5 + [1, 2, 3])
+    for data in (scene, scene[:2], scene.astype("float32"), tmp_path / "x.nc"):
+        with pytest.raises(InputError, match="mask_and_scale=True"):
+            open_data(data)
     for data, decode, expected in [
-        (scene, None, pixels(BANDS) * 0.5 + [1, 2, 3]),
         (rioxarray.open_rasterio(path, mask_and_scale=True), None, pixels(BANDS) * 0.5 + [1, 2, 3]),
         (rioxarray.open_rasterio(path), False, pixels(BANDS)),
     ]:
@@ -266,13 +271,15 @@ def test_bands_keep_their_order_between_a_file_and_its_object(tmp_path):
             KMeans(3, max_iter=1).fit(fitted).predict(other)
 
 
+@pytest.mark.filterwarnings("ignore:X .* feature names")
 def test_a_model_of_named_bands_refuses_them_reordered_by_rioxarray(tmp_path):
     path = write(tmp_path / "x.tif", attributes={"descriptions": ("red", "green", "nir")})
     fitted = KMeans(3, random_state=0).fit(path)
-    with pytest.raises(InputError, match="feature 0 has the band 3"):
+    with pytest.raises(InputError, match="feature 0 is 'nir', not 'red'"):
         fitted.predict(rioxarray.open_rasterio(path)[::-1])
 
 
+@pytest.mark.filterwarnings("ignore:X .* feature names")
 def test_band_names_decide_between_rioxarray_objects(tmp_path):
     def scene(bands, *names):
         return rioxarray.open_rasterio(
@@ -282,7 +289,7 @@ def test_band_names_decide_between_rioxarray_objects(tmp_path):
     fitted = KMeans(3, random_state=0).fit(scene(BANDS, "red", "green", "nir").load())
     turned = scene(BANDS[::-1], "nir", "green", "red").load()
     for data in (turned, tmp_path / "nir.tif"):
-        with pytest.raises(InputError, match="feature 0 has the name nir"):
+        with pytest.raises(InputError, match="feature 0 is 'nir', not 'red'"):
             fitted.predict(data)
     np.testing.assert_array_equal(fitted.predict(turned[::-1]), fitted.labels_)
 
@@ -291,12 +298,7 @@ def test_an_export_of_the_fitted_bands_is_matched_by_position(tmp_path):
     path = write(tmp_path / "all.tif", np.concatenate([BANDS[:1] // 2, BANDS]))
     fitted = KMeans(3, random_state=0).fit(open_data(path, variables=["2", "3", "4"]))
     np.testing.assert_array_equal(fitted.predict(write(tmp_path / "export.tif")), fitted.labels_)
-    with pytest.raises(InputError, match="feature 1 has the band number 2"):
-        fitted.predict(open_data(path, variables=["1", "2", "3"]))
-    # A DataArray does not tell an export from the first bands of the whole file.
-    with pytest.warns(UserWarning, match="unless these are bands that were numbered again"):
-        labels = fitted.predict(rioxarray.open_rasterio(tmp_path / "export.tif"))
-    np.testing.assert_array_equal(labels, fitted.labels_)
+    np.testing.assert_array_equal(fitted.predict(path), fitted.labels_)
 
 
 def test_band_names_that_agree_overrule_the_numbers_of_chosen_bands(tmp_path):
@@ -314,19 +316,17 @@ def test_pixels_without_a_weight_weigh_nothing(tmp_path, dtype, nodata):
     np.testing.assert_array_equal(column.read(0, column.shape[0]), pixels(BANDS[:1] > 50) * 2)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("hold", [str, rioxarray.open_rasterio])
-def test_weights_from_the_next_utm_zone_are_named(tmp_path, hold):
+def test_weights_from_the_next_utm_zone_are_refused(tmp_path, hold):
     scene = write(tmp_path / "x.tif")
     same = rioxarray.open_rasterio(write(tmp_path / "same.tif", BANDS[:1]))
     same.spatial_ref.attrs["crs_wkt"] = same.rio.crs.to_wkt(version="WKT2_2019")
     open_data(hold(scene), weights=same)
-    with pytest.warns(UserWarning, match="is EPSG:32634, but that of the rows is EPSG:32633"):
+    with pytest.raises(InputError, match="is EPSG:32634, but that of the rows is EPSG:32633"):
         open_data(hold(scene), weights=hold(write(tmp_path / "w.tif", BANDS[:1], crs="EPSG:32634")))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_attributes_that_to_dataset_took_from_the_bands_are_named(tmp_path):
+def test_attributes_that_to_dataset_took_from_the_bands_are_refused(tmp_path):
     def bands(**options):
         scene = rioxarray.open_rasterio(write(tmp_path / "x.tif", **options)).load()
         return scene.assign_coords(band=["r", "g", "b"]).to_dataset("band")
@@ -334,46 +334,44 @@ def test_attributes_that_to_dataset_took_from_the_bands_are_named(tmp_path):
     open_data(bands(), variables=["r", "g"])
     bands(nodata=7).to_netcdf(tmp_path / "x.nc", engine="h5netcdf")
     for data in (bands(nodata=7), tmp_path / "x.nc"):
-        with pytest.warns(UserWarning, match="'_FillValue' of .* is not applied"):
+        with pytest.raises(InputError, match="as a whole has '_FillValue'"):
             open_data(data, variables=["r", "g"])
         assert open_data(data, variables=["r", "g"], nodata=7).nodata == 7
 
 
 @pytest.mark.parametrize("options", [{"nodata": 7}, {"decode": True}])
 @pytest.mark.parametrize("term", ["scales", "offsets"])
-def test_scales_that_to_dataset_took_are_named_beside_other_options(tmp_path, term, options):
+def test_scales_that_to_dataset_took_are_refused_beside_other_options(tmp_path, term, options):
     scene = rioxarray.open_rasterio(write(tmp_path / "x.tif", attributes={term: (2, 3, 4)})).load()
-    with pytest.warns(UserWarning, match=f"'{term}' of .* is not applied"):
+    with pytest.raises(InputError, match=f"as a whole has '{term}'"):
         open_data(scene.to_dataset("band"), variables=[1, 2, 3], **options)
 
 
-@pytest.mark.filterwarnings("error", "ignore::rasterio.errors.NotGeoreferencedWarning")
-def test_further_pages_get_a_warning_and_overviews_none(tmp_path):
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_further_pages_are_refused_and_overviews_are_not(tmp_path):
     first, *others = map(Image.fromarray, BANDS)
     first.save(tmp_path / "pages.tif", save_all=True, append_images=others)
-    with pytest.warns(UserWarning, match="has 3 pages, and only the first is read"):
+    with pytest.raises(InputError, match="has 3 pages"):
         open_data(tmp_path / "pages.tif")
     with rasterio.open(write(tmp_path / "x.tif"), "r+") as raster:
         raster.build_overviews([2, 4])
     np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x.tif")), pixels(BANDS))
 
 
-@pytest.mark.filterwarnings("error")
-def test_rotated_weights_from_another_place_get_a_warning(tmp_path):
+def test_rotated_weights_from_another_place_is_refused(tmp_path):
     here, there = (Affine(10, 1, east, 1, -10, 4_000_000) for east in (500_000, 500_010))
     scene = write(tmp_path / "x.tif", transform=here)
     open_data(scene, weights=write(tmp_path / "here.tif", BANDS[:1], transform=here))
-    with pytest.warns(UserWarning, match="another origin, pixel size or rotation"):
+    with pytest.raises(InputError, match="another origin, pixel size or rotation"):
         open_data(scene, weights=write(tmp_path / "there.tif", BANDS[:1], transform=there))
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("flag", "names"), [(1, [""] * 4), (255, ["red", "green", "nir", "water"])])
-def test_a_fourth_band_of_flags_is_a_mask_with_a_warning_and_a_feature_if_named(tmp_path, flag, names):
+def test_a_fourth_band_of_flags_is_refused_unless_it_is_named(tmp_path, flag, names):
     bands = np.concatenate([BANDS, (BANDS[:1] > 100) * flag]).astype(np.uint8)
     path = write(tmp_path / "x.tif", bands, attributes={"descriptions": names})
-    with pytest.warns(UserWarning, match="band 4 .* hides the pixels where it is 0"):
-        assert open_data(path).n_features == 3
+    with pytest.raises(InputError, match="marked as alpha"):
+        open_data(path)
     np.testing.assert_array_equal(rows_of(open_data(path, variables=[1, 2, 3, 4])), pixels(bands))
     bands[3] = 255
     assert open_data(write(tmp_path / "rgba.tif", bands)).n_features == 3
@@ -383,19 +381,16 @@ def test_a_fourth_band_of_flags_is_a_mask_with_a_warning_and_a_feature_if_named(
 @pytest.mark.parametrize(
     "text", ["ImageJ=1.11a\nimages=5\nslices=5\n", '{"shape": [5, 300, 70], "truncated": true}']
 )
-def test_a_stack_with_one_directory_gets_the_warning_of_pages(tmp_path, text):
+def test_a_stack_with_one_directory_is_refused(tmp_path, text):
     Image.fromarray(BANDS[0]).save(tmp_path / "x.tif", description=text)
-    with pytest.warns(UserWarning, match="has 5 pages"):
+    with pytest.raises(InputError, match="has 5 pages"):
         open_data(tmp_path / "x.tif")
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_nodata_value_that_only_rioxarray_knows_gets_a_warning():
+def test_a_nodata_value_that_only_rioxarray_knows_applies():
     scene = xr.DataArray(BANDS, dims=("band", "y", "x"))
     for marked in (scene.rio.set_nodata(7, inplace=False), scene.assign_attrs(fill_value=7)):
-        with pytest.warns(UserWarning, match="rio.nodata of the DataArray is 7"):
-            open_data(marked)
-        assert open_data(marked.rio.write_nodata(7)).nodata == open_data(marked, nodata=7).nodata == 7
+        assert open_data(marked).nodata == 7
     assert open_data(scene.assign_attrs(fill_value="none")).nodata is None
 
 
@@ -405,7 +400,7 @@ def test_bands_of_which_only_some_are_described_must_keep_their_order(tmp_path):
     )
     model = KMeans(3, random_state=0).fit(first)
     np.testing.assert_array_equal(model.predict(rioxarray.open_rasterio(first)), model.labels_)
-    with pytest.raises(InputError, match="feature 0 has the band name g"):
+    with pytest.raises(InputError, match="feature 0 is 'g', not 'r'"):
         model.predict(second)
 
 
@@ -414,7 +409,7 @@ def test_descriptions_that_repeat_in_each_file_must_keep_their_order(tmp_path):
         (tmp_path / names).mkdir()
         for season in ("spring", "summer"):
             write(tmp_path / names / f"{season}.tif", attributes={"descriptions": list(names)})
-    with pytest.raises(InputError, match="feature 0 has the band name n"):
+    with pytest.raises(InputError, match="feature 0 is 'n"):
         KMeans(3, random_state=0).fit(tmp_path / "rgn").predict(tmp_path / "ngr")
 
 
@@ -438,11 +433,24 @@ def test_band_names_outlive_a_change_of_the_dimension(tmp_path, change):
     )
     model = KMeans(3, random_state=0).fit(first)
     np.testing.assert_array_equal(model.predict(first), model.labels_)
-    with pytest.raises(InputError, match="feature 0 has the band name n"):
+    with pytest.raises(InputError, match="feature 0 is 'n"):
         model.predict(turned)
 
 
-def test_a_scene_that_ground_control_points_place_gets_a_warning(tmp_path):
+def test_a_scene_that_ground_control_points_place_gets_no_labels_tif(tmp_path):
     points = [GroundControlPoint(row, col, 10 + col, 50 - row) for row in (0, 9) for col in (0, 9)]
-    with pytest.warns(UserWarning, match="placed by ground control points"):
-        open_data(write(tmp_path / "x.tif", transform=None, gcps=points))
+    dataset = open_data(write(tmp_path / "x.tif", transform=None, gcps=points))
+    with pytest.raises(InputError, match=r"ground control points.*gdalwarp"):
+        create_label_writer(tmp_path / "out", dataset, np.arange(2), "geotiff")
+
+
+def test_each_band_may_have_its_own_mask(tmp_path):
+    masks = (np.random.default_rng(1).random(BANDS.shape) > 0.1).astype(np.uint8) * 255
+    path = write(tmp_path / "x.tif")
+    with rasterio.open(write(tmp_path / "x.tif.msk", masks), "r+") as raster:
+        raster.update_tags(**{f"INTERNAL_MASK_FLAGS_{band}": 0 for band in (1, 2, 3)})
+    with rasterio.open(path) as raster:
+        hidden = pixels(raster.read(masked=True).mask)
+    assert hidden.any(axis=1).sum() > hidden[:, 0].sum() > 0
+    np.testing.assert_array_equal(np.isnan(rows_of(open_data(path))).any(axis=1), hidden.any(axis=1))
+    np.testing.assert_array_equal(np.isnan(rows_of(open_data(path, variables="2"))), hidden[:, [1]])

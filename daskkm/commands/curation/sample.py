@@ -17,7 +17,8 @@ from daskkm.curation.balance import NULL_MARKS, LabelledRows, Pick, balanced_sam
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.locations import Location
-from daskkm.inputs.dataset import Dataset, open_data
+from daskkm.inputs.dataset import open_data
+from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.job import Count, Job, Text, Whole
 from daskkm.outputs.folder import RECORD
@@ -98,8 +99,10 @@ def _open_labels(result: Location, asked_for: Collection[str]) -> tuple[Dataset,
     if "labels.zarr" in names:
         import zarr
 
+        from daskkm.files.zarr_store import zarr_store
+
         folder = result / "labels.zarr"
-        arrays = dict(zarr.open_group(folder.zarr_store(), mode="r", use_consolidated=False).arrays())
+        arrays = dict(zarr.open_group(zarr_store(folder), mode="r", use_consolidated=False).arrays())
         labels = arrays["labels"]
         ours = {"labels", "distances", "id", *str(labels.attrs.get("coordinates", "")).split()}
         ours.update(getattr(labels.metadata, "dimension_names", None) or ())

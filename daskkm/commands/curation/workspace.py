@@ -10,7 +10,7 @@ from daskkm.curation.stages import Workspace
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError, StoreError
 from daskkm.files.locations import Location
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 
 
 class CommandWorkspace(Workspace):

@@ -9,7 +9,7 @@ from daskkm.curation.stages import refuse_unusable
 from daskkm.errors import InputError
 from daskkm.fitting import check_features
 from daskkm.fitting.parameters import require_choice
-from daskkm.inputs.dataset import Dataset
+from daskkm.inputs.opened import Dataset
 from daskkm.outputs.model import NAN_POLICIES, Model
 from daskkm.passes.checks import Check
 from daskkm.protocols import Preparation
@@ -59,4 +59,7 @@ class DuplicateQuery:
 
     @property
     def check(self) -> Check:
-        return Check(Preparation(self.dataset.nodata, unit_norm=True), self.nan_policy == "omit")
+        return Check(
+            Preparation(self.dataset.nodata, unit_norm=True),
+            self.nan_policy == "omit" or self.dataset.omits_rows,
+        )

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from daskkm.errors import StoreError
-from daskkm.inputs.arrays import named_as, released_name
-from daskkm.inputs.opened import cast_exactly, counted
+from daskkm.inputs.values import cast_exactly, counted
 from daskkm.kernels.cuda import is_device_array
 from daskkm.protocols import Array
 from daskkm.protocols.rows import is_sparse, row_bytes_of
@@ -45,7 +44,7 @@ class Chunked:
         array = counted(array)
         if array.ndim == 2 and array.numblocks[1] > 1:  # joining would cast them all to the first one's type
             cast = array.map_blocks(cast_exactly, array.dtype, "a Dask chunk", meta=array)
-            array = named_as(array.rechunk({1: -1}), cast.rechunk({1: -1}))
+            array = cast.rechunk({1: -1})
         self.array = array
         self.shape = (int(array.shape[0]), int(array.shape[1]) if array.ndim == 2 else 1)
         self.dtype = array.dtype.newbyteorder("=")
@@ -107,7 +106,7 @@ class Chunked:
                 self._graph = tasks
 
     def fingerprint(self) -> str:
-        return f"{released_name(self.array)}:{self.shape}"
+        return f"{self.array.name}:{self.shape}"
 
 
 class EvaluatedChunks:

@@ -9,6 +9,7 @@ import time
 import dask
 import numpy as np
 import pytest
+import rasterio
 import xarray as xr
 
 from daskkm import KMeans
@@ -109,10 +110,10 @@ def test_a_signed_store_is_read_whatever_its_absent_keys_answer(web, stores, sta
         return status if path.endswith("c/1/0") or not (stores / path[1:]).is_file() else None
 
     web.traffic.answer = answer
-    dataset = open_data(f"http://{web.address}/{name}")
+    dataset = open_data(f"http://{web.address}/{name}", absent="fill")
     expected = X.copy()
     expected[np.s_[50:, :4] if name.startswith("raw") else np.s_[30:60]] = 0
-    assert dataset.survey().count == 1
+    assert dataset.absent.count == 1
     np.testing.assert_array_equal(read_all(dataset.values), expected)
 
 
@@ -197,3 +198,16 @@ def test_coordinates_above_an_array_in_a_store_that_cannot_be_listed(tmp_path, z
         assert dataset.cube.coords["y"].values.tolist() == cube.y.values.tolist()
         with pytest.raises(InputError, match="cannot be listed over HTTP"):
             open_data(f"http://{web.address}/x.zarr/a")
+
+
+@pytest.mark.parametrize("layout", [{"driver": "COG"}, {"driver": "GTiff", "interleave": "band"}])
+def test_a_geotiff_takes_a_few_requests(web, stores, layout):
+    bands = np.random.default_rng(0).integers(0, 2**16, (4, 2048, 2200), np.uint16)
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)}
+    with rasterio.open(
+        stores / "x.tif", "w", count=4, height=2048, width=2200, dtype="uint16", **place, **layout
+    ) as raster:
+        raster.write(bands)
+    rows = read_all(open_data(f"http://{web.address}/x.tif").values, 2**16)
+    np.testing.assert_array_equal(rows, bands.reshape(4, -1).T)
+    assert len(web.traffic.log) <= (15 if layout["driver"] == "COG" else 100)

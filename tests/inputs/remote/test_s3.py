@@ -36,7 +36,7 @@ def test_every_format_reads_from_s3(s3, uploaded, name):
     dataset = open_data(f"{uploaded}/{name}", storage_options=s3.options)
     np.testing.assert_array_equal(read_all(dataset.values), X)
     assert dataset.values.fingerprint() == dataset.values.fingerprint()
-    assert dataset.survey().count == 0
+    assert dataset.absent.count == 0
     assert SECRET not in repr([dataset, dataset.locations, dataset.description])
 
 
@@ -162,7 +162,6 @@ def test_a_block_takes_one_request_for_each_file_or_chunk_and_sixteen_at_once(s3
 def test_a_shards_index_is_fetched_once_and_by_its_offset(s3, uploaded):
     s3.traffic.reset()
     dataset = open_data(f"{uploaded}/sharded.zarr", storage_options=s3.options)
-    dataset.survey()
     np.testing.assert_array_equal(read_all(dataset.values, 20), X)
     asked = [request for request in s3.traffic.log if "/c/" in request.path]
     assert [request.method for request in asked] == ["GET"] * (2 + 5)

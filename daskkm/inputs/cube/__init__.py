@@ -1,1 +1,0 @@
-"""Arrays with named dimensions, whose positions are the rows."""

@@ -1,0 +1,151 @@
+"""Where the rows of a cube lie: output in its shape, and matching other arrays to it by coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.inputs.boxes import Shape, block_shape, edges_of
+from daskkm.inputs.messages import listed, require
+from daskkm.inputs.values import is_dask
+
+_BY_POSITION = "or pass plain values, which are matched by position"
+
+
+@dataclass(frozen=True, eq=False)
+class Cube:
+    """The shape and coordinates of the rows, which are its positions in C order."""
+
+    dims: tuple[str, ...]
+    shape: Shape
+    coords: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as xarray takes them
+    grid_mapping: str | None = None
+
+    @property
+    def mapping_attrs(self) -> Mapping[str, Any]:
+        name = self.grid_mapping or "spatial_ref"
+        return self.coords[name].attrs if name in self.coords else {}
+
+    @property
+    def crs_wkt(self) -> str | None:
+        return self.mapping_attrs.get("crs_wkt") or self.mapping_attrs.get("spatial_ref")
+
+    def along(self, dim: str) -> np.ndarray | None:
+        return self.coords[dim].values if dim in self.coords else None
+
+
+def cube_of(array: Any, dims: tuple[str, ...]) -> Cube:
+    """Some dimensions of a DataArray, with the coordinates that lie along no other."""
+    foreign = [name for name, values in array.coords.items() if not set(values.dims) <= set(dims)]
+    coords = array.coords.to_dataset().drop_vars(foreign).coords
+    mapping = array.attrs.get("grid_mapping") or array.encoding.get("grid_mapping")
+    return Cube(dims, tuple(array.sizes[dim] for dim in dims), coords, mapping if mapping in coords else None)
+
+
+def shape_like(cube: Cube, flat: Any, name: str) -> Any:
+    """One value or one vector for each row, as a DataArray."""
+    xarray = require("xarray", "xarray", "output in a cube's shape")
+    if is_dask(flat) and len(cube.shape) > 1:
+        block = block_shape(cube.shape, (1,) * len(cube.shape), max(flat.chunks[0]))
+        lengths = tuple(np.diff(edges_of(cube.shape, block)).tolist())
+        flat = flat.rechunk({0: lengths}, method="tasks")
+    return xarray.DataArray(
+        flat.reshape(*cube.shape, *flat.shape[1:]),
+        coords=cube.coords,
+        dims=(*cube.dims, "cluster")[: len(cube.dims) + flat.ndim - 1],
+        name=name,
+        attrs={"grid_mapping": cube.grid_mapping} if cube.grid_mapping else None,
+    )
+
+
+def spread_over(cube: Cube, array: Any, subject: str) -> Any:
+    """The values of a DataArray over some of the cube's dimensions, such as area weights, in its shape."""
+    for dim in set(cube.dims) & set(array.dims) & set(array.coords):
+        wanted = cube.along(dim)
+        positions = None if wanted is None else _positions(dim, wanted, array[dim].values, subject)
+        array = array if positions is None else array.isel({dim: positions})
+    sizes = dict(zip(cube.dims, cube.shape, strict=True))
+    # rioxarray gives a file of one band a dimension for it.
+    array = array.squeeze([dim for dim, length in array.sizes.items() if length == 1 and dim not in sizes])
+    if any(sizes.get(dim) != length for dim, length in array.sizes.items()):
+        raise InputError(f"a DataArray of sizes {dict(array.sizes)} does not fit rows of sizes {sizes}")
+    _check_same_place(cube, cube_of(array, array.dims), subject)
+    return array.variable.set_dims(sizes).transpose(*cube.dims).data
+
+
+def check_same_grid(cube: Cube, other: Cube, subject: str) -> None:
+    """A stored array is read in place, so its shape and coordinates must be those of the rows."""
+    if [n for n in other.shape if n > 1] != [n for n in cube.shape if n > 1]:
+        if sum(length > 1 for length in other.shape) > 1:
+            raise InputError(f"{subject} has shape {other.shape}, but the rows {cube.shape}")
+        return  # one value after another, in C order
+    if other.dims != cube.dims and set(other.dims) == set(cube.dims):
+        raise InputError(f"{subject} lies along {listed(other.dims)}, but the rows along {listed(cube.dims)}")
+    for ours, theirs in zip(cube.dims[::-1], other.dims[::-1], strict=False):
+        wanted, found = cube.along(ours), other.along(theirs)
+        if (
+            wanted is not None
+            and found is not None
+            and _positions(theirs, wanted, found, subject) is not None
+        ):
+            raise InputError(
+                f"the coordinate {theirs!r} of {subject} runs in another order than that of the rows; "
+                "open it with xarray and pass a DataArray over the rows' dimensions, which is aligned"
+            )
+    _check_same_place(cube, other, subject)
+
+
+def _positions(dim: str, wanted: np.ndarray, found: np.ndarray, subject: str) -> np.ndarray | None:
+    """Where each of the rows' coordinates lies among those of another array. None if they are the same."""
+    import pandas as pd
+
+    rows, index = pd.Index(wanted), pd.Index(found)
+    if index.equals(rows):
+        return None
+    positions = np.array([-1])
+    if index.is_unique and wanted.dtype.kind in "iuf" and found.dtype.kind in "iuf":
+        order = np.argsort(found)
+        rounding = np.diff(found[order]).min() / 100 if len(found) > 1 else 1e-6 * abs(float(found[0]))
+        nearest = pd.Index(found[order], dtype=float).get_indexer(
+            rows.astype(float), "nearest", tolerance=float(rounding)
+        )
+        positions = np.where(nearest < 0, -1, order[nearest])
+    elif index.is_unique:
+        positions = index.get_indexer(rows)
+    if (positions < 0).any():
+        raise InputError(
+            f"the coordinate {dim!r} of {subject} does not match that of the rows; reindex it, {_BY_POSITION}"
+        )
+    return None if np.array_equal(positions, np.arange(len(found))) else positions
+
+
+def _check_same_place(cube: Cube, other: Cube, subject: str) -> None:
+    """What the coordinates of the dimensions do not show."""
+    for name in sorted(other.coords.keys() & cube.coords.keys() - set(cube.dims)):
+        ours, theirs = cube.coords[name].variable, other.coords[name].variable  # such as a stack's levels
+        if ours.ndim == 1 and ours.sizes == theirs.sizes and not ours.equals(theirs):
+            raise InputError(
+                f"the coordinate {name!r} of {subject} differs from the rows'; reorder it, {_BY_POSITION}"
+            )
+    # Tiles of neighbouring UTM zones have equal coordinates. Only GDAL can tell if two WKT texts agree.
+    if cube.crs_wkt and other.crs_wkt and cube.crs_wkt != other.crs_wkt:
+        ours, theirs = cube.crs_wkt, other.crs_wkt
+        if find_spec("rasterio"):
+            from rasterio.crs import CRS
+
+            ours, theirs = CRS.from_user_input(ours), CRS.from_user_input(theirs)
+        if ours != theirs:
+            raise InputError(
+                f"the CRS of {subject} is {theirs}, but that of the rows is {ours}; warp it, {_BY_POSITION}"
+            )
+    here, there = (str(each.mapping_attrs.get("GeoTransform", "")).split() for each in (cube, other))
+    is_rotated = any(each.along(dim) is None for each in (cube, other) for dim in each.dims[-1:])
+    if here and there and here != there and is_rotated:
+        raise InputError(
+            f"{subject} has another origin, pixel size or rotation than the rows; warp it, {_BY_POSITION}"
+        )

@@ -1,1 +1,0 @@
-"""Data frames and their columns: pandas, Polars, Arrow and Dask."""

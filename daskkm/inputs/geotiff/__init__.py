@@ -1,1 +1,0 @@
-"""GeoTIFF and COG, through rasterio: pixels are the rows, and bands the features."""

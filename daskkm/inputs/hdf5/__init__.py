@@ -1,1 +1,0 @@
-"""Reading HDF5 files, and so those of NetCDF-4."""

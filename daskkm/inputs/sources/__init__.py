@@ -1,0 +1,1 @@
+"""What workers read rows from. A source is a picklable description, which each opens for itself."""

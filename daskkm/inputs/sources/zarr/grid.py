@@ -1,0 +1,294 @@
+"""A Zarr array as a ``Grid``. It fetches the chunks itself, so that damage never passes for absence."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from math import prod
+from operator import floordiv
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from daskkm.errors import InputError
+from daskkm.files.connections import REMOTE_REQUESTS
+from daskkm.files.damage import blaming, changed, decoding
+from daskkm.files.digests import digest, digest_unordered
+from daskkm.files.failures import ForbiddenError, for_each
+from daskkm.files.locations import Allocate, Entry, Location
+from daskkm.inputs.boxes import Box, Shape, cover, shape_of
+from daskkm.inputs.sources.grid import MAX_CHUNKS, Grid
+from daskkm.inputs.sources.reuse import (
+    ChunkCache,
+    ChunkPart,
+    Scratch,
+    ScratchPool,
+    chunk_parts,
+    chunks_in_flight,
+)
+from daskkm.inputs.sources.zarr.codecs import ChunkCodec
+from daskkm.inputs.sources.zarr.folder import StoreFolder, location_of
+
+if TYPE_CHECKING:
+    import zarr
+
+UNSPECIFIED_TYPE = ".*does not have a Zarr V3 specification"  # a warning for those who write it
+_KEPT_BYTES = 96 * 2**20  # of partly read chunks, for one read; always at least one chunk
+_KEPT_INDEX_BYTES = 4 * 2**20  # if a remote array's shard indexes are no larger, each is fetched once
+
+
+class ZarrGrid(Grid):
+    """What zarr-python found in the metadata, and which of the array's files there were at that time."""
+
+    def __init__(self, array: zarr.Array, root: Location | None = None) -> None:
+        """``root`` is the folder of the array's store, if it was opened from one."""
+        from zarr.buffer import cpu
+
+        root = root or location_of(array.store)
+        self._folder = StoreFolder(array.store, array.path) if root is None else root / array.path
+        self.name = str(self._folder)
+        self.is_remote = not self._folder.is_local
+        self._metadata_key = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", UNSPECIFIED_TYPE)
+            files = array.metadata.to_buffer_dict(cpu.buffer_prototype)
+        metadata = json.loads(files[self._metadata_key].to_bytes())
+        if metadata.get("chunk_grid", {"name": "regular"})["name"] != "regular":
+            raise InputError(f"{self.name} has chunks of varying size; pass dask.array.from_zarr of it")
+        self.shape: Shape = tuple(array.shape)
+        self.dtype = np.dtype(array.dtype)
+        self._codec = ChunkCodec(metadata, self.dtype, self.name)
+        self.chunks = self._codec.shape
+        self.fill = np.zeros((), self.dtype)[()] if array.fill_value is None else array.fill_value
+        self._per_file = self._codec.sharding.counts if self._codec.sharding else (1,) * len(self.shape)
+        self._chunk_counts = cover(self.shape, self.chunks)
+        if prod(self._chunk_counts) > MAX_CHUNKS:
+            raise InputError(f"{self.name} has more than {MAX_CHUNKS:,} chunks; store it in larger ones")
+        self._file_counts = cover(self._chunk_counts, self._per_file)
+        self._prefix, self._separator = _key_style(metadata)
+        self._largest_file = 0
+        sharding = self._codec.sharding
+        self._shard_sizes = np.zeros(self._file_counts if sharding else 0, np.int64)
+        self._indexes: dict[Shape, np.ndarray] = {}
+        all_indexes = self._shard_sizes.size * sharding.index_bytes if sharding else 0
+        self._keeps_indexes = self.is_remote and all_indexes <= _KEPT_INDEX_BYTES
+        present = np.zeros(self._file_counts, bool)
+        self._opened = self._digest(self._take_stock(present))
+        self._present = None if present.all() else np.packbits(present.ravel(), bitorder="little")
+        self._kept_chunks = max(1, _KEPT_BYTES // self._codec.nbytes)
+        self._cache = ChunkCache()
+        self._pools = ScratchPool(), ScratchPool()
+
+    def _key(self, file: Shape) -> str:
+        return self._prefix + self._separator.join(map(str, file))
+
+    def _entries(self) -> Iterator[Entry]:
+        """The files that hold chunks. Where they cannot be listed, each is asked for by name."""
+        folder = self._folder
+        numbers = re.escape(self._separator).join(["[0-9]+"] * len(self.shape))
+        is_chunk = re.compile(re.escape(self._prefix) + numbers).fullmatch
+        if not folder.is_http:
+            with suppress(ForbiddenError):
+                yield from (entry for entry in folder.listing() if is_chunk(entry.key))
+                return
+        assert isinstance(folder, Location)
+        keys = [self._key(file) for file in np.ndindex(self._file_counts)]
+        found = for_each(lambda key: (folder / key).if_present(Location.stat), keys, REMOTE_REQUESTS)
+        yield from (entry._replace(key=key) for key, entry in zip(keys, found, strict=True) if entry)
+
+    def _take_stock(self, present: np.ndarray) -> Iterator[Entry]:
+        """Mark the files that exist, and refuse those whose size alone shows damage."""
+        exact = self._codec.is_raw and self._codec.sharding is None
+        for entry in self._entries():
+            file = tuple(map(int, entry.key.removeprefix(self._prefix).split(self._separator)))
+            if all(index < count for index, count in zip(file, self._file_counts, strict=True)):
+                with self._checking(entry.key):
+                    if entry.size == 0:
+                        raise ValueError("it is empty")
+                    # A reference file lists a chunk that it holds itself by the length of its base64 text.
+                    if (
+                        exact
+                        and self._codec.nbytes != entry.size
+                        and self._codec.nbytes != len(self._folder.fetch(entry.key))
+                    ):
+                        raise ValueError(f"it holds {entry.size} bytes instead of {self._codec.nbytes}")
+                present[file] = True
+                if self._codec.sharding:
+                    self._shard_sizes[file] = entry.size
+                self._largest_file = max(self._largest_file, entry.size)
+            yield entry
+
+    def _digest(self, entries: Iterator[Entry]) -> str:
+        try:
+            # The metadata comes last: if access ends meanwhile, that is an error and not absent chunks.
+            files = digest_unordered(entries)
+            return digest(self._folder.fetch(self._metadata_key).tobytes(), files)
+        except (FileNotFoundError, NotADirectoryError):
+            raise changed(self.name, "has vanished") from None
+
+    def fingerprint(self) -> str:
+        if self._digest(self._entries()) != self._opened:
+            raise changed(self.name)
+        return self._opened
+
+    def absent_chunks(self) -> np.ndarray | None:
+        present = np.ones(self._file_counts, bool)
+        if self._present is not None:
+            present.flat[:] = np.unpackbits(self._present, count=present.size, bitorder="little")
+        if self._codec.sharding is not None:
+            files = [tuple(file) for file in np.argwhere(present).tolist()]
+            held = for_each(
+                lambda file: self._index(file)[..., 0] >= 0, files, REMOTE_REQUESTS if self.is_remote else 1
+            )
+            present = np.zeros(np.multiply(self._file_counts, self._per_file), bool)
+            for file, chunks in zip(files, held, strict=True):
+                present[
+                    tuple(slice(at * n, (at + 1) * n) for at, n in zip(file, self._per_file, strict=True))
+                ] = chunks
+            present = present[tuple(slice(count) for count in self._chunk_counts)]
+        return None if present.all() else ~present
+
+    def chunk_name(self, chunk: Shape) -> str:
+        return f"{self.name}/{self._key(tuple(map(floordiv, chunk, self._per_file)))}"
+
+    def _requests(self) -> int:
+        return chunks_in_flight(self._codec.nbytes) if self.is_remote else 1
+
+    def overhead_bytes(self, box: Shape) -> int:
+        codec = self._codec
+        whole = [
+            length == total or length % chunk == 0
+            for length, total, chunk in zip(box, self.shape, self.chunks, strict=True)
+        ]
+        if codec.is_raw:
+            # Only the range from a piece's first value to its last is read.
+            piece = [min(length, chunk) for length, chunk in zip(box, self.chunks, strict=True)]
+            span = codec.dtype.itemsize + sum(
+                (n - 1) * step for n, step in zip(piece, codec.strides, strict=True)
+            )
+            in_place = (
+                self._folder.is_plain_file
+                and len(box) <= 2
+                and codec.is_c_order
+                and codec.dtype.isnative
+                and self.chunks[1:] == self.shape[1:]
+            )
+            each, kept = (0 if in_place else span), 0
+        else:
+            encoded = (
+                self._largest_file if codec.sharding is None else min(self._largest_file, 2 * codec.nbytes)
+            )
+            each = encoded + codec.workspace_bytes
+            touched = prod(cover(box, self.chunks))
+            kept = 0 if all(whole) else min(touched, self._kept_chunks)
+            if kept != touched:
+                each += codec.nbytes
+        index = 0 if codec.sharding is None else 3 * codec.sharding.index_bytes
+        copies = 1 if self._folder.is_local else 2  # a response is gathered, then joined
+        return self._requests() * Scratch.size_for(each) * copies + kept * codec.nbytes + index
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        pieces = chunk_parts(self.shape, self.chunks, box, out)
+        indexes: dict[Shape, np.ndarray] = {}
+        if self._codec.sharding is not None:
+            files = {tuple(map(floordiv, piece.chunk, self._per_file)) for piece in pieces}
+            shards = sorted(filter(self._is_present, files))
+            indexes = dict(zip(shards, for_each(self._index, shards, self._requests()), strict=True))
+        capacity = min(prod(cover(shape_of(box), self.chunks)), self._kept_chunks)
+        with self._cache.reading({piece.chunk for piece in pieces}, capacity):
+            for_each(lambda piece: self._read_piece(piece, indexes), pieces, self._requests())
+
+    def _read_piece(self, piece: ChunkPart, indexes: dict[Shape, np.ndarray]) -> None:
+        file, place = zip(*map(divmod, piece.chunk, self._per_file), strict=True)
+        offset, length = (0 if self._is_present(file) else -1), None
+        if offset == 0 and self._codec.sharding is not None:
+            offset, length = indexes[file][place].tolist()
+        if offset < 0:
+            piece.out[...] = self.fill
+            return
+        key = self._key(file)
+        with self._checking(key):
+            if self._codec.is_raw and length in (None, self._codec.nbytes):
+                self._read_raw(piece, key, offset)
+            else:
+                self._read_encoded(piece, key, offset, length)
+
+    def _read_raw(self, piece: ChunkPart, key: str, offset: int) -> None:
+        codec, out = self._codec, piece.out
+        first = sum(part.start * step for part, step in zip(piece.box, codec.strides, strict=True))
+        last = sum((part.stop - 1) * step for part, step in zip(piece.box, codec.strides, strict=True))
+        length = last - first + codec.dtype.itemsize
+        in_place = self._is_laid_out_as_stored(out) and length == out.nbytes
+        with self._pools[0].borrow() as scratch:
+            allocate: Allocate = (lambda count: _bytes_of(out)[:count]) if in_place else scratch
+            data = self._fetch(key, offset + first, length, allocate)
+            if not np.may_share_memory(data, out):
+                out[...] = np.ndarray(out.shape, codec.dtype, data, strides=codec.strides)
+
+    def _read_encoded(self, piece: ChunkPart, key: str, offset: int, length: int | None) -> None:
+        codec, out = self._codec, piece.out
+
+        def decode(target: np.ndarray | None = None) -> np.ndarray:
+            with self._pools[0].borrow() as scratch:
+                encoded = self._fetch(key, offset, length, scratch)
+                with decoding():
+                    return codec.decode(encoded, target)
+
+        if out.size < piece.chunk_size or not codec.is_direct:
+            out[...] = self._cache.take(piece.chunk, piece.chunk_size, out.size, decode)[piece.box]
+        elif out.shape == self.chunks and self._is_laid_out_as_stored(out):
+            decode(_bytes_of(out))
+        else:
+            with self._pools[1].borrow() as scratch:
+                out[...] = decode(scratch(codec.nbytes))[piece.box]
+
+    def _is_laid_out_as_stored(self, out: np.ndarray) -> bool:
+        return out.flags.c_contiguous and self._codec.is_c_order and out.dtype == self._codec.dtype
+
+    def _is_present(self, file: Shape) -> bool:
+        if self._present is None:
+            return True
+        byte, bit = divmod(int(np.ravel_multi_index(file, self._file_counts)), 8)
+        return bool(self._present[byte] >> bit & 1)
+
+    def _index(self, file: Shape) -> np.ndarray:
+        sharding, key = self._codec.sharding, self._key(file)
+        assert sharding is not None
+        if file in self._indexes:
+            return self._indexes[file]
+        # Not every store takes an offset from the end.
+        start = 0 if sharding.index_is_first else max(0, int(self._shard_sizes[file]) - sharding.index_bytes)
+        with self._checking(key):
+            index = sharding.decode_index(self._folder.fetch(key, start, sharding.index_bytes))
+        if self._keeps_indexes:
+            self._indexes[file] = index
+        return index
+
+    def _fetch(self, key: str, start: int, length: int | None, allocate: Allocate) -> np.ndarray:
+        data = self._folder.fetch(key, start, length, allocate)
+        if length is not None and len(data) != length:
+            raise ValueError(f"it ends before byte {start + length}")
+        return data
+
+    def _checking(self, key: str) -> AbstractContextManager[None]:
+        return blaming(f"chunk {key} of {self.name}")
+
+    def close(self) -> None:
+        self._cache = ChunkCache()
+        self._pools = ScratchPool(), ScratchPool()
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _key_style(metadata: dict[str, Any]) -> tuple[str, str]:
+    """What comes before a chunk's coordinates in its key, and what between them."""
+    if metadata["zarr_format"] == 2:
+        return "", metadata.get("dimension_separator") or "."
+    encoding = metadata["chunk_key_encoding"]
+    separator = encoding["configuration"]["separator"]
+    return ("c" + separator if encoding["name"] == "default" else ""), separator

@@ -1,1 +1,0 @@
-"""Sparse rows: in memory, in Dask chunks, and stored as the three arrays of CSR."""

@@ -1,1 +1,0 @@
-"""Reading Zarr arrays and groups."""

@@ -1,0 +1,166 @@
+"""Delimited text as people save it gives the clean file's rows, or a message that names the cause."""
+
+import gzip
+import shutil
+import subprocess
+import sys
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from daskkm import KMeans, open_data
+from daskkm.errors import InputError, StoreError
+from tests import oracle
+from tests.inputs.helpers import read_all, table
+from tests.product.commands import centers
+
+CLEAN = 'id,town,age,income\n007,Zürich,31,1.5\n12,"Bern, BE",45,-2.25\n3,NA,27,1e3\n'
+SEMICOLONS = "id;town;age;income\n007;Zürich;31;1,5\n12;Bern, BE;45;-2,25\n3;NA;27;1e3\n"
+ROWS = [[31, 1.5], [45, -2.25], [27, 1000]]
+BESIDE = {"id": ["007", "12", "3"], "town": ["Zürich", "Bern, BE", "NA"]}
+
+
+def saved(folder, content, name="x.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        (CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.replace("\n", "\r\n", 2).rstrip(), {}),
+        ("\ufeff" + CLEAN, {}),
+        ("\n,,,\n" + CLEAN.replace("\n", "\n\n,,,\n"), {}),
+        (CLEAN.replace("\n", ",,\n"), {}),
+        (CLEAN.replace("\n", "\n  \n"), {}),
+        (SEMICOLONS.replace(";", "; "), {"decimal": ","}),
+        (CLEAN.replace("age,", " age , ").replace("31,", " 31 , "), {}),
+        (SEMICOLONS.replace("1,5", "1.5").replace("2,25", "2.25"), {}),
+        (SEMICOLONS.replace(";", "\t"), {"decimal": ","}),
+        (SEMICOLONS, {"decimal": ","}),
+        ("Customers, by town\n\n" + CLEAN, {"skip_rows": 1}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+    ],
+)
+def test_the_same_table_however_it_was_saved(tmp_path, content, options):
+    dataset = open_data(saved(tmp_path, content), keep="town", **options)
+    assert dataset.feature_names == ("age", "income")
+    assert read_all(dataset.values).tolist() == ROWS
+    assert dataset.row_columns.read(0, 3).to_pydict() == BESIDE
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (SEMICOLONS, "'income' .* '1,5' is no number.*--decimal ,"),
+        (CLEAN.replace("45", "4S"), "'age' .* '4S' is no number"),
+        (CLEAN + CLEAN, "'age' .* 'age' is no number"),
+        ("Customers\n" + CLEAN, r"line 2 of .*x\.csv.*--skip-rows"),
+        ("Customers,,,\n" + CLEAN, "'Customers,,,'.*--skip-rows"),
+        (CLEAN + "4,Sion,50\n", r"line 5 of .*x\.csv has a stray quote, or not the 4 cell"),
+        (CLEAN.encode("cp1252"), "not text in UTF-8.*--encoding"),
+        (CLEAN.encode("utf-16"), "not text in UTF-8.*--encoding"),
+        (CLEAN.encode("utf-16-le").replace(b"\xfc", b"u"), "not text in UTF-8.*--encoding"),
+        ("town,400,410,420\nSion,0.5,0.25,0.75\n", "may be names or data.*--header"),
+        ("1.5,oops,2.5\n1.5,2.5,3.5\n", "may be names or data.*--no-header"),
+        ("id,town,age\n", "0 sample"),
+        ("\n\n", "has no rows"),
+    ],
+)
+def test_what_cannot_be_read_as_it_is_names_the_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        open_data(saved(tmp_path, content), keep="town")
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_point_is_no_decimal_mark_beside_a_decimal_comma(tmp_path):
+    with pytest.raises(InputError, match=r"'1\.234' is no number"):
+        open_data(saved(tmp_path, "a;b\n1.234;2,5\n"), decimal=",")
+
+
+@settings(max_examples=25)
+@given(
+    st.integers(1, 40),
+    st.integers(1, 5),
+    st.sampled_from(",;\t| "),
+    st.sampled_from(["f8", "i8"]),
+    st.booleans(),
+)
+def test_a_file_without_a_header_loses_no_row(tmp_path_factory, n_rows, width, delimiter, dtype, packed):
+    rows, path = table(n_rows, width, dtype), tmp_path_factory.mktemp("text") / ("x.csv" + ".gz" * packed)
+    np.savetxt(path, rows, "%d" if dtype == "i8" else "%.18e", delimiter)
+    dataset = open_data(path)
+    np.testing.assert_array_equal(read_all(dataset.values), rows, strict=True)
+    assert dataset.feature_names is None
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("columns", [None, list("abcdef")])
+def test_what_pandas_writes(tmp_path, index, columns):
+    rows = table(dtype="f8")
+    pd.DataFrame(rows, np.arange(100) * 2, columns).to_csv(tmp_path / "x.csv", index=index)
+    dataset = open_data(tmp_path / "x.csv")
+    np.testing.assert_array_equal(read_all(dataset.values), rows)
+    assert dataset.row_columns.read(1, 2)["id"].to_pylist() == [2 if index else 1]
+
+
+def test_types_follow_every_row_and_not_the_first(tmp_path):
+    text = "a,b,c,d\n" + "1,2,true,01\n" * 50_000 + "0.5,n/a,False,3\n"
+    rows = read_all(open_data(saved(tmp_path, text)).values, 10_000)
+    np.testing.assert_array_equal(rows[-2:], [[1, 2, 1, 1], [0.5, np.nan, 0, 3]])
+    with pytest.raises(InputError, match=r"'a' .* 'oops' is no number"):
+        open_data(saved(tmp_path, text + "oops,1,true,1\n"))
+
+
+def test_shards_are_matched_by_their_headers(tmp_path):
+    saved(tmp_path, gzip.compress(b"a\tb\n1\t2\n"), "part-2.tsv.gz")
+    saved(tmp_path, "b,a\n4.5,3\n", "part-10.csv")
+    dataset = open_data(tmp_path)
+    assert read_all(dataset.values).tolist() == [[1, 2], [3, 4.5]]
+    assert dataset.locate(1) == f"row 0 of {tmp_path}/part-10.csv"
+    saved(tmp_path, "a,b,c\n1,2,3\n", "part-11.csv")
+    with pytest.raises(InputError, match=r"part-2\.tsv\.gz has no column 'c'"):
+        open_data(tmp_path)
+
+
+def test_the_commands_read_it_and_a_model_chooses_its_columns(command, tmp_path):
+    frame = pd.DataFrame(table(dtype="f8")[:, :3], columns=["a", "b", "c"])
+    frame.to_csv("x.csv", sep=";", decimal=",", index=False)
+    frame.assign(note="x")[["c", "note", "a", "b"]].to_csv("later.csv", index=False)
+    command("fit", "x.csv", "-k", 3, "--decimal", ",", "-o", "fit").succeeded()
+    command("predict", "fit", "later.csv", "--label-format", "parquet", "-o", "out").succeeded()
+    expected = oracle.assign(frame.to_numpy(), centers("fit"))[0]
+    np.testing.assert_array_equal(pd.read_parquet("out/labels.parquet")["label"], expected)
+    np.save("x.npy", frame)
+    command("fit", "x.npy", "-k", 3, "--skip-rows", 1, "-o", "other").refused("is for delimited text")
+
+
+def test_the_scratch_copy_is_made_once_and_goes_with_the_process(tmp_path):
+    path, scratch = saved(tmp_path, "a,b\n1,2\n3,4\n"), tmp_path / "scratch"
+    script = "import daskkm, dask, os, sys; dask.config.set({'daskkm.scratch': sys.argv[2]})\n"
+    script += (
+        "daskkm.open_data(sys.argv[1]); daskkm.open_data(sys.argv[1]); print(len(os.listdir(sys.argv[2])))"
+    )
+    run = subprocess.run([sys.executable, "-c", script, path, scratch], capture_output=True, check=True)
+    assert (run.stdout.split(), list(scratch.iterdir())) == ([b"1"], [])
+
+
+def test_a_changed_file_and_a_copy_that_a_worker_cannot_see_are_errors(tmp_path):
+    path = saved(tmp_path, "a,b\n1,2\n3,4\n")
+    with dask.config.set({"daskkm.scratch": str(tmp_path / "scratch")}):
+        model = KMeans(2).fit(path)
+        saved(tmp_path, "a,b\n1,2\n3,4\n5,6\n")
+        with pytest.raises(StoreError, match="has changed"):
+            model.labels_.compute()
+        dataset = open_data(path)
+    shutil.rmtree(tmp_path / "scratch")
+    with pytest.raises(StoreError, match=r"set daskkm\.scratch"):
+        KMeans(2).fit(dataset)
