@@ -34,6 +34,11 @@ class Decoding:
     wrap: float | None = None  # added to the numbers whose top bit NetCDF's _Unsigned gives the other meaning
     valid: tuple[float, float] | None = None  # stored numbers outside this range are missing
 
+    def __repr__(self) -> str:
+        """Stored fingerprints are digests of this, so a new field shows only where it is set."""
+        fields = f"nodata={self.nodata!r}, scale={self.scale!r}, offset={self.offset!r}, wrap={self.wrap!r}"
+        return f"Decoding({fields}{f', valid={self.valid!r}' if self.valid else ''})"
+
     @classmethod
     def declared(
         cls, attrs: Mapping[str, object], dtype: np.dtype, nodata: float | None, n_features: int = 1

@@ -49,7 +49,7 @@ def read_checkpoint(
     saved, state = metadata.get("identity"), metadata.get("state")
     if not isinstance(saved, dict) or not isinstance(state, dict):
         raise InputError(f"the checkpoint {location} is damaged: its metadata is incomplete")
-    earlier.checkpoint(metadata, identity, location, inputs)
+    earlier.checkpoint(metadata, identity, inputs)
     differences = [
         "the data has changed, or is other data"
         if name == "fingerprint"

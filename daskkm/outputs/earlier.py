@@ -12,7 +12,7 @@ from typing import Any
 from daskkm.files.locations import Location
 
 FINGERPRINT_VERSION = 2
-"""Raise it when an unchanged input gets another fingerprint. Earlier files are then matched by time."""
+"""Files without it may have another fingerprint for the same frame in memory, or the same kept columns."""
 
 # Models had a list of labels for each of several kinds. These said most.
 _LABEL_KINDS = ("name", "band name", "coordinate", "column", "band")
@@ -46,9 +46,7 @@ def model_fields(stored: Mapping[str, Any], n_features: int) -> dict[str, Any]:
     return fields
 
 
-def checkpoint(
-    metadata: dict[str, Any], identity: Mapping[str, Any], file: Location, inputs: Sequence[Location]
-) -> None:
+def checkpoint(metadata: dict[str, Any], identity: Mapping[str, Any], inputs: Sequence[Location]) -> None:
     """Amend the identity and state of a checkpoint that is about to be compared with ``identity``."""
     saved = metadata["identity"]
     if "default_init" in identity and "default_init" not in saved:  # written when the default was k-means++
@@ -56,10 +54,23 @@ def checkpoint(
         if saved.get("init") == "k-means++" and identity["init"] == identity["default_init"]:
             saved["init"], metadata["state"]["began_with"] = identity["init"], "k-means++"
     if metadata.get("fingerprint_version") != FINGERPRINT_VERSION and "fingerprint" in identity:
-        # A fingerprint ends in a checksum of the rows that are in memory, which has not changed.
+        # A fingerprint ends in a checksum of what is in memory. Without weights, that is all rows or none.
         old, new = (str(each.get("fingerprint")) for each in (saved, identity))
-        if old == new or (old[-8:] == new[-8:] and _is_newest(file, inputs) is not False):
+        is_alike = not inputs and old[-8:] == new[-8:]
+        is_proven = old == new or (is_alike and new[-8:] != "00000000" and not identity.get("weighted"))
+        # A Dask frame had another name, so it may be other data. No scaling or score may carry over to that.
+        if is_proven or (is_alike and not identity.get("standardize")):
             saved |= {name: identity[name] for name in ("fingerprint", "dtype") if name in identity}
+            if not is_proven:
+                _keep_only_a_start(metadata["state"], identity.get("max_iter", 0))
+
+
+def _keep_only_a_start(state: dict[str, Any], max_iter: int) -> None:
+    """The centres of an unfinished first run suit any data. From a later state, only the seed does."""
+    run = state.get("run")
+    if state.get("best") or (run and (run["converged"] or len(run["history"]) >= max_iter)):
+        state |= {"restart": 0, "run": None, "best": None}
+        state.pop("start", None)
 
 
 def record(
@@ -73,17 +84,12 @@ def record(
     old, new = stored["input"], request["input"]
     if stored.get("fingerprint_version") != FINGERPRINT_VERSION and old["fingerprint"] != new["fingerprint"]:
         is_alike = all(old.get(name) == new.get(name) for name in ("rows", "features"))
-        if (
-            is_alike
-            and _last_name(old["description"]) == _last_name(new["description"])
-            and _is_newest(file, inputs)
-        ):
+        if is_alike and _path(old["description"]) == _path(new["description"]) and _is_newest(file, inputs):
             old["fingerprint"] = new["fingerprint"]
 
 
-def _last_name(description: str) -> str:
-    """A result may have been moved together with its input."""
-    return description.partition(" ('")[0].rpartition("/")[2]
+def _path(description: str) -> str:
+    return description.partition(" ('")[0]
 
 
 def _is_newest(file: Location, inputs: Sequence[Location]) -> bool | None:

@@ -5,15 +5,18 @@ import os
 import pickle
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
 
-from daskkm import KMeans, load_model
+from daskkm import KMeans, load_model, open_data
 from daskkm.commands import load_job
 from daskkm.config import load_cluster_config
 from tests import oracle, released
+from tests.algorithms.helpers import run_fit
+from tests.algorithms.test_checkpoint import OPTIONS, assert_same, stop
 from tests.product.commands import centers, contents, labels, record
 
 RELEASED = released.FOLDER / "v2"
@@ -179,10 +182,28 @@ def test_the_cluster_file_means_what_it_did():
     }
 
 
-def test_an_earlier_checkpoint_of_another_fingerprint_is_matched_by_the_times_of_its_files(command):
-    os.utime("rows.npy", ns=(released.STAMP - 10**9,) * 2)
-    fit = ("fit", "rows.npy", "-k", 8, "--seed", 0, "--resume")
-    command(*fit, "-o", "unfinished/fit").succeeded()
-    assert record("unfinished/fit")["resumed"]
-    os.utime("rows.npy")
-    command(*fit, "--sample-size", 300, "-o", "unfinished/sampled").refused("the data has changed")
+def test_an_earlier_checkpoint_or_result_is_not_taken_for_that_of_older_data(command):
+    os.mkdir("other")
+    np.save("other/rows.npy", ROWS + 100)
+    os.utime("other/rows.npy", ns=(released.STAMP - 10**9,) * 2)
+    fit = ("fit", "other/rows.npy", "--seed", 0, "--resume")
+    command(*fit, "-k", 8, "-o", "unfinished/fit").refused("the data has changed")
+    command(*fit, "-k", 5, "-o", "results/fit").refused("other data")
+
+
+def test_a_stored_array_keeps_the_fingerprint_that_checkpoints_know_it_by():
+    for path in Path("group.zarr").rglob("*"):
+        os.utime(path, ns=(released.STAMP,) * 2)
+    assert (
+        open_data("group.zarr", array="measured").values.fingerprint() == "0938689f6ba1d988ed1d30e66eb29086"
+    )
+
+
+def test_an_earlier_checkpoint_of_a_dask_array_lends_no_score_to_other_data(monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr("daskkm.outputs.earlier.FINGERPRINT_VERSION", None)
+        stop("fit.npz", data=da.from_array(ROWS))
+    other = da.from_array(ROWS * 100)
+    assert_same(
+        run_fit(other, 8, checkpoint="fit.npz", **OPTIONS)[0].model, run_fit(other, 8, **OPTIONS)[0].model
+    )

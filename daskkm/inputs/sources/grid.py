@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -138,7 +138,12 @@ class GridSource(BaseSource):
     def fingerprint(self) -> str:
         return digest(
             [
-                (each.grid.fingerprint(), each.axes, astuple(each.decoding), each.omitted is None)
+                (
+                    each.grid.fingerprint(),
+                    each.axes,
+                    each.decoding,
+                    *(() if each.omitted is None else ["omit"]),
+                )
                 for each in self._layers
             ]
         )
