@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from daskkm.inputs.cubes import Cube
 
 ID_NAMES = ("id", "ids")
+SERIES = "vectors"
+"""The name of a column that is given by itself."""
 
 Use: TypeAlias = Literal["features", "weights", "ids", "keep"]
 Role: TypeAlias = Literal["data", "member", "index", "coordinate", "inherited"]
@@ -44,6 +46,7 @@ class Hints(NamedTuple):
     # The names that may be chosen, for a reader that cannot afford to look at every field.
     features: tuple[str, ...] = ()
     beside: tuple[str, ...] = ()  # weights, ids and kept columns
+    ids: str | None = None  # which of those holds the ids; any name will do for a file of ids alone
     inner: str = ""  # the part of the path that lies inside a file, as in x.h5/group/name
     per_row: bool = False  # the input is the weights or ids of another
     dialect: Dialect = Dialect()

@@ -8,10 +8,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from math import prod
+from math import isfinite, prod
 
 from daskkm.errors import InputError
-from daskkm.inputs.catalog import ID_NAMES, Catalog, Field
+from daskkm.inputs.catalog import ID_NAMES, SERIES, Catalog, Field
 from daskkm.inputs.choice import Choice, Fitted, Request
 from daskkm.inputs.messages import check_known, check_rows_shape, listed, option
 from daskkm.inputs.values import is_numeric
@@ -32,9 +32,10 @@ def choose(catalog: Catalog, request: Request, fitted: Fitted | None = None) -> 
     """What the request leaves open is as in the ``fitted`` model's choice, if this input has the same."""
     fitted = fitted or Fitted(Choice(), 0)
     _check_options(catalog, request)
+    nodata = fitted.choice.nodata if request.nodata is None else request.nodata
     choice = Choice(
         positions=request.positions,
-        nodata=fitted.choice.nodata if request.nodata is None else request.nodata,
+        nodata=nodata if nodata is not None and isfinite(nodata) else None,
         decode=fitted.choice.decode if request.decode is None else request.decode,
         absent=request.absent,
     )
@@ -101,6 +102,16 @@ def _replayed(catalog: Catalog, fitted: Fitted) -> tuple[str, ...] | None:
     return None
 
 
+def _check_stand_in(catalog: Catalog, fitted: Fitted, found: str, remedy: str) -> None:
+    """No field of another name stands in for the one column or array that a fit was told to take."""
+    named = fitted.choice.features
+    if fitted.choice.was_named and len(named) == 1 and catalog.kind != "array" and found not in ("", *named):
+        raise InputError(
+            f"the model was fitted on {named[0]!r}, which {catalog.subject} does not have; "
+            f"to take {found!r} in its place, name that with {option(remedy)}"
+        )
+
+
 def _choose_columns(catalog: Catalog, request: Request, fitted: Fitted, choice: Choice) -> Choice:
     """For tables, and for rasters, whose bands are chosen as columns are."""
     fields, unit = catalog.fields, _UNITS[catalog.kind]
@@ -123,6 +134,8 @@ def _choose_columns(catalog: Catalog, request: Request, fitted: Fitted, choice: 
     if len(vectors) > 1:
         raise _several(catalog, "columns of vectors", vectors, option("columns"))
     if vectors:
+        if catalog.locations or list(fields) != [SERIES]:
+            _check_stand_in(catalog, fitted, vectors[0].name, "columns")
         return replace(choice, features=(vectors[0].name,))
     if catalog.kind == "bands":
         if catalog.default is None:
@@ -217,12 +230,15 @@ def _array_names(catalog: Catalog, request: Request, fitted: Fitted) -> tuple[tu
         is_lost = fitted.choice.was_named and fitted.choice.feature_dim and len(candidates) > 1
         wanted = fitted.choice.features if is_lost else catalog.default
         check_known(wanted, [each.name for each in candidates], "array", catalog.subject)
+        _check_stand_in(catalog, fitted, catalog.default[0], "array")
         return catalog.default, False
     banded = [each for each in candidates if _feature_dims(each, request.feature_dim)]
     candidates = banded if len(banded) == 1 else candidates or members
     if len(candidates) > 1:
         remedy = f"{option('array')}, or one for each feature with {option('variables')}"
         raise _several(catalog, "arrays", candidates, remedy)
+    if not path:
+        _check_stand_in(catalog, fitted, candidates[0].name, "array")
     return (candidates[0].name,), bool(path)
 
 

@@ -9,8 +9,6 @@ from itertools import groupby
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.catalog import Catalog, Dialect, Hints, PerRow
 from daskkm.inputs.choice import Choice, Fitted, Request
@@ -18,6 +16,7 @@ from daskkm.inputs.choose import choose
 from daskkm.inputs.describe import with_catalog
 from daskkm.inputs.messages import check_rows_shape, listed, option
 from daskkm.inputs.opened import Dataset, check_count
+from daskkm.inputs.paths import check_same_order
 from daskkm.inputs.values import counted, with_features
 from daskkm.protocols.rows import is_sparse
 
@@ -102,7 +101,7 @@ def open_data(
         ids=str(ids) if isinstance(ids, str | Integral) else None,  # a frame's columns may be numbered
         wants_default_ids=wants_ids and ids is None,
         keep=() if keep is None or not len(keep) else _names(keep, "keep") or (),
-        nodata=None if nodata is None or not np.isfinite(nodata) else float(nodata),
+        nodata=None if nodata is None else float(nodata),
         decode=decode,
         absent=absent,
     )
@@ -111,6 +110,7 @@ def open_data(
         if (
             replace(request, weights=None, ids=None, wants_default_ids=True) != Request()
             or metadata is not None
+            or dialect != Dialect()
         ):
             raise InputError("only 'weights' and 'ids' apply to an opened dataset")
         dataset = data if _fitted is None else data.like(_fitted)
@@ -136,7 +136,7 @@ class _Opening:
         if features is None and fitted is not None:
             features = (*fitted.choice.features, *(fitted.names or ()))
         beside = tuple(name for name in (request.weights, request.ids, *request.keep) if name)
-        hints = Hints(tuple(filter(None, features or ())), beside, dialect=self.dialect)
+        hints = Hints(tuple(filter(None, features or ())), beside, request.ids, dialect=self.dialect)
 
         def assemble(catalog: Catalog) -> Dataset:
             if self.metadata is None:
@@ -148,15 +148,17 @@ class _Opening:
         return with_catalog(self.data, hints, self.storage_options, assemble)
 
     def _assemble(self, fitted: Fitted | None, catalog: Catalog, metadata: Catalog | None = None) -> Dataset:
+        shards = catalog.locations
         if metadata is not None:
             n_beside = metadata.n_rows
+            check_same_order(shards, metadata.locations, "metadata")
             catalog.tables, catalog.locations = (
                 (*catalog.tables, metadata),
                 catalog.locations + metadata.locations,
             )
         self._check_options(catalog)
         choice = choose(catalog, self.request, fitted)
-        dataset = _with_features(catalog, choice, fitted)
+        dataset = replace(_with_features(catalog, choice, fitted), shards=shards)
         if metadata is not None:
             check_count(f"rows in {metadata.subject}", n_beside, counted(dataset.values).shape[0])
         if choice.weights is not None:
@@ -211,7 +213,10 @@ def _with_features(catalog: Catalog, choice: Choice, fitted: Fitted | None) -> D
         values = with_features(values, cut)
         names, coordinates = names and names[cut], coordinates and coordinates[cut]
     if features.nodata == 0 and is_sparse(values):
-        raise InputError("nodata cannot be 0 for sparse rows: it would omit every row that is not full")
+        raise InputError(
+            "nodata cannot be 0 for sparse rows: it would omit every row that is not full. "
+            "To set a model's nodata aside, give NaN as nodata"
+        )
     return Dataset(
         values,
         features.description,

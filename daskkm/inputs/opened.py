@@ -16,7 +16,7 @@ from daskkm.inputs.catalog import Use
 from daskkm.inputs.choice import Choice, Fitted
 from daskkm.inputs.cubes import Cube, shape_like
 from daskkm.inputs.messages import listed
-from daskkm.inputs.paths import path_exists
+from daskkm.inputs.paths import check_same_order, path_exists
 from daskkm.inputs.per_row import open_apart
 from daskkm.inputs.sources.base import Absent, ColumnReader, Values
 from daskkm.inputs.values import chunk_like, counted, is_dask, is_on_device
@@ -48,6 +48,7 @@ class Dataset:
     keeps_shape: bool = False
     index: pd.Index | None = None  # of a pandas frame, so that per-row frames align with it
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
+    shards: tuple[Location, ...] = ()  # those of the features alone, in their order
     field_names: tuple[str, ...] = ()
     has_own_order: bool = False  # see Catalog
     # Opens the input again if a model would choose otherwise. It may hold objects that do not pickle.
@@ -132,6 +133,7 @@ class Dataset:
                 f"after a merge, groupby, sort or sample, the rows of a Dask frame may come in another order "
                 f"than its {use}; name the {use} as a column, or persist() the frame first"
             )
+        check_same_order(self.shards, apart.locations, use)
         values, locations = apart.column.values, self.locations + apart.locations
         check_count(use, values.shape[0], n_rows)
         if use == "weights":

@@ -11,7 +11,7 @@ from daskkm.errors import InputError
 from daskkm.files.connections import SMALL_REQUESTS
 from daskkm.files.failures import for_each
 from daskkm.files.locations import Location
-from daskkm.files.shards import FileList, FileSet, is_hidden
+from daskkm.files.shards import FileList, FileSet, is_hidden, natural_order
 from daskkm.inputs.catalog import Catalog, Hints
 from daskkm.inputs.formats import FORMATS, Format, format_by_name, rank_of
 from daskkm.inputs.messages import listed
@@ -34,15 +34,14 @@ def path_exists(location: Location) -> bool:
 
 def describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
     """Several paths are shards, in the order given."""
-    locations = [
-        each for each in locations if not is_hidden(each.name)
-    ] or locations  # a shell's glob has them
+    locations = [each for each in locations if not _is_marker(each.name)] or locations
     found = for_each(_identify, locations, 1 if locations[0].is_local else SMALL_REQUESTS)
     first = found[0]
     for other in found:
         if other.format.module != first.format.module:
             raise InputError(
-                f"{first.place} and {other.place} are in different formats, so they are no shards"
+                f"{first.place} and {other.place} are in different formats, so they are no shards; "
+                "put quotes round a glob that follows a flag"
             )
     sets = [each.place for each in found if isinstance(each.place, FileSet)]
     if first.format.joins_files and len(sets) == len(found):
@@ -61,6 +60,27 @@ def describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
     return StackedCatalog(
         f"{first.place} and {len(found) - 1} more" if found[1:] else str(first.place), parts
     )
+
+
+def _is_marker(name: str) -> bool:
+    """A glob that was expanded elsewhere has such files as _SUCCESS, and macOS's ._x.csv beside x.csv."""
+    return is_hidden(name) and (format_by_name(name) is None or name.startswith("._"))
+
+
+def check_same_order(own: Sequence[Location], beside: Sequence[Location], what: str) -> None:
+    """Shards are paired by position, so two sets of them must be sorted alike. A shell puts 10 before 2."""
+
+    def moves(paths: Sequence[Location]) -> list[tuple[int, int]]:
+        order = sorted(range(len(paths)), key=lambda at: natural_order(str(paths[at])))
+        return [(place, at) for place, at in enumerate(order) if place != at]
+
+    if moves(own) != moves(beside) and all(
+        len(paths) > 1 or (paths and not paths[0].if_present(Location.stat)) for paths in (own, beside)
+    ):
+        raise InputError(
+            f"the files of the input and of its {what} are not in the same order, so their rows would not "
+            "match; give each as a folder or as a glob in quotes, or list both in the same order"
+        )
 
 
 def _identify(location: Location) -> _Found:

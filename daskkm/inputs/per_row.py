@@ -51,7 +51,8 @@ def open_apart(
     elif is_path(data) or format_of_object(data).module != "arrays":
         if format_of_object(data).module.endswith("frames") and len(getattr(data, "shape", ())) > 1:
             raise InputError(f"{use} must be 1-D, with one value for each row, but are a table")
-        return with_catalog(data, Hints(per_row=True), storage_options, from_catalog)
+        hints = Hints(ids=use if use == "ids" else None, per_row=True)
+        return with_catalog(data, hints, storage_options, from_catalog)
     return Apart(PerRow(_one_column(data, use, rows.shape)))
 
 

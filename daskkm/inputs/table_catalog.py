@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +18,7 @@ from daskkm.files.damage import blaming, one_line
 from daskkm.files.locations import Location
 from daskkm.inputs.catalog import ID_NAMES, Catalog, Features, Field, PerRow, Role, Use
 from daskkm.inputs.choice import Choice
-from daskkm.inputs.columns import Column, cell_rows, kept_type, refusal
+from daskkm.inputs.columns import Column, cell_rows, describe_type, kept_type, refusal
 from daskkm.inputs.decoding import common_mark
 from daskkm.inputs.messages import check_known, check_rows_shape
 from daskkm.inputs.sources.base import ColumnReader, Values
@@ -26,6 +28,8 @@ from daskkm.inputs.values import is_dask
 _BATCH_VALUES = 2**18
 _SCAN_ROWS = 1024
 _KEPT_BATCH_BYTES = 2**21
+_HIVE_KEY = re.compile(r"(?<=/)([^/=]+)=([^/]*)(?=/)")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 class TableCatalog(Catalog):
@@ -156,6 +160,27 @@ class TableCatalog(Catalog):
 
 def _role(column: Column) -> Role:
     return "index" if column.is_index else "member" if len(column.path) > 1 else "data"
+
+
+def with_hive_keys(shards: Sequence[Shard]) -> Sequence[Shard]:
+    """With a column for each key in the names of their folders, as in lang=de."""
+    keys = [
+        {unquote(key): unquote(value) for key, value in _HIVE_KEY.findall(shard.name)} for shard in shards
+    ]
+    for key in {key: None for own in keys for key in own}:
+        values = [None if own.get(key) == _HIVE_NULL else own.get(key) for own in keys]
+        are_numbers = all(value is None or re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values)
+        cells = pa.array(values, pa.string()).cast(pa.int64() if are_numbers else pa.string())
+        shards = [with_constant(shard, key, cell) for shard, cell in zip(shards, cells, strict=True)]
+    return shards
+
+
+def with_constant(shard: Shard, name: str, value: pa.Scalar, is_index: bool = True) -> Shard:
+    """With a column of one value, unless the file has its own. An index is no feature by default."""
+    column = replace(
+        describe_type((name,), value.type, is_index), implied=value, has_nulls=not value.is_valid
+    )
+    return shard if name in shard.columns else shard._replace(columns={**shard.columns, name: column})
 
 
 def _default_ids(columns: Mapping[str, Column]) -> str | None:

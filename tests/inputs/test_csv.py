@@ -164,3 +164,94 @@ def test_a_changed_file_and_a_copy_that_a_worker_cannot_see_are_errors(tmp_path)
     shutil.rmtree(tmp_path / "scratch")
     with pytest.raises(StoreError, match=r"set daskkm\.scratch"):
         KMeans(2).fit(dataset)
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize(
+    ("names", "dtype"),
+    [
+        ([2019, 2020, 2021], "i8"),
+        ([2019, 2021, 2025], "i8"),
+        ([2021, 2020, 2019], "f8"),
+        ([2020, 2021], "f8"),
+        ([40.0, 40.5, 41.0, 41.5], "f8"),
+    ],
+)
+def test_a_header_of_numbers_is_never_a_row(tmp_path, names, dtype, index):
+    rows, path = table(40, len(names), dtype), tmp_path / "x.csv"
+    pd.DataFrame(rows, columns=names).to_csv(path, index=index)
+    with pytest.raises(InputError, match="may be names or data"):
+        open_data(path)
+    model = KMeans(3, random_state=0).fit(open_data(path, header=True))
+    np.testing.assert_array_equal(model.predict(path), oracle.assign(rows, model.cluster_centers_)[0])
+
+
+@pytest.mark.parametrize("content", ["0,1\n0.5,0.25\n2.5,1.5\n", "0,1,2\n7,0,3\n1,9,4\n"])
+def test_a_first_row_that_counts_from_zero_may_be_either(tmp_path, content):
+    with pytest.raises(InputError, match="may be names or data"):
+        open_data(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [-8123456789012345678, -8123456789012345679],
+        ["-18123456789012345678", "-18123456789012345679"],
+        ["2101.00010", "2101.10000"],
+        ["1e5", "100000"],
+        ["+4912", "4912"],
+    ],
+)
+def test_ids_are_as_they_were_written(tmp_path, ids):
+    rows = "{},+1,2.5\n{},3,4.5\n".format(*ids)
+    apart = saved(tmp_path, "key\n{}\n{}\n".format(*ids), "ids.csv")
+    for dataset in (
+        open_data(saved(tmp_path, "id,a,b\n" + rows)),
+        open_data(saved(tmp_path, "key,a,b\n" + rows, "y.csv"), ids="key"),
+        open_data(np.array([[1, 2.5], [3, 4.5]]), ids=apart),
+    ):
+        assert dataset.row_columns.read(0, 2)["id"].to_pylist() == ids
+        assert dataset.values.read(0, 2).tolist() == [[1, 2.5], [3, 4.5]]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("\ufeffid,a\n7,1.5\n8,2.5\n", {"encoding": "utf-8"}, [[1.5], [2.5]]),
+        ("1,5\n2,5\n", {"decimal": ","}, [[1.5], [2.5]]),
+        ("a b\n1,5 3,5\n2,5 4,5\n", {"decimal": ","}, [[1.5, 3.5], [2.5, 4.5]]),
+        ('a,b\n"1,5",3\n"2,5",4\n', {"decimal": ","}, [[1.5, 3], [2.5, 4]]),
+        ("   1.500  -13.500\n 102.500    4.500\n", {}, [[1.5, -13.5], [102.5, 4.5]]),
+        (",Unnamed: 0,a\n0,0,1.5\n1,1,2.5\n", {}, [[1.5], [2.5]]),
+        ("Unnamed: 0.1,Unnamed: 0,a\n0,0,1.5\n1,1,2.5\n", {}, [[1.5], [2.5]]),
+    ],
+)
+def test_only_the_features_are_read_as_features(tmp_path, content, options, rows):
+    assert read_all(open_data(saved(tmp_path, content), **options).values).tolist() == rows
+
+
+def test_one_column_of_words_is_not_cut_at_its_spaces(tmp_path):
+    captions = saved(tmp_path, "caption\na red fox\na grey owl\n")
+    dataset = open_data(table(2), metadata=captions, keep="caption")
+    assert dataset.row_columns.read(0, 2)["caption"].to_pylist() == ["a red fox", "a grey owl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("x.csv", 'a,v\n1,"[0.1, 0.2]"\n', "Vectors in one cell"),
+        ("x.csv.zip", b"PK\3\4", "no format that is read"),
+        ("x.nc", b"CDF\5\0\0\0\0", "no format that is read"),
+    ],
+)
+def test_what_is_not_read_is_not_called_damaged(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        open_data(saved(tmp_path, content, name))
+
+
+def test_a_key_in_the_name_of_a_folder_can_be_kept(tmp_path):
+    for lang in ("de", "en"):
+        (tmp_path / f"lang={lang}").mkdir()
+        saved(tmp_path / f"lang={lang}", "a,b\n1,2\n")
+    assert open_data(tmp_path).feature_names == ("a", "b")
+    assert open_data(tmp_path, keep="lang").row_columns.read(0, 2)["lang"].to_pylist() == ["de", "en"]

@@ -17,10 +17,10 @@ from daskkm.files.damage import blaming, decoding
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileList, FileSet
 from daskkm.inputs.catalog import Catalog, Hints, Use
-from daskkm.inputs.columns import Cells, Column, Path, cells_at, describe_schema
+from daskkm.inputs.columns import Cells, Column, cells_at, describe_schema
 from daskkm.inputs.messages import listed
 from daskkm.inputs.sources.table import Batches, Shard
-from daskkm.inputs.table_catalog import TableCatalog
+from daskkm.inputs.table_catalog import TableCatalog, with_hive_keys
 
 _READ_AHEAD_BYTES = 2**16
 _MAPPED_BYTES = 32 * 2**20
@@ -64,11 +64,11 @@ class ArrowCatalog(TableCatalog):
         shards = [
             Shard(str(files[at]), index.rows[-1], columns) for at, (index, columns) in enumerate(surveys)
         ]
-        super().__init__(subject, [amend(*each) for each in enumerate(shards)], locations)
+        super().__init__(subject, with_hive_keys([amend(*each) for each in enumerate(shards)]), locations)
 
     def _batches(self, shards: Sequence[Shard], names: Sequence[str], batch_rows: int, use: Use) -> Batches:
-        paths = [self.columns[name].path for name in names]
-        return _ArrowBatches(self._files, self._indexes, paths, batch_rows * (1 if use == "keep" else 16))
+        columns = [[shard.columns[name] for name in names] if shard.n_rows else [] for shard in shards]
+        return _ArrowBatches(self._files, self._indexes, columns, batch_rows * (1 if use == "keep" else 16))
 
 
 def _open(file: Location, size: int) -> tuple[Any, Any]:
@@ -105,8 +105,10 @@ def _survey(file: Location, size: int) -> tuple[_Index, dict[str, Column]]:
 
 
 class _ArrowBatches(Batches):
-    def __init__(self, files: FileSet, indexes: list[_Index], paths: list[Path], piece_rows: int) -> None:
-        self._files, self._indexes, self._paths, self._piece_rows = files, indexes, paths, piece_rows
+    def __init__(
+        self, files: FileSet, indexes: list[_Index], columns: list[list[Column]], piece_rows: int
+    ) -> None:
+        self._files, self._indexes, self._columns, self._piece_rows = files, indexes, columns, piece_rows
         self.is_remote = not files.root.is_local
         self.shard_bytes = _MAPPED_BYTES + 3 * max(index.copied_bytes for index in indexes)
         self._latest: tuple[tuple[int, int], pa.RecordBatch] | None = None
@@ -128,7 +130,12 @@ class _ArrowBatches(Batches):
                 first, end = index.rows[number], min(stop, index.rows[number + 1])
                 for low in range(start, end, self._piece_rows):
                     piece = batch.slice(low - first, min(self._piece_rows, end - low))
-                    yield [cells_at(piece, path) for path in self._paths]
+                    yield [
+                        cells_at(piece, each.path)
+                        if each.implied is None
+                        else pa.repeat(each.implied, len(piece))
+                        for each in self._columns[shard]
+                    ]
                 start, number = end, number + 1
 
     def _from(self, shard: int, number: int) -> Iterator[pa.RecordBatch]:

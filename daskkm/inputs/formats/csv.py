@@ -25,7 +25,7 @@ from daskkm.files.damage import blaming, decoding
 from daskkm.files.locations import Location
 from daskkm.files.scratch import scratch_copy
 from daskkm.files.shards import FileSet
-from daskkm.inputs.catalog import Catalog, Dialect, Hints
+from daskkm.inputs.catalog import ID_NAMES, Catalog, Dialect, Hints
 from daskkm.inputs.formats.arrow import ArrowCatalog
 from daskkm.inputs.messages import option
 from daskkm.inputs.sources.table import Shard
@@ -35,9 +35,22 @@ _HEAD_LINES = 200
 _BATCH_VALUES = 2**21
 _READ_AHEAD_BYTES = 2**22
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
-_UNNAMED_INDEX = "Unnamed: 0"
+_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*")  # as pandas names an index that it has read back
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 # What a cell is, as bits that are gathered over a column. Only text keeps the digits of 007 or of a long key.
 _WHOLE, _FRACTION, _DIGITS, _BOOLEAN, _TEXT = 1, 2, 4, 8, 16
+
+
+class _Recipe(NamedTuple):
+    """All that the scratch copy depends on, apart from the files."""
+
+    dialect: Dialect
+    numeric_names: tuple[str, ...]  # of features that were asked for. A first row with these is a header.
+    ids: str | None
+    is_all_ids: bool
+
+    def holds_ids(self, name: str) -> bool:
+        return self.is_all_ids or name in (*ID_NAMES, self.ids) or bool(_INDEX.fullmatch(name))
 
 
 class _Text(NamedTuple):
@@ -63,7 +76,9 @@ class _Parsed(NamedTuple):
 
 
 def describe(files: FileSet, hints: Hints) -> Catalog:
-    copy, parsed = scratch_copy(files, hints.dialect, partial(_convert, files, hints.dialect))
+    names = tuple(sorted(set(filter(_NUMBER.fullmatch, hints.features))))
+    recipe = _Recipe(hints.dialect, names, hints.ids, hints.per_row and hints.ids is not None)
+    copy, parsed = scratch_copy(files, recipe, partial(_convert, files, recipe))
     catalog = ArrowCatalog(str(files), copy, files.locations, partial(_as_text_file, files, parsed))
     catalog.kind, catalog.is_text = "frame", True
     if not parsed[0].has_header:
@@ -78,25 +93,27 @@ def _as_text_file(files: FileSet, parsed: list[_Parsed], index: int, shard: Shar
             column = replace(column, text_cell=f": {cell!r} is no number. {_remedy(cell)}")
         elif parsed[index].kinds[name] & _DIGITS and column.type == pa.string():
             column = replace(column, dtype=np.dtype(np.float64))
-        columns[name] = replace(column, is_index=name == _UNNAMED_INDEX)
+        columns[name] = replace(column, is_index=bool(_INDEX.fullmatch(name)))
     return Shard(str(files[index]), shard.n_rows, columns)
 
 
 def _remedy(cell: str) -> str:
     if re.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*", cell):
         return f"For a decimal comma, pass {option('decimal', ',')}"
+    if cell.lstrip().startswith("["):
+        return "Vectors in one cell are not read; give each feature a column, or save the table as Parquet"
     return f"Correct it, pass {option('skip_rows')} for title rows, or name the column in {option('keep')}"
 
 
-def _convert(files: FileSet, dialect: Dialect, folder: str) -> list[_Parsed]:
+def _convert(files: FileSet, recipe: _Recipe, folder: str) -> list[_Parsed]:
     settings: dict[str, Any] = {"memory_limit": "1GB", "threads": min(4, os.cpu_count() or 1)}
     settings |= {"temp_directory": f"{folder}/.spill", "autoinstall_known_extensions": False}
     parsed = []
     with duckdb.connect(config=settings) as connection:
         for index, size in enumerate(files.sizes.tolist()):
-            text = _decoded(files[index], size, dialect, f"{folder}/.text")
+            text = _decoded(files[index], size, recipe.dialect, f"{folder}/.text")
             with _parsing(text):
-                parsed.append(_write_arrow(connection, text, dialect, f"{folder}/{index}.arrow"))
+                parsed.append(_write_arrow(connection, text, recipe, f"{folder}/{index}.arrow"))
     os.remove(f"{folder}/.text")
     if len({each.has_header for each in parsed}) > 1:
         raise InputError(f"some files of {files} begin with a header and some do not")
@@ -112,13 +129,17 @@ def _decoded(file: Location, size: int, dialect: Dialect, path: str) -> _Text:
         open(path, "w", encoding="utf-8", newline="") as target,
     ):
         try:
-            source = io.TextIOWrapper(content, dialect.encoding or "utf-8-sig")
-            numbered = itertools.islice(enumerate(iter(source.readline, "")), dialect.skip_rows, None)
+            source = io.TextIOWrapper(content, dialect.encoding or "utf-8")
+            lines = itertools.chain([source.readline().removeprefix("\ufeff")], source)
+            numbered = itertools.islice(enumerate(lines), dialect.skip_rows, None)
             filled = itertools.dropwhile(lambda line: not line[1].strip(_DELIMITERS + '\n"'), numbered)
             numbers, head = zip(*list(itertools.islice(filled, _HEAD_LINES)) or [(0, "")], strict=True)
             if "\0" in head[0]:
                 raise UnicodeError("it has NUL characters, as UTF-16 has")
-            target.writelines("\n" if line.isspace() else line for line in itertools.chain(head, source))
+            delimiter = (dialect.delimiter or _delimiter(head, dialect)).replace("\\t", "\t")
+            if delimiter == " ":
+                head, lines = tuple(map(_unpadded, head)), itertools.chain(map(_unpadded, lines))
+            target.writelines("\n" if line.isspace() else line for line in itertools.chain(head, lines))
             source.detach()
         except (UnicodeError, LookupError) as error:
             raise InputError(
@@ -127,7 +148,6 @@ def _decoded(file: Location, size: int, dialect: Dialect, path: str) -> _Text:
             ) from None
         if not head[0]:
             raise InputError(f"{file} has no rows")
-        delimiter = (dialect.delimiter or _delimiter(head)).replace("\\t", "\t")
         if len(delimiter) != 1:
             raise InputError(f"the delimiter must be one character, not {delimiter!r}")
         first = next(csv.reader(head, delimiter=delimiter, skipinitialspace=delimiter != " "))
@@ -135,15 +155,27 @@ def _decoded(file: Location, size: int, dialect: Dialect, path: str) -> _Text:
     return _Text(str(file), path, delimiter, [cell.strip() for cell in first], numbers[0], is_spaced)
 
 
-def _delimiter(lines: Sequence[str]) -> str:
+def _unpadded(line: str) -> str:
+    """Columns may be aligned by runs of spaces. Those in quotes belong to a cell."""
+    parts = line.split('"')
+    parts[::2] = [re.sub("  +", " ", part) for part in parts[::2]]
+    return '"'.join(parts).strip(" \n") + "\n"
+
+
+def _delimiter(lines: Sequence[str], dialect: Dialect) -> str:
     """The first that cuts all lines into the same number of cells or, failing that, most of them."""
     shares = {}
     for delimiter in _DELIMITERS:
-        counts = Counter(
-            len(row) for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))
-        )
-        usual, n_lines = counts.most_common(1)[0]
-        shares[delimiter] = n_lines / counts.total() * (usual > 1) * (0.5 if delimiter == " " else 1)
+        is_space = delimiter == " "
+        cut = csv.reader(map(_unpadded, lines) if is_space else lines, delimiter=delimiter)
+        rows = [row for row in cut if any(map(str.strip, row))]
+        usual, n_lines = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+        share = n_lines / len(rows) if usual > 1 else 0
+        if is_space:  # it also parts words, so it counts only where most rows have numbers
+            share *= 0.5 * (2 * sum(any(map(_NUMBER.fullmatch, row)) for row in rows) >= len(rows))
+        elif delimiter == dialect.decimal and not any('"' in line for line in lines):
+            share = 0  # numbers would need quotes
+        shares[delimiter] = share
     return max(shares, key=shares.__getitem__) if any(shares.values()) else "\t"
 
 
@@ -174,8 +206,8 @@ def _kind(cell: str, dialect: Dialect) -> str:
     return f"""CASE
         WHEN isfinite({_number(cell, dialect)}) AND NOT contains({cell}, '_') THEN CASE
             WHEN contains({cell}, '{"," if dialect.decimal == "," else "."}') THEN {_FRACTION}
-            WHEN regexp_full_match({cell}, ' *[-+]?(0|[1-9][0-9]{{0,17}}) *') THEN {_WHOLE}
-            WHEN regexp_full_match({cell}, ' *[0-9]+ *') THEN {_DIGITS} ELSE {_FRACTION} END
+            WHEN TRY_CAST({cell} AS BIGINT)::VARCHAR = trim({cell}) THEN {_WHOLE}
+            WHEN regexp_full_match({cell}, ' *[-+]?[0-9]+ *') THEN {_DIGITS} ELSE {_FRACTION} END
         WHEN {cell} IS NULL OR lower(trim({cell})) IN {_MISSING} THEN 0
         WHEN {_number(cell, dialect)} IS NOT NULL AND NOT contains({cell}, '_') THEN {_FRACTION}
         WHEN lower(trim({cell})) IN ('true', 'false') THEN {_BOOLEAN} ELSE {_TEXT} END"""
@@ -205,14 +237,18 @@ def _rows(connection: duckdb.DuckDBPyConnection, text: _Text, has_header: bool) 
     return rows.filter(f"coalesce({filled}) IS NOT NULL")
 
 
-def _write_arrow(connection: duckdb.DuckDBPyConnection, text: _Text, dialect: Dialect, path: str) -> _Parsed:
+def _write_arrow(connection: duckdb.DuckDBPyConnection, text: _Text, recipe: _Recipe, path: str) -> _Parsed:
     """A column's type follows from all of its cells, so the text is parsed once to learn the types."""
-    rows = _rows(connection, text, has_header=True)
+    rows, dialect = _rows(connection, text, has_header=True), recipe.dialect
     gathered = ", ".join(f"coalesce(bit_or({_kind(cell, dialect)}), 0)" for cell in rows.columns)
     kinds = list(rows.aggregate(gathered).fetchall()[0])
     query = f"SELECT {_kind('cell', dialect)}, {_number('cell', dialect)} FROM unnest(?::VARCHAR[]) t(cell)"
     top = connection.execute(query, [text.first]).fetchall()
-    has_header = _is_header(text, top, kinds) if dialect.header is None else dialect.header
+    has_header = dialect.header
+    if has_header is None:
+        below = rows.limit(_HEAD_LINES).project(", ".join(_number(cell, dialect) for cell in rows.columns))
+        is_named = bool(recipe.numeric_names) and set(recipe.numeric_names) <= set(text.first)
+        has_header = is_named or _is_header(text, top, kinds, np.array(below.fetchall(), float))
     if has_header:
         names = _names(text, kinds)
     else:
@@ -221,6 +257,10 @@ def _write_arrow(connection: duckdb.DuckDBPyConnection, text: _Text, dialect: Di
             [kind | own for kind, (own, _) in zip(kinds, top, strict=True)],
         )
         names = [f"column{at}" if kind else "" for at, kind in enumerate(kinds)]
+    kinds = [  # an id such as 2101.10000 keeps its digits
+        _DIGITS if kind & _FRACTION and kind < _BOOLEAN and recipe.holds_ids(name) else kind
+        for name, kind in zip(names, kinds, strict=True)
+    ]
     used = [column for column in zip(names, rows.columns, kinds, strict=True) if column[0]]
     if not used:
         raise InputError(f"{text.subject} has no values")
@@ -240,26 +280,54 @@ def _write_arrow(connection: duckdb.DuckDBPyConnection, text: _Text, dialect: Di
     return _Parsed(has_header, {name: kind for name, _, kind in used}, text_cells)
 
 
-def _is_header(text: _Text, top: list[tuple[int, float]], kinds: list[int]) -> bool:
+def _is_header(text: _Text, top: list[tuple[int, float]], kinds: list[int], below: np.ndarray) -> bool:
     """Text above a column of numbers is a name, and a number there is data, unless it looks like a label."""
     if not any(kinds):  # a row by itself
         return any(kind == _TEXT for kind, _ in top)
-    above = [own for own, kind in zip(top, kinds, strict=True) if own[0] and 0 < kind < _TEXT]
-    numbers = [number for kind, number in above if kind < _BOOLEAN]
-    has_text = any(kind == _TEXT for kind, _ in above)
+    above = {at: own for at, own in enumerate(top) if own[0] and 0 < kinds[at] < _TEXT}
+    numbers = {at: number for at, (kind, number) in above.items() if kind < _BOOLEAN}
+    has_text = any(kind == _TEXT for kind, _ in above.values())
     if not numbers:
         return has_text or not above
-    are_whole = not any(kind == _FRACTION for kind, _ in above)
+    first = np.array(list(numbers.values()))
+    are_whole = not any(kind == _FRACTION for kind, _ in above.values())
     is_unlike = [kind >= _TEXT or bool(kind & _FRACTION) for kind in kinds]  # the rows below
-    if are_whole and numbers == list(range(len(numbers))) and (not text.first[0] or all(is_unlike)):
+    has_index = not text.first[0] and kinds[0] > 0 and (kinds[0] >= _TEXT or not np.isnan(below[:, 0]).any())
+    counts = are_whole and np.array_equal(first, np.arange(len(first)))
+    if counts and (has_index or (len(first) > 2 and all(is_unlike))):
         return True  # as pandas writes columns that have no names
-    counts_up = are_whole and len(numbers) > 2 and (np.diff(numbers) > 0).all()  # as years or wavelengths do
-    if has_text or (counts_up and any(is_unlike)):
+    is_odd = are_whole and (any(is_unlike) if len(first) > 2 else all(is_unlike))
+    if (
+        has_text
+        or has_index
+        or (counts and (len(first) > 1 or is_odd))
+        or (is_odd and len(first) > 1 and _are_ordered(first))
+        or _stands_out(first, below[:, list(numbers)])
+    ):
         raise InputError(
             f"{text.about_first_row()} may be names or data; "
             f"say which with {option('header', True)} or {option('header', False)}"
         )
     return False
+
+
+def _are_ordered(rows: np.ndarray) -> np.ndarray | np.bool_:
+    steps = np.diff(rows)
+    return (steps > 0).all(axis=-1) | (steps < 0).all(axis=-1)
+
+
+def _stands_out(first: np.ndarray, below: np.ndarray) -> bool:
+    """Whether it runs as years or wavelengths do and the rows below do not, or lies far from them all.
+
+    The least lengths keep a row of data from doing so by chance.
+    """
+    with np.errstate(all="ignore"):
+        steps = np.diff(first)
+        is_series = len(first) > 7 or (len(first) > 2 and np.allclose(steps, steps[0]))
+        if is_series and _are_ordered(first) and _are_ordered(below).mean() < 0.5:
+            return True
+        low, high = np.fmin.reduce(below), np.fmax.reduce(below)
+        return len(below) > 9 and bool(((first < 2 * low - high) | (first > 2 * high - low)).all())
 
 
 def _names(text: _Text, kinds: list[int]) -> list[str]:
@@ -268,4 +336,5 @@ def _names(text: _Text, kinds: list[int]) -> list[str]:
         raise InputError(
             f"{text.about_first_row()} does not name every column; for a title, pass {option('skip_rows')}"
         )
-    return [name or (_UNNAMED_INDEX if kind else "") for name, kind in zip(text.first, kinds, strict=True)]
+    index = next(name for at in itertools.count() if (name := f"Unnamed: {at}") not in text.first)
+    return [name or (index if kind else "") for name, kind in zip(text.first, kinds, strict=True)]

@@ -20,9 +20,10 @@ from daskkm.files.object_store import from_object_store, library_errors, to_obje
 from daskkm.files.shards import FileList, FileSet
 from daskkm.inputs.catalog import Catalog, Hints, Use
 from daskkm.inputs.columns import Cells, Column
-from daskkm.inputs.formats.parquet import ParquetCatalog, read_shards, with_constant
+from daskkm.inputs.formats.parquet import ParquetCatalog, read_shards
 from daskkm.inputs.messages import check_rows_shape, require
 from daskkm.inputs.sources.table import Batches, Shard
+from daskkm.inputs.table_catalog import with_constant
 
 _PHYSICAL_NAME = b"delta.columnMapping.physicalName"
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.inputs.arrays import check_distinct_as_text, first_cell, holds_vectors, unmasked
-from daskkm.inputs.catalog import Catalog, Hints, Use
+from daskkm.inputs.catalog import SERIES, Catalog, Hints, Use
 from daskkm.inputs.columns import Cells, Column, by_name, cells_at, describe_schema, describe_type
 from daskkm.inputs.coordinates import as_labels
 from daskkm.inputs.messages import listed
@@ -24,9 +24,6 @@ from daskkm.inputs.row_columns import to_arrow
 from daskkm.inputs.sources.table import Batches, Shard
 from daskkm.inputs.table_catalog import TableCatalog
 from daskkm.inputs.values import is_instance, is_numeric, row_dtype
-
-SERIES = "vectors"
-"""The name of a column that is given by itself."""
 
 _SAMPLED_ROWS = 64
 

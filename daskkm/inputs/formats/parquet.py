@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Generator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -15,31 +12,21 @@ from daskkm.errors import InputError
 from daskkm.files.damage import blaming, decoding
 from daskkm.files.shards import FileSet
 from daskkm.inputs.catalog import Catalog, Hints, Use
-from daskkm.inputs.columns import Cells, Column, cells_at, describe_type
+from daskkm.inputs.columns import Cells, Column, cells_at
 from daskkm.inputs.sources.parquet_cursor import Cursor, CursorPool, open_cursor, open_parquet_file
 from daskkm.inputs.sources.parquet_footers import dictionary_cell_bytes, read_footer
 from daskkm.inputs.sources.table import Batches, Shard
-from daskkm.inputs.table_catalog import TableCatalog
+from daskkm.inputs.table_catalog import TableCatalog, with_hive_keys
 
 _BYTES_PER_BATCH_VALUE = 48  # the value, its two levels and their growth, the last batch and a conversion
 _FOOTER_GROWTH = 12
-_HIVE_KEY = re.compile(r"(?<=/)([^/=]+)=([^/]*)(?=/)")
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def describe(files: FileSet, hints: Hints) -> Catalog:
     files.refuse_tables()
     shards, footer_bytes = read_shards(files)
     _check_summary(files, sum(shard.n_rows for shard in shards))
-    keys = [
-        {unquote(key): unquote(value) for key, value in _HIVE_KEY.findall(shard.name)} for shard in shards
-    ]
-    for key in {key: None for own in keys for key in own}:
-        values = [None if own.get(key) == _HIVE_NULL else own.get(key) for own in keys]
-        are_numbers = all(value is None or re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values)
-        cells = pa.array(values, pa.string()).cast(pa.int64() if are_numbers else pa.string())
-        shards = [with_constant(shard, key, cell) for shard, cell in zip(shards, cells, strict=True)]
-    return ParquetCatalog(str(files), files, shards, footer_bytes)
+    return ParquetCatalog(str(files), files, with_hive_keys(shards), footer_bytes)
 
 
 def read_shards(files: FileSet) -> tuple[list[Shard], int]:
@@ -47,14 +34,6 @@ def read_shards(files: FileSet) -> tuple[list[Shard], int]:
     footers = files.inspect(partial(read_footer, known={}))
     shards = [Shard(str(files[at]), footer.n_rows, footer.columns) for at, footer in enumerate(footers)]
     return shards, max((footer.nbytes for footer in footers), default=0)
-
-
-def with_constant(shard: Shard, name: str, value: pa.Scalar, is_index: bool = True) -> Shard:
-    """With a column of one value, unless the file has its own. An index is no feature by default."""
-    column = replace(
-        describe_type((name,), value.type, is_index), implied=value, has_nulls=not value.is_valid
-    )
-    return shard if name in shard.columns else shard._replace(columns={**shard.columns, name: column})
 
 
 def _check_summary(files: FileSet, n_rows: int) -> None:
