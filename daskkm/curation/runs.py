@@ -96,6 +96,17 @@ def missing_from(folder: Location) -> StoreError:
     )
 
 
+def read_exactly(folder: Location, name: str, start: int, length: int) -> np.ndarray:
+    """Bytes of a scratch file."""
+    try:
+        content = folder.fetch(name, int(start), int(length)) if length else np.empty(0, np.uint8)
+    except FileNotFoundError:
+        raise missing_from(folder) from None
+    if len(content) < length:
+        raise missing_from(folder)
+    return content
+
+
 def write_run(folder: Location, batches: Iterable[pa.RecordBatch]) -> ScratchFile:
     """Store batches that are in order of key, and not all empty."""
     entries = []
@@ -214,13 +225,7 @@ class Runs(NamedTuple):
         return _overlapping(index, start, stop).copy()
 
     def _read(self, file: ScratchFile, start: int, length: int) -> pa.Buffer:
-        try:
-            content = self.folder.fetch(file.name, int(start), int(length))
-        except FileNotFoundError:
-            raise missing_from(self.folder) from None
-        if len(content) < length:
-            raise missing_from(self.folder)
-        return pa.py_buffer(content)
+        return pa.py_buffer(read_exactly(self.folder, file.name, start, length))
 
 
 def _overlapping(index: np.ndarray, start: bytes, stop: bytes) -> np.ndarray:

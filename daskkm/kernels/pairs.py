@@ -8,6 +8,7 @@ and CuPy have in common.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from daskkm.protocols import Array, Backend
 _TABLE_BYTES = 2**25  # the most that the distances between all centres may take
 _EXACT_PAIRS = 512  # differences in float64 at one time
 _CROWDED = 8  # candidates for each row, above which a float64 product is cheaper than their differences
-_NOBODY = np.iinfo(np.int64).max
+_SETTLED_AT_ONCE = 512
 
 
 def product_margin(n_features: int, on_device: bool) -> float:
@@ -38,6 +39,14 @@ def _true_cells(backend: Backend, mask: Array) -> tuple[np.ndarray, np.ndarray]:
     return np.divmod(backend.download(mask.ravel().nonzero()[0]), mask.shape[1])
 
 
+class Route(NamedTuple):
+    """For each row, what lets its visits to any few clusters be found again without the other centres."""
+
+    home: np.ndarray
+    score: np.ndarray  # with its home's centre
+    cutoff: np.ndarray  # the least score of a visit, if probes cap them
+
+
 class Borders:
     """Finds the clusters in which a row may have a neighbour with a similarity of at least ``threshold``.
 
@@ -52,66 +61,99 @@ class Borders:
         self._centers = backend.upload(centers)
         self._margin = product_margin(centers.shape[1], backend.on_device)
         self._half_radius = math.sqrt(2 - 2 * threshold + 1e-12) / 2
-        self._table = self._reach(self._centers) if self.table_bytes(len(centers)) else None
+        everyone = self._centers
+        self._table = self._reach(everyone, everyone) if self.table_bytes(len(centers)) else None
 
     @staticmethod
     def table_bytes(n_clusters: int) -> int:
         return 4 * n_clusters**2 if 4 * n_clusters**2 <= _TABLE_BYTES else 0
 
-    def _reach(self, homes: Array) -> Array:
+    def _reach(self, homes: Array, centers: Array) -> Array:
         """ε‖c_i − c_j‖ / 2, rounded up."""
-        reach = homes @ self._centers.T
+        reach = homes @ centers.T
         reach *= -2
         reach += 2 + 4 * self._margin
         reach **= 0.5
         reach *= self._half_radius
         return reach
 
-    def visits(self, unit: np.ndarray, probes: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's home, and the (row, cluster) of every visit, homes included, in order of row.
+    def route(self, unit: np.ndarray, probes: int | None) -> tuple[Route, np.ndarray, np.ndarray]:
+        """The rows' routes, and the (row, cluster) of every visit away from home, in order of row.
 
-        With ``probes``, a row makes only so many of its visits, to the nearest centres.
+        With ``probes``, a row visits only so many clusters: its home, and those with the nearest centres.
         """
         backend = self._backend
         scores = backend.upload(unit.astype(np.float32, copy=False)) @ self._centers.T
         homes, best = scores.argmax(axis=1), scores.max(axis=1)
-        reach = self._reach(self._centers[homes]) if self._table is None else self._table[homes]
+        reach = (
+            self._reach(self._centers[homes], self._centers) if self._table is None else self._table[homes]
+        )
         reach += scores
         # Two margins cover the two scores. With five, rows of similarity 1 always visit each other's homes.
         rows, clusters = _true_cells(backend, reach >= (best - 5 * self._margin)[:, None])
+        route = Route(
+            backend.download(homes), backend.download(best), np.full(len(unit), -np.inf, np.float32)
+        )
         if probes is not None:
             nearness = backend.download(scores[backend.upload(rows), backend.upload(clusters)])
-            clusters = clusters[np.lexsort((-nearness, rows))]
-            allowed = np.arange(len(rows)) - np.searchsorted(rows, rows) < probes
-            rows, clusters = rows[allowed], clusters[allowed]
-        return backend.download(homes), rows, clusters
+            order = np.lexsort((-nearness, rows))
+            clusters, nearness = clusters[order], nearness[order]
+            place = np.arange(len(rows)) - np.searchsorted(rows, rows)
+            refused = np.flatnonzero(place == probes)
+            route.cutoff[rows[refused]] = (nearness[refused - 1] + nearness[refused]) / 2
+            rows, clusters = rows[place < probes], clusters[place < probes]
+        is_away = clusters != route.home[rows]
+        return route, rows[is_away], clusters[is_away]
+
+    def visitors(self, rounded: Array, route: Route, low: int, high: int) -> np.ndarray:
+        """For each cluster from ``low`` to ``high``, which of these rows visit it away from home."""
+        backend, centers = self._backend, self._centers[low:high]
+        scores = backend.download(rounded @ centers.T)
+        homes, inverse = np.unique(route.home, return_inverse=True)
+        reach = backend.download(self._reach(self._centers[backend.upload(homes)], centers))[inverse]
+        reach += scores
+        visits = reach >= (route.score - 5 * self._margin)[:, None]
+        visits &= scores >= route.cutoff[:, None]
+        visits &= route.home[:, None] != np.arange(low, high)
+        return np.ascontiguousarray(visits.T)
+
+
+def similarities(left: np.ndarray, rows: np.ndarray, right: np.ndarray, partners: np.ndarray) -> np.ndarray:
+    """Of these pairs, in float64. This is the definition: equal rows have exactly 1."""
+    similarity = np.empty(len(rows))
+    for start in range(0, len(rows), _EXACT_PAIRS):
+        span = slice(start, start + _EXACT_PAIRS)
+        gaps = np.subtract(left[rows[span]], right[partners[span]], dtype=np.float64)
+        similarity[span] = 1 - np.square(gaps, out=gaps).sum(axis=1) / 2
+    return similarity
 
 
 class UnitRows:
-    """Prepared rows with their positions in the input, and the best earlier match that each has met."""
+    """Prepared rows with their ranks, and the best match of an earlier rank that each has met.
 
-    def __init__(self, backend: Backend, values: np.ndarray, positions: np.ndarray, threshold: float) -> None:
-        self.values, self.positions = values, positions
+    Ranks are distinct integers or byte strings. Only the rows that are ``asking`` look for a match.
+    """
+
+    def __init__(
+        self, backend: Backend, values: np.ndarray, ranks: np.ndarray, threshold: float, asking: np.ndarray
+    ) -> None:
+        self.values, self.ranks, self.asking = values, ranks, asking.copy()
         self.rounded = backend.upload(values.astype(np.float32, copy=False))
         self.similarity = np.full(len(values), float(threshold))
-        self.earlier = np.full(len(values), _NOBODY)  # the match's position
+        self.matched = np.zeros(len(values), bool)
+        self.earlier = np.zeros_like(ranks)  # the match's rank
         self.partner = np.full(len(values), -1)  # its index in the rows that were compared with these
 
     def offer(self, rows: np.ndarray, other: UnitRows, partners: np.ndarray) -> None:
         """Decide these pairs in float64. A row keeps its most similar partner, and the first in a tie."""
-        similarity = np.empty(len(rows))
-        for start in range(0, len(rows), _EXACT_PAIRS):
-            span = slice(start, start + _EXACT_PAIRS)
-            gaps = np.subtract(self.values[rows[span]], other.values[partners[span]], dtype=np.float64)
-            similarity[span] = 1 - np.square(gaps, out=gaps).sum(axis=1) / 2
-        earlier = other.positions[partners]
+        similarity, earlier = similarities(self.values, rows, other.values, partners), other.ranks[partners]
         best = best_of_each(rows, similarity, earlier)
         held = self.similarity[rows[best]]
-        is_first = earlier[best] < self.earlier[rows[best]]
+        is_first = ~self.matched[rows[best]] | (earlier[best] < self.earlier[rows[best]])
         best = best[(similarity[best] > held) | ((similarity[best] == held) & is_first)]
         rows = rows[best]
         self.similarity[rows], self.earlier[rows] = similarity[best], earlier[best]
-        self.partner[rows] = partners[best]
+        self.matched[rows], self.partner[rows] = True, partners[best]
 
 
 def best_of_each(rows: np.ndarray, similarity: np.ndarray, earlier: np.ndarray) -> np.ndarray:
@@ -120,55 +162,101 @@ def best_of_each(rows: np.ndarray, similarity: np.ndarray, earlier: np.ndarray) 
     return order[np.flatnonzero(np.diff(rows[order], prepend=-1))]
 
 
-def compare(
-    backend: Backend,
-    guests: UnitRows,
-    rows: np.ndarray,
-    hosts: UnitRows,
-    span: range,
-    mutual: bool,
-    tile: int,
-) -> None:
-    """Offer the ``rows`` of ``guests`` the earlier hosts in ``span``, and if ``mutual`` also the reverse.
+class Comparer(NamedTuple):
+    """Finds matches between selections of rows. A selection is an array of indices in order of rank."""
 
-    Both selections are in order of position. At most ``tile`` products are held at one time.
-    """
-    width = max(1, min(len(span), 2 * math.isqrt(tile)))
-    height = max(1, min(tile // width, 4 * math.isqrt(tile)))
-    for top in range(0, len(rows), height):
-        some = rows[top : top + height]
-        gathered = guests.rounded[backend.upload(some)]
-        stop = span.stop
-        if not mutual:
-            positions = hosts.positions[span.start : span.stop]
-            stop = span.start + int(np.searchsorted(positions, guests.positions[some[-1]]))
-        for left in range(span.start, stop, width):
-            columns = np.arange(left, min(left + width, stop))
-            scores = gathered @ hosts.rounded[left : left + len(columns)].T
-            if _screen(backend, scores, guests, some, hosts, columns) and mutual:
-                _screen(backend, scores.T, hosts, columns, guests, some)
+    backend: Backend
+    tile: int  # the most products held at one time
+    exact: bool = (
+        True  # if not, a row stops asking at the first product that may be a match, and has no partner
+    )
+
+    def one_way(self, later: UnitRows, rows: np.ndarray, other: UnitRows, columns: np.ndarray) -> None:
+        """Offer the asking ``rows`` the earlier ``columns``."""
+        width, height = self._shape(len(columns))
+        for left in range(0, len(columns), width):
+            some, rows = columns[left : left + width], rows[later.asking[rows]]
+            rows = rows[np.searchsorted(later.ranks[rows], other.ranks[some[0]], side="right") :]
+            if not len(rows):
+                return
+            right = self._gathered(other, some)
+            for top in range(0, len(rows), height):
+                down = rows[top : top + height]
+                count = int(np.searchsorted(other.ranks[some], later.ranks[down[-1]]))
+                self._screen(self._gathered(later, down) @ right[:count].T, later, down, other, some[:count])
+
+    def both_ways(self, guests: UnitRows, rows: np.ndarray, hosts: UnitRows, columns: np.ndarray) -> None:
+        """The same in both directions. While most rows ask, one product serves both."""
+        width, height = self._shape(len(columns))
+        for left in range(0, len(columns), width):
+            across = columns[left : left + width]
+            for top in range(0, len(rows), height):
+                if guests.asking[rows[top:]].mean() + hosts.asking[across].mean() <= 1:
+                    self.one_way(guests, rows[top:], hosts, across)
+                    self.one_way(hosts, across, guests, rows[top:])
+                    break
+                down = rows[top : top + height]
+                scores = self._gathered(guests, down) @ self._gathered(hosts, across).T
+                if self._screen(scores, guests, down, hosts, across):
+                    self._screen(scores.T, hosts, across, guests, down)
+
+    def _shape(self, n_columns: int) -> tuple[int, int]:
+        width = max(1, min(n_columns, math.isqrt(self.tile)))
+        return width, max(1, min(self.tile // width, 4 * math.isqrt(self.tile)))
+
+    def _gathered(self, unit: UnitRows, rows: np.ndarray) -> Array:
+        if rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+            return unit.rounded[int(rows[0]) : int(rows[-1]) + 1]
+        return unit.rounded[self.backend.upload(rows)]
+
+    def _screen(
+        self, scores: Array, later: UnitRows, rows: np.ndarray, other: UnitRows, columns: np.ndarray
+    ) -> bool:
+        """Offer each row the earlier columns that may be its best match. False if no pair can be a match."""
+        backend = self.backend
+        margin = product_margin(later.values.shape[1], backend.on_device)
+        peaks = backend.download(scores.max(axis=1))
+        floors = later.similarity[rows] - margin
+        active = np.flatnonzero((peaks >= floors) & later.asking[rows])
+        if len(active):
+            rows, scores, floors = rows[active], scores[backend.upload(active)], floors[active]
+            n_earlier = np.searchsorted(other.ranks[columns], later.ranks[rows]).astype(np.int32)
+            is_earlier = (
+                backend.upload(np.arange(len(columns), dtype=np.int32)) < backend.upload(n_earlier)[:, None]
+            )
+            scores *= is_earlier  # a zero can only lower the floor, since thresholds are positive
+            best = backend.download(scores.max(axis=1))
+            if self.exact:
+                floors = np.maximum(floors, best - 2 * margin)
+                is_earlier &= scores >= backend.upload(floors.astype(np.float32))[:, None]
+                down, across = _true_cells(backend, is_earlier)
+                if len(down) > _CROWDED * len(rows):
+                    kept = _near_best(later.values[rows], other.values[columns], down, across)
+                    down, across = down[kept], across[kept]
+                later.offer(rows[down], other, columns[across])
+            else:
+                found = rows[(best >= floors) & (n_earlier > 0)]
+                later.matched[found], later.asking[found] = True, False
+        return bool(peaks.max() >= other.similarity[columns].min() - margin)
 
 
-def _screen(
-    backend: Backend, scores: Array, later: UnitRows, rows: np.ndarray, other: UnitRows, columns: np.ndarray
-) -> bool:
-    """Offer each row the earlier columns that may be its best match. False if no pair can be a match."""
-    margin = product_margin(later.values.shape[1], backend.on_device)
-    peaks = backend.download(scores.max(axis=1))
-    floors = later.similarity[rows] - margin
-    active = np.flatnonzero((peaks >= floors) & (later.positions[rows] > other.positions[columns[0]]))
-    if len(active):
-        rows, scores = rows[active], scores[backend.upload(active)]
-        is_earlier = backend.upload(other.positions[columns]) < backend.upload(later.positions[rows])[:, None]
-        scores *= is_earlier  # a zero can only lower the floor, since thresholds are positive
-        floor = np.maximum(floors[active], backend.download(scores.max(axis=1)) - 2 * margin)
-        is_earlier &= scores >= backend.upload(floor.astype(np.float32))[:, None]
-        down, across = _true_cells(backend, is_earlier)
-        if len(down) > _CROWDED * len(rows):
-            kept = _near_best(later.values[rows], other.values[columns], down, across)
-            down, across = down[kept], across[kept]
-        later.offer(rows[down], other, columns[across])
-    return bool(peaks.max() >= other.similarity[columns].min() - margin)
+def keep_in_order(backend: Backend, unit: np.ndarray, threshold: float, tile: int) -> np.ndarray:
+    """The indices of the rows that no kept row before them matches. Only kept rows are compared with."""
+    rows = UnitRows(backend, unit, np.arange(len(unit)), threshold, np.ones(len(unit), bool))
+    comparer, kept = Comparer(backend, tile), np.empty(0, np.int64)
+    floor = threshold - product_margin(unit.shape[1], False)
+    for start in range(0, len(unit), _SETTLED_AT_ONCE):
+        some = np.arange(start, min(start + _SETTLED_AT_ONCE, len(unit)))
+        comparer.one_way(rows, some, rows, kept)
+        some = some[~rows.matched[some]]
+        wide, keep = unit[some].astype(np.float64), np.ones(len(some), bool)
+        near = np.triu(wide @ wide.T >= floor, 1)
+        for row in np.flatnonzero(near.any(axis=1)):
+            if keep[row]:
+                later = np.flatnonzero(near[row] & keep)
+                keep[later] = similarities(wide, later, wide, np.full(len(later), row)) < threshold
+        kept = np.concatenate([kept, some[keep]])
+    return kept
 
 
 def _near_best(left: np.ndarray, right: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:

@@ -17,30 +17,34 @@ def unit_rows(rows):
     return unit.astype(center_dtype(rows.dtype)).astype(np.float64)
 
 
-def brute_force(rows):
-    """Each row's most similar earlier row, and that similarity, which is -inf if there is none."""
-    unit = unit_rows(rows)
-    earlier, similarity = np.zeros(len(rows), int), np.full(len(rows), -np.inf)
-    for row in range(1, len(rows)):
-        similarities = np.nan_to_num(
-            1 - ((unit[:row] - unit[row]) ** 2).sum(axis=1) / 2, nan=-np.inf, neginf=-np.inf
-        )
-        earlier[row], similarity[row] = similarities.argmax(), similarities.max()
-    return earlier, similarity
+def brute_force(rows, threshold, references=(), preferred=None):
+    """The rule, one row at a time: each row's match (-1 if it is kept) and their similarity.
+
+    Matches count through the references and then the rows.
+    """
+    unit = np.concatenate([unit_rows(each) for each in (*references, rows)])
+    first = len(unit) - len(rows)
+    order = np.arange(len(rows)) if preferred is None else np.argsort(-preferred, kind="stable")
+    kept, match, similarity = list(range(first)), np.full(len(rows), -1), np.full(len(rows), np.nan)
+    for row in order:
+        similarities = np.nan_to_num(1 - ((unit[kept] - unit[first + row]) ** 2).sum(axis=1) / 2, nan=-1)
+        if kept and similarities.max() >= threshold:
+            match[row], similarity[row] = kept[similarities.argmax()], similarities.max()
+        else:
+            kept.append(first + row)
+    return match, similarity
 
 
-def assert_equals_brute_force(table, truth, threshold, ids=None):
-    earlier, similarity = truth
-    ids = list(range(len(earlier))) if ids is None else list(ids)
+def assert_equals_brute_force(table, truth, ids=None):
+    """``ids`` are those of the references and then of the rows."""
+    match, similarity = truth
+    ids = list(range(len(match))) if ids is None else list(ids)
     if not isinstance(table, pa.Table):
         table = pa.Table.from_pandas(table)
-    found = similarity >= threshold
-    assert table["id"].to_pylist() == ids
-    assert table["keep"].to_pylist() == (~found).tolist()
-    assert table["duplicate_of"].to_pylist() == [
-        ids[at] if hit else None for at, hit in zip(earlier, found, strict=True)
-    ]
-    assert table["similarity"].to_pylist() == np.where(found, similarity, None).tolist()
+    assert table["keep"].to_pylist() == (match < 0).tolist()
+    assert table["id"].to_pylist() == ids[-len(match) :]
+    assert table["duplicate_of"].to_pylist() == [ids[at] if at >= 0 else None for at in match]
+    assert table["similarity"].to_pylist() == np.where(match >= 0, similarity, None).tolist()
 
 
 def awkward_rows(n_rows=1500, n_features=12, dtype=np.float32, seed=0):
@@ -84,7 +88,7 @@ def sharded(rows, n_shards=6):
     return "shards"
 
 
-def interrupt_at(monkeypatch, work, task):
+def interrupt_at(monkeypatch, work, task, numbers_only=True):
     """Make one task of a stage stop the command once. Returns the list of the tasks that were completed."""
     perform, done, pending = work.perform, [], [task]
 
@@ -93,7 +97,7 @@ def interrupt_at(monkeypatch, work, task):
             pending.clear()
             raise MemoryError("interrupted")
         receipt = perform(self, backend, context, block, folder)
-        done.append(block.index)
+        done.append(block.index if numbers_only else (folder.name, block.index))
         return receipt
 
     monkeypatch.setattr(work, "perform", interrupted)

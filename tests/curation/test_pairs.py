@@ -66,30 +66,26 @@ def test_a_device_finds_the_same_matches(monkeypatch, threshold, probes, table_b
     rows = awkward_rows(600)
     rows = rows[rows.any(axis=1)]
     unit, device = unit_rows(rows).astype(np.float32), StandInDevice()
-    homes, visitors, clusters = pairs.Borders(device, unit[:20], threshold).visits(unit, probes)
+    borders, comparer = pairs.Borders(device, unit[:20], threshold), pairs.Comparer(device, 5000)
+    route, visitors, clusters = borders.route(unit, probes)
     assert len(visitors) < 10 * len(rows)
+    match, similarity = brute_force(rows, threshold)
+    np.testing.assert_array_equal(
+        pairs.keep_in_order(device, unit, threshold, 5000), np.flatnonzero(match < 0)
+    )
 
-    order = np.argsort(homes, kind="stable")
-    guests = pairs.UnitRows(device, unit, np.arange(len(unit)), threshold)
-    hosts = pairs.UnitRows(device, unit[order], order, threshold)
-    for cluster in np.unique(homes):
-        span = range(*np.searchsorted(homes[order], [cluster, cluster + 1]))
-        pairs.compare(device, guests, visitors[clusters == cluster], hosts, span, True, 5000)
-
-    both = [
-        np.concatenate([getattr(guests, name), getattr(hosts, name)])
-        for name in ("positions", "similarity", "earlier")
-    ]
-    best = pairs.best_of_each(*both)
-    earlier, similarity = brute_force(rows)
-    found = similarity >= threshold
-    np.testing.assert_array_equal(both[2][best] < len(rows), found)
-    np.testing.assert_array_equal(both[2][best][found], earlier[found])
-    np.testing.assert_array_equal(both[1][best][found], similarity[found])
+    everyone = pairs.UnitRows(device, unit, np.arange(len(unit)), threshold, match >= 0)
+    for cluster, is_visitor in enumerate(borders.visitors(everyone.rounded, route, 0, 20)):
+        np.testing.assert_array_equal(np.flatnonzero(is_visitor), np.sort(visitors[clusters == cluster]))
+        at_home = route.home == cluster
+        for asking, kept in ((at_home | is_visitor, at_home), (at_home, is_visitor)):
+            comparer.one_way(everyone, np.flatnonzero(asking), everyone, np.flatnonzero(kept & (match < 0)))
+    np.testing.assert_array_equal(everyone.partner, match)
+    np.testing.assert_array_equal(everyone.similarity[match >= 0], similarity[match >= 0])
 
 
 def test_near_ties_are_not_all_measured(monkeypatch):
-    """One text embedded many times gives rows that differ only by rounding."""
+    """At a threshold of 1, rows that differ only by rounding are all kept, and all are candidates."""
     rng = np.random.default_rng(0)
     rows = (rng.standard_normal(64) + 1e-6 * rng.standard_normal((700, 64))).astype(np.float32)
     offered, offer = [], pairs.UnitRows.offer
@@ -99,8 +95,8 @@ def test_near_ties_are_not_all_measured(monkeypatch):
         offer(self, rows, *rest)
 
     monkeypatch.setattr(pairs.UnitRows, "offer", counting)
-    assert_equals_brute_force(find_duplicates(rows, 0.99), brute_force(rows), 0.99)
-    assert sum(offered) < 3 * len(rows)
+    assert_equals_brute_force(find_duplicates(rows, 1), brute_force(rows, 1))
+    assert 0 < sum(offered) < 3 * len(rows)
 
 
 @pytest.mark.gpu
@@ -108,5 +104,5 @@ def test_near_ties_are_not_all_measured(monkeypatch):
 def test_a_gpu_gives_the_bits_of_the_brute_force(dtype):
     rows = awkward_rows(3000, 40, dtype)
     assert_equals_brute_force(
-        find_duplicates(rows, 0.9, n_clusters=30, backend="cuda"), brute_force(rows), 0.9
+        find_duplicates(rows, 0.9, n_clusters=30, backend="cuda"), brute_force(rows, 0.9)
     )

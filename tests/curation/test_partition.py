@@ -130,7 +130,7 @@ def test_all_three_commands_on_s3(command, s3):
         pq.read_table(f"{s3.bucket}/{name}.parquet", filesystem=s3.fs)
         for name in ("dedup/duplicates", "sample/sample")
     )
-    assert_equals_brute_force(duplicates, brute_force(rows), 0.9)
+    assert_equals_brute_force(duplicates, brute_force(rows, 0.9))
     assert duplicates["keep"].take(sample["id"]).to_pylist() == [True] * 9
 
 

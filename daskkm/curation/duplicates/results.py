@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from daskkm.curation.duplicates.driver import Search, Verdicts
+from daskkm.curation.duplicates.driver import Search
+from daskkm.curation.duplicates.verdicts import Verdicts
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.stages import Receipt, Work, Workspace
 from daskkm.files.locations import Location
@@ -20,15 +21,17 @@ _EXAMPLES = 3  # between each two thresholds
 
 @dataclass(frozen=True, eq=False)
 class DuplicateCounts:
-    by_threshold: dict[float, int]  # the rows that the search's threshold, and each higher one, would drop
-    n_audited_found: int  # the duplicates that the search found among the audited rows
-    examples: list[tuple[int, int, float]]  # a position, that of its match, and their similarity
+    by_threshold: dict[float, int]  # the duplicates with at least this similarity
+    by_reference: list[int]  # the duplicates of each reference's rows
+    examples: list[
+        tuple[int, int, float]
+    ]  # a row of the input, its match's position in the corpus, and their similarity
 
 
 def write_verdicts(space: Workspace, search: Search, threshold: float) -> tuple[Parts, DuplicateCounts]:
     """Write a Parquet file for each block."""
     thresholds = np.array([threshold, *(each for each in _THRESHOLDS if each > threshold)])
-    work = _WriteVerdicts(search.verdicts, search.block_edges, thresholds, search.audited)
+    work = _WriteVerdicts(search.verdicts, thresholds)
     folder, n_bytes = search.folder / "writing", search.verdicts.matches.size
     written = space.over_tasks(folder, work, np.diff(search.block_edges), n_bytes)
     search.verdicts.columns.fingerprint()
@@ -41,41 +44,42 @@ def write_verdicts(space: Workspace, search: Search, threshold: float) -> tuple[
             if at == band
         ]
         examples += pairs[:: -(-len(pairs) // _EXAMPLES) or 1]
-    *counts, n_audited_found = np.asarray(written.totals).tolist()
-    by_threshold = dict(zip(thresholds.tolist(), counts, strict=True))
+    counts = np.asarray(written.totals).tolist()
+    by_threshold = dict(zip(thresholds.tolist(), counts, strict=False))
     examples.sort(key=lambda pair: pair[2])
-    return Parts(folder, written.files), DuplicateCounts(by_threshold, n_audited_found, examples)
+    return Parts(folder, written.files), DuplicateCounts(by_threshold, counts[len(thresholds) :], examples)
 
 
 @dataclass(frozen=True, eq=False)
 class _WriteVerdicts(Work):
-    """The totals count the duplicates at each threshold, and then those among the audited rows."""
+    """The totals count the duplicates at each threshold, and then those of each reference."""
 
     verdicts: Verdicts
-    edges: np.ndarray
     thresholds: np.ndarray
-    audited: np.ndarray
 
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
-        start, stop = self.edges[block.index : block.index + 2].tolist()
-        positions, earlier, similarity, ids = self.verdicts.decide(start, stop)
-        tables = self.verdicts.tables(start, stop, positions, similarity, ids)
+        edges = self.verdicts.edges
+        start, stop = edges[block.index : block.index + 2].tolist()
+        found = self.verdicts.decide(start, stop)
+        positions, earlier, similarity, references, _ = found
+        tables = self.verdicts.tables(start, stop, found)
         bands = np.searchsorted(self.thresholds, similarity, side="right") - 1
         counts = np.bincount(bands, minlength=len(self.thresholds))[::-1].cumsum()[::-1]
-        n_examples = -(-_EXAMPLES // (len(self.edges) - 1))
+        n_examples = -(-_EXAMPLES // (len(edges) - 1))
         examples = [
             [band, int(positions[row]), int(earlier[row]), float(similarity[row])]
             for band in range(len(self.thresholds))
             for row in np.flatnonzero(bands == band)[-n_examples:]
         ]
-        totals = np.append(counts, np.isin(self.audited, positions).sum())
+        totals = np.append(counts, np.bincount(references, minlength=self.verdicts.n_references + 1)[:-1])
         return Receipt(write_part(folder, tables, _for_pandas(self.verdicts.schema)), totals, examples)
 
 
 def _for_pandas(schema: pa.Schema) -> pa.Schema:
-    """Tell pandas that ``duplicate_of`` has nulls. It would read integers as floats, and round large ids."""
-    field = schema.field("duplicate_of")
-    if not pa.types.is_integer(field.type):
+    """Tell pandas which integers have nulls. It would read them as floats, and round large ids."""
+    fields = [field for field in schema if field.name in ("duplicate_of", "reference")]
+    nulls = {field.name: pa.nulls(1, field.type) for field in fields if pa.types.is_integer(field.type)}
+    if not nulls:
         return schema
-    frame = to_pandas(pa.table({field.name: pa.nulls(1, field.type)}))
+    frame = to_pandas(pa.table(nulls))
     return schema.with_metadata(pa.Schema.from_pandas(frame, preserve_index=False).metadata)

@@ -1,159 +1,250 @@
-"""The search of one group of clusters: its residents are held in tiles, and all its rows stream past each."""
+"""The tasks that compare rows. Each holds some in memory, and reads the others from their segments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from daskkm.curation.duplicates.centers import resident_rows
-from daskkm.curation.duplicates.visits import RESIDENT, VISITOR
-from daskkm.curation.runs import Runs, RunWriter, from_binary, key_field, pack_keys
+from daskkm.curation.duplicates.centers import ClusterGroups, resident_rows
+from daskkm.curation.duplicates.corpus import positions_of
+from daskkm.curation.duplicates.segments import Segment
+from daskkm.curation.duplicates.statuses import KEPT, OPEN, Statuses, as_marks
+from daskkm.curation.runs import RunWriter, as_binary, pack_keys
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
-from daskkm.kernels.pairs import UnitRows, compare, tile_size
+from daskkm.kernels.pairs import Borders, Comparer, Route, UnitRows, keep_in_order, tile_size
 from daskkm.protocols import Backend, Block, Preparation, Rows
 
-_PIECE_BYTES = 2**22
+_PREPARED_BYTES = 2**22  # at one time
+
+Selection = tuple[Segment, np.ndarray, np.ndarray]
+"""Some rows of a segment, ascending, and which of them ask for a match."""
 
 
-def first_equal(rows: np.ndarray, tags: np.ndarray | int = 0) -> np.ndarray:
-    """For each row, the index of the first with the same bytes and tag. Rarely it is only the row's own."""
-    words: np.ndarray = rows.view(np.uint32 if rows[0].nbytes % 4 == 0 else np.uint8)
-    factors = np.asarray(np.random.PCG64(0).random_raw(words.shape[1])) | np.uint64(1)
-    hashes = np.einsum("nd,d->n", words, factors) + np.asarray(tags).astype(np.uint64)
-    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    first = first[inverse]
-    copies = np.flatnonzero(first != np.arange(len(rows)))
-    for some in np.array_split(copies, 1 + len(copies) * rows[0].nbytes // _PIECE_BYTES):
-        colliding = some[(words[some] != words[first[some]]).any(axis=1)]
-        first[colliding] = colliding
-    return first
-
-
-def _matches(
-    positions: np.ndarray, earlier: np.ndarray, similarity: np.ndarray, ids: pa.Array
-) -> pa.RecordBatch:
-    return pa.record_batch(
-        {"key": pack_keys(positions), "earlier": earlier, "similarity": similarity, "id": ids}
-    )
+class Loaded(NamedTuple):
+    unit: UnitRows
+    addresses: np.ndarray
+    route: Route
 
 
 @dataclass(frozen=True, eq=False)
-class _Residents:
-    """Distinct rows in order of home and then of position."""
+class RowStore:
+    """Loads rows from the segments, in bounded memory."""
 
-    rows: UnitRows
-    homes: np.ndarray
-    ids: pa.Array
+    statuses: Statuses
+    threshold: float
+    n_features: int
+    unit_dtype: np.dtype
+    buffer_bytes: int
+
+    @property
+    def capacity(self) -> int:
+        return resident_rows(self.buffer_bytes, self.n_features, self.unit_dtype)
+
+    def windows(
+        self,
+        segments: Sequence[Segment],
+        choose: Callable[[Segment, np.ndarray], np.ndarray],
+        asking: int,
+        size: int,
+    ) -> Iterator[list[Selection]]:
+        """The rows that ``choose`` takes, given a segment's statuses, at most ``size`` at a time."""
+        held: list[Selection] = []
+        room = size = max(1, size)
+        for segment in segments:
+            statuses = self.statuses.read(segment)
+            rows = np.flatnonzero(choose(segment, statuses))
+            while len(rows):
+                some, rows = rows[:room], rows[room:]
+                held.append((segment, some, (statuses[some] & asking) > 0))
+                if not (room := room - len(some)):
+                    yield held
+                    held, room = [], size
+        if held:
+            yield held
+
+    def load(self, backend: Backend, window: list[Selection], by_home: bool = False) -> Loaded:
+        """Unit rows in order of rank, or of home and then rank."""
+        records = [segment.records(rows) for segment, rows, _ in window]
+        ranks, *route = (
+            np.concatenate([each[name] for each in records]) for name in ("rank", *Route._fields)
+        )
+        order = np.lexsort((ranks, route[0])) if by_home else np.argsort(ranks)
+        places, values = np.argsort(order), np.empty((len(order), self.n_features), self.unit_dtype)
+        step = max(1, _PREPARED_BYTES // values[0].nbytes)
+        while records:
+            vectors = records.pop(0)["vector"]
+            for start in range(0, len(vectors), step):
+                stored = backend.upload(np.ascontiguousarray(vectors[start : start + step]))
+                here, places = np.split(places, [stored.shape[0]])
+                values[here] = backend.gather(
+                    Rows(stored, None, Preparation(unit_norm=True)), np.arange(len(here))
+                )
+        addresses = np.concatenate([segment.address + rows for segment, rows, _ in window])
+        asking = np.concatenate([asks for _, _, asks in window])
+        unit = UnitRows(backend, values, ranks[order], self.threshold, asking[order])
+        return Loaded(unit, addresses[order], Route(*(column[order] for column in route)))
+
+    def by_segment(self, addresses: np.ndarray) -> Iterator[tuple[Segment, np.ndarray]]:
+        """Ascending addresses as rows of their segments."""
+        segments = self.statuses.segments
+        cuts = np.searchsorted(addresses, [segment.address for segment in segments[1:]])
+        for segment, some in zip(segments, np.split(addresses, cuts), strict=True):
+            if len(some):
+                yield segment, some - segment.address
+
+    def load_asking(self, backend: Backend, addresses: np.ndarray) -> Loaded:
+        window = [
+            (each, rows, np.ones(len(rows), bool)) for each, rows in self.by_segment(np.sort(addresses))
+        ]
+        return self.load(backend, window)
+
+
+class GroupTask(NamedTuple):
+    """Compares the residents of a group, in every ``n_parts``-th segment, with the group's visitors."""
+
+    group: int
+    part: int
+    n_parts: int
+    hosts: int  # the statuses of those residents
+    guests: int  # and of those visitors
 
 
 @dataclass(frozen=True, eq=False)
 class SearchGroups(Work):
-    """Writes matches under the key (position,): a row's best in each tile, with the earlier row's id."""
+    """Finds matches for the rows whose status is ``asking``.
 
-    runs: Runs
-    groups: np.ndarray  # of each task
-    threshold: float
-    n_features: int
-    dtype: np.dtype
-    buffer_bytes: int
+    Without an ``id_type`` it writes marks for those that may have one. With it, it writes under each one's
+    address its best match in the task.
+    """
 
-    @property
-    def _capacity(self) -> int:
-        return resident_rows(self.buffer_bytes, self.n_features, self.dtype)
+    store: RowStore
+    groups: ClusterGroups
+    tasks: Sequence[GroupTask]
+    asking: int
+    id_type: pa.DataType | None
 
-    @property
-    def _window_bytes(self) -> int:
-        return self._capacity // 2 * (self.n_features * self.dtype.itemsize + 48)
+    def begin(self, backend: Backend, dtype: np.dtype) -> Borders:
+        return Borders(backend, self.groups.centers, self.store.threshold)
 
-    def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
-        group, writer = int(self.groups[block.index]), RunWriter(folder, self.buffer_bytes // 4)
-        start: int | None = 0
-        while start is not None:
-            residents, start = self._next_tile(backend, group, start)
-            if residents is None:
-                break
-            for rows in self.runs.scan((group,), (group + 1,), self._window_bytes):
-                for matches in self._search(backend, residents, rows):
-                    writer.add(matches)
-            del residents  # before the next tile is read
+    def perform(self, backend: Backend, context: Borders, block: Block, folder: Location) -> Receipt:
+        task, store, segments = self.tasks[block.index], self.store, self.store.statuses.segments
+        writer = RunWriter(folder, store.buffer_bytes // 4)
+        comparer = Comparer(backend, tile_size(backend, store.buffer_bytes), self.id_type is not None)
+
+        def residents(segment: Segment, statuses: np.ndarray, wanted: int = task.hosts) -> np.ndarray:
+            chosen, span = (
+                np.zeros(len(statuses), bool),
+                slice(*segment.bounds()[task.group : task.group + 2]),
+            )
+            chosen[span] = statuses[span] & wanted
+            return chosen
+
+        def visitors(segment: Segment, statuses: np.ndarray) -> np.ndarray:
+            away = segment.visitors(task.group) & ((statuses & task.guests) > 0)
+            return away | residents(segment, statuses, task.guests & self.asking)
+
+        for tile in store.windows(
+            segments[task.part :: task.n_parts], residents, self.asking, store.capacity
+        ):
+            hosts = store.load(backend, tile, by_home=True)
+            partners = np.full(len(hosts.addresses), -1)  # addresses, since guests come and go
+            for window in store.windows(segments, visitors, self.asking, store.capacity // 2):
+                guests = store.load(backend, window)
+                self._compare(comparer, context, task.group, guests, hosts)
+                improved = hosts.unit.partner >= 0
+                partners[improved] = guests.addresses[hosts.unit.partner[improved]]
+                hosts.unit.partner[:] = -1
+                self._write(writer, guests, hosts.addresses[guests.unit.partner])
+                del guests  # before the next are read
+            self._write(writer, hosts, partners)
+            del hosts
         return Receipt(writer.finish())
 
-    def _next_tile(self, backend: Backend, group: int, start: int) -> tuple[_Residents | None, int | None]:
-        """The residents from position ``start`` that fit, and where the next tile begins, if there is one.
+    def _compare(
+        self, comparer: Comparer, borders: Borders, group: int, guests: Loaded, hosts: Loaded
+    ) -> None:
+        low, high = self.groups.edges[group : group + 2].tolist()
+        edges = np.searchsorted(hosts.route.home, np.arange(low, high + 1))
+        step = max(1, comparer.tile // len(guests.addresses))
+        for first in range(low, high, step):
+            visits = borders.visitors(guests.unit.rounded, guests.route, first, min(first + step, high))
+            for cluster, is_visitor in enumerate(visits, first):
+                columns = np.arange(edges[cluster - low], edges[cluster - low + 1])
+                if len(columns):
+                    # At home the reverse is left out: a resident that asks streams past the others too.
+                    at_home = np.flatnonzero(guests.route.home == cluster)
+                    comparer.one_way(guests.unit, at_home, hosts.unit, columns)
+                    comparer.both_ways(guests.unit, np.flatnonzero(is_visitor), hosts.unit, columns)
 
-        Only the first of equal rows can be anyone's match, so copies take no room.
-        """
-        held, following = None, None
-        for rows in self.runs.scan((group, RESIDENT, start), (group, VISITOR), self._window_bytes // 2):
-            if held is not None and len(held) + len(rows) > self._capacity:
-                following = int(key_field(rows, 2)[0])
-                break
-            rows = rows.drop_columns("visits")
-            held = rows if held is None else pa.concat_batches([held, rows])
-            first = first_equal(from_binary(held["vector"], self.dtype), held["home"].to_numpy())
-            if not (is_first := first == np.arange(len(held))).all():
-                held = held.filter(is_first)
-        if held is None:
-            return None, None
-        homes = held["home"].to_numpy()
-        order = np.argsort(homes, kind="stable")
-        unit = UnitRows(
-            backend, self._prepared(backend, held, order), key_field(held, 2)[order], self.threshold
+    def _write(self, writer: RunWriter, rows: Loaded, partners: np.ndarray) -> None:
+        found = np.flatnonzero(rows.unit.matched)
+        if not len(found):
+            return
+        if self.id_type is None:
+            writer.add(as_marks(rows.addresses[found]))
+            return
+        found = found[np.argsort(partners[found])]
+        ids, sources = [], []
+        for segment, some in self.store.by_segment(partners[found]):
+            ids.append(segment.ids().take(some).cast(self.id_type))
+            sources.append(np.full(len(some), segment.source, np.int32))
+        matches = {
+            "key": pack_keys(rows.addresses[found]),
+            "position": positions_of(rows.unit.ranks[found]),
+            "earlier": as_binary(rows.unit.earlier[found, None]),
+            "similarity": rows.unit.similarity[found],
+            "source": np.concatenate(sources),
+            "id": pa.concat_arrays(ids),
+        }
+        writer.add(pa.record_batch(matches))
+
+
+@dataclass(frozen=True, eq=False)
+class SettleFirst(Work):
+    """One task, which goes through the first open rows in order and marks those that it keeps."""
+
+    store: RowStore
+    n_rows: int
+
+    def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
+        store, segments = self.store, self.store.statuses.segments
+        n_rows = min(self.n_rows, store.capacity)
+        ranks, addresses = np.empty(0, segments[0].record["rank"]), np.empty(0, np.int64)
+        for window in store.windows(segments, lambda _, statuses: statuses == OPEN, OPEN, n_rows):
+            ranks = np.concatenate([ranks, *(segment.records(rows)["rank"] for segment, rows, _ in window)])
+            addresses = np.concatenate([addresses, *(segment.address + rows for segment, rows, _ in window)])
+            first = np.argsort(ranks)[:n_rows]
+            ranks, addresses = ranks[first], addresses[first]
+        loaded = store.load_asking(backend, addresses)
+        kept = keep_in_order(
+            backend, loaded.unit.values, store.threshold, tile_size(backend, store.buffer_bytes)
         )
-        return _Residents(unit, homes[order], held["id"].take(order)), following
-
-    def _prepared(self, backend: Backend, rows: pa.RecordBatch, order: np.ndarray) -> np.ndarray:
-        stored = backend.upload(from_binary(rows["vector"], self.dtype))
-        return backend.gather(Rows(stored, None, Preparation(unit_norm=True)), order)
-
-    def _search(
-        self, backend: Backend, residents: _Residents, rows: pa.RecordBatch
-    ) -> Iterator[pa.RecordBatch]:
-        order = np.argsort(key_field(rows, 2), kind="stable")  # a window may hold both roles
-        values, positions = self._prepared(backend, rows, order), key_field(rows, 2)[order]
-        rows = rows.drop_columns("vector").take(order)
-        guests, hosts = UnitRows(backend, values, positions, self.threshold), residents.rows
-        first = first_equal(values)
-
-        tile = tile_size(backend, self.buffer_bytes)
-        for cluster, is_away, visitors in _visitors(rows, first):
-            span = range(*np.searchsorted(residents.homes, [cluster, cluster + 1]))
-            if span:
-                # At home the reverse is left out: the other row streams past this one too.
-                compare(backend, guests, visitors, hosts, span, is_away, tile)
-
-        for later, other_ids in ((guests, residents.ids), (hosts, rows["id"])):
-            found = np.flatnonzero(later.partner >= 0)
-            ids = other_ids.take(later.partner[found])
-            yield _matches(later.positions[found], later.earlier[found], later.similarity[found], ids)
-        hosts.partner[:] = -1
-
-        copies = np.flatnonzero(first != np.arange(len(first)))
-        originals = first[copies]
-        yield _matches(
-            positions[copies], positions[originals], np.ones(len(copies)), rows["id"].take(originals)
-        )
-        # A row before the original may also have a similarity of 1, and then it wins the tie.
-        tied = (guests.partner[originals] >= 0) & (guests.similarity[originals] == 1)
-        copies, originals = copies[tied], originals[tied]
-        ids = residents.ids.take(guests.partner[originals])
-        yield _matches(positions[copies], guests.earlier[originals], np.ones(len(copies)), ids)
+        writer = RunWriter(folder, store.buffer_bytes)
+        writer.add(as_marks(loaded.addresses[kept]))
+        return Receipt(writer.finish())
 
 
-def _visitors(rows: pa.RecordBatch, first: np.ndarray) -> Iterator[tuple[int, bool, np.ndarray]]:
-    """Each cluster with the rows that are at home in it, and with those that are not. Copies are left out."""
-    clusters = rows["visits"].flatten().to_numpy().astype(np.int64)
-    visitors = np.repeat(np.arange(len(rows)), rows["visits"].value_lengths().to_numpy())
-    is_original = first[visitors] == visitors
-    clusters, visitors = clusters[is_original], visitors[is_original]
-    kinds = 2 * clusters + (clusters != rows["home"].to_numpy()[visitors])
-    order = np.argsort(kinds, kind="stable")
-    kinds, visitors = kinds[order], visitors[order]
-    for start, stop in pairwise([*np.flatnonzero(np.diff(kinds, prepend=-1)).tolist(), len(kinds)]):
-        cluster, is_away = divmod(int(kinds[start]), 2)
-        yield cluster, bool(is_away), visitors[start:stop]
+@dataclass(frozen=True, eq=False)
+class AuditRows(Work):
+    """Compares some rows with all kept ones, in a task for each segment. The totals count their matches."""
+
+    store: RowStore
+    addresses: np.ndarray  # ascending
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Loaded:
+        return self.store.load_asking(backend, self.addresses)
+
+    def perform(self, backend: Backend, context: Loaded, block: Block, folder: Location) -> Receipt:
+        store, unit = self.store, context.unit
+        audited = UnitRows(backend, unit.values, unit.ranks, store.threshold, unit.asking)
+        comparer = Comparer(backend, tile_size(backend, store.buffer_bytes))
+        segment = store.statuses.segments[block.index]
+        for window in store.windows([segment], lambda _, statuses: statuses == KEPT, 0, store.capacity):
+            kept = store.load(backend, window).unit
+            comparer.one_way(audited, np.arange(len(unit.values)), kept, np.arange(len(kept.values)))
+        return Receipt(totals=audited.matched[np.argsort(context.addresses)].astype(np.int64))

@@ -1,4 +1,4 @@
-"""The pass that sends each row to every group of clusters in which it may have a duplicate."""
+"""The pass that writes each row once, with the groups of clusters in which it may have a duplicate."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from daskkm.curation.duplicates.centers import ClusterGroups
-from daskkm.curation.runs import RunWriter, as_binary, pack_keys, sortable
+from daskkm.curation.duplicates.corpus import ranks_of
+from daskkm.curation.duplicates.segments import write_segment
+from daskkm.curation.duplicates.statuses import NEWLY_KEPT, OPEN, WAITING
+from daskkm.curation.runs import sortable
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
 from daskkm.inputs.row_columns import RowColumns
-from daskkm.kernels.pairs import Borders, tile_size
+from daskkm.inputs.sources.base import ColumnReader
+from daskkm.kernels.pairs import Borders, Route, product_margin, tile_size
 from daskkm.passes.base import rows_of
 from daskkm.passes.checks import Check
 from daskkm.protocols import Backend, Block
 
-RESIDENT, VISITOR = 0, 1  # of a group
 _LEAST_TILE_ROWS = 64
 
 
@@ -42,17 +44,18 @@ def unit_pieces(
 
 
 @dataclass(frozen=True, eq=False)
-class SpillVisits(Work):
-    """One copy of a row for each group, under the key (group, role, position), with its visits there.
-
-    The totals count, for each cluster, its residents and all visits to it.
-    """
+class RouteRows(Work):
+    """Writes a segment. The receipt's one example is its rows; the totals are each cluster's rows and visits."""
 
     check: Check
     groups: ClusterGroups
     threshold: float
     probes: int | None
     ids: RowColumns
+    preferred: ColumnReader | None
+    first_position: int
+    is_reference: bool
+    record: np.dtype
     buffer_bytes: int
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Borders:
@@ -60,27 +63,49 @@ class SpillVisits(Work):
 
     def perform(self, backend: Backend, context: Borders, block: Block, folder: Location) -> Receipt:
         (n_clusters, n_features), group_of = self.groups.centers.shape, self.groups.group_of
-        values = backend.download(block.values)
-        ids = sortable(self.ids.read(block.start, block.start + len(values)))["id"]
-        writer, totals = RunWriter(folder, 2 * self.buffer_bytes), np.zeros((2, n_clusters), np.int64)
+        values, n_groups = backend.download(block.values), len(self.groups.edges) - 1
+        start, stop = block.start, block.start + len(values)
+        preferred = None if self.preferred is None else self.preferred.read_table(start, stop)
+        ranks = ranks_of(self.first_position + np.arange(start, stop), preferred, self.record["rank"])
+        routes = Route(np.full(len(values), -1, np.int32), *np.zeros((2, len(values)), np.float32))
+        statuses = np.full(len(values), NEWLY_KEPT if self.is_reference else OPEN, np.uint8)
+        visits, totals = (
+            np.zeros((-(-n_groups // 8), len(values)), np.uint8),
+            np.zeros((2, n_clusters), np.int64),
+        )
+
         step = max(_LEAST_TILE_ROWS, 2 * tile_size(backend, self.buffer_bytes) // max(n_clusters, n_features))
-        most_copies = max(1, self.buffer_bytes // 4 // values[0].nbytes)
         for unit, offsets in unit_pieces(backend, self.check, block, step):
-            homes, rows, clusters = context.visits(unit, self.probes)
-            totals += [np.bincount(each, minlength=n_clusters) for each in (homes, clusters)]
-            clusters = np.sort(rows * n_clusters + clusters) % n_clusters  # a group's visits lie together
-            starts = np.flatnonzero(np.diff(rows * n_clusters + group_of[clusters], prepend=-1))
-            visits = pa.ListArray.from_arrays(np.append(starts, len(rows)), clusters.astype(np.int32))
-            for first in range(0, len(starts), most_copies):
-                some = starts[first : first + most_copies]
-                group, home, offset = group_of[clusters[some]], homes[rows[some]], offsets[rows[some]]
-                role = np.where(group == group_of[home], RESIDENT, VISITOR)
-                copies = {
-                    "key": pack_keys(group, role, block.start + offset),
-                    "home": home.astype(np.int32),
-                    "visits": visits.slice(first, len(some)),
-                    "vector": as_binary(values[offset]),
-                    "id": ids.take(offset),
-                }
-                writer.add(pa.record_batch(copies))
-        return Receipt(writer.finish(), totals)
+            route, rows, clusters = context.route(unit, self.probes)
+            totals += [np.bincount(each, minlength=n_clusters) for each in (route.home, clusters)]
+            for whole, part in zip(routes, route, strict=True):
+                whole[offsets] = part
+            visited = np.zeros((n_groups, len(unit)), bool)
+            visited[group_of[clusters], rows] = True
+            visits[:, offsets] = np.packbits(visited, axis=0, bitorder="little")
+            if not self.is_reference:
+                statuses[offsets[self._repeats(unit, route.home, ranks[offsets])]] = WAITING
+
+        order = np.argsort(routes.home, kind="stable")[np.count_nonzero(routes.home < 0) :]
+        visits = visits[:, order]
+        by_group = np.array([np.packbits(visits[group // 8] & (1 << group % 8)) for group in range(n_groups)])
+
+        def records() -> Iterator[np.ndarray]:
+            for some in np.array_split(order, 1 + 8 * len(order) * self.record.itemsize // self.buffer_bytes):
+                piece = np.empty(len(some), self.record)
+                for name, column in {"rank": ranks, **routes._asdict(), "vector": values}.items():
+                    piece[name] = column[some]
+                yield piece
+
+        bounds = np.searchsorted(routes.home[order], self.groups.edges)
+        ids = sortable(self.ids.read(start, stop)).take(order)
+        file = write_segment(folder, bounds, statuses[order], by_group, records(), ids)
+        return Receipt([file], totals, [[len(order)]])
+
+    def _repeats(self, unit: np.ndarray, homes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """The rows that may match the one before them in their home. Most of a clump then needs no search."""
+        order = np.lexsort((ranks, homes))
+        follows = np.flatnonzero(np.diff(homes[order]) == 0)
+        earlier, later = order[follows], order[follows + 1]
+        scores = np.einsum("nd,nd->n", unit[earlier], unit[later])
+        return later[scores >= self.threshold - product_margin(unit.shape[1], False)]
