@@ -4,9 +4,11 @@ python -m benchmarks.curation TOKENS.npy [--glosses GLOSSES.npy] [--rows N] [--p
 
 exact    dedup against a float64 brute force, at three thresholds and several k and numbers of workers
 dedup    its time beside that of a blocked product of all pairs, and what a search within clusters misses
+against  the time of checking the last 5% of the rows against the others
+clumps   the time of near copies of one row
 scaling  the time and peak memory of partition and sample
 
-The last two run on a tenth of the rows and on all. It needs Linux, and disk for five copies of the tokens.
+dedup and scaling run on a tenth of the rows and on all. It needs Linux, and disk for five copies of the tokens.
 """
 
 import argparse
@@ -65,14 +67,24 @@ def unit_rows(rows):
     return wide.astype(np.float32).astype(np.float64)
 
 
-def brute_force(rows, queries, least):
-    """For these positions, the most similar earlier row and its similarity, if that is at least ``least``."""
+def sequential_keep(rows, threshold):
+    """Which rows the rule keeps, decided one at a time in float64."""
+    unit, keep = unit_rows(rows), np.ones(len(rows), bool)
+    for start in range(0, len(unit), 512):
+        for row, scores in enumerate(unit[start : start + 512] @ unit[: start + 512].T, start):
+            near = np.flatnonzero((scores[:row] >= threshold - 1e-6) & keep[:row])
+            keep[row] = not (1 - ((unit[near] - unit[row]) ** 2).sum(axis=1) / 2 >= threshold).any()
+    return keep
+
+
+def brute_force(rows, keep, queries, least):
+    """For these positions, the most similar earlier kept row and its similarity, if at least ``least``."""
     wanted = unit_rows(rows[queries])
     earlier, best = np.full(len(queries), -1), np.full(len(queries), -np.inf)
     for start in range(0, queries.max(), 2048):
         others, later = unit_rows(rows[start : start + 2048]), np.flatnonzero(queries > start)
         scores = wanted[later] @ others.T
-        scores[start + np.arange(len(others)) >= queries[later, None]] = -1
+        scores[(start + np.arange(len(others)) >= queries[later, None]) | ~keep[start : start + 2048]] = -1
         peaks = scores.max(axis=1)
         for at in np.flatnonzero(peaks >= np.maximum(least, best[later]) - 1e-6):
             query, near = later[at], np.flatnonzero(scores[at] >= peaks[at] - 1e-6)
@@ -96,9 +108,9 @@ def check_exact(source, folder, n_rows):
     rows = np.array(np.load(source, mmap_mode="r")[:n_rows])
     np.save(folder / "some.npy", rows)
     queries, n_wrong = np.arange(len(rows)), 0
-    truth = brute_force(rows, queries, 0.9)
     for threshold, flags in ((0.99, ("-k", 1000)), (0.95, ("-k", 20, "--workers", 1)), (0.9, WORKERS)):
         run = daskkm("dedup", folder / "some.npy", "--threshold", threshold, *flags, output=folder / "out")
+        truth = brute_force(rows, sequential_keep(rows, threshold), queries, threshold)
         wrong = count_differences(folder / "out", queries, truth, threshold)
         print(
             f"{source.name}, {len(rows):,} rows, T = {threshold}, k = {run['search']['n_clusters']}: "
@@ -135,7 +147,9 @@ def measure_dedup(inputs, folder):
     print(f"all pairs would take {seconds:,.0f} s, which is {seconds / run['wall']:.1f} times as long")
 
     queries = np.sort(np.random.default_rng(0).choice(len(rows), CHECKED_ROWS, replace=False))
-    n_wrong = count_differences(folder / "dedup", queries, brute_force(rows, queries, THRESHOLD), THRESHOLD)
+    keep = pq.read_table(folder / "dedup/duplicates.parquet")["keep"].to_numpy()
+    truth = brute_force(rows, keep, queries, THRESHOLD)
+    n_wrong = count_differences(folder / "dedup", queries, truth, THRESHOLD)
     print(f"{n_wrong} of {CHECKED_ROWS} random rows differ from the brute force", flush=True)
 
     within = daskkm("dedup", path, "--threshold", THRESHOLD, "--probes", 1, *WORKERS, output=folder / "out")
@@ -144,6 +158,29 @@ def measure_dedup(inputs, folder):
     print(f"a search within clusters misses {missed:,} duplicates ({missed / run['duplicates']:.2%})")
     print(f"its own estimate: {within['audit']}", flush=True)
     return n_wrong
+
+
+def measure_references(rows, folder):
+    """The last twentieth against the rest."""
+    cut = len(rows) * 19 // 20
+    np.save(folder / "old.npy", rows[:cut])
+    np.save(folder / "new.npy", rows[cut:])
+    job = {"command": "dedup", "input": str(folder / "new.npy"), "against": str(folder / "old.npy")}
+    (folder / "job.yaml").write_text(json.dumps(job | {"threshold": THRESHOLD}))
+    show("against", daskkm("run", folder / "job.yaml", *WORKERS, output=folder / "out"))
+
+
+def measure_clumps(folder):
+    rng = np.random.default_rng(0)
+    for n_rows in (40_000, 160_000):
+        np.save(
+            folder / "clump.npy",
+            (rng.standard_normal(384) + 3e-8 * rng.standard_normal((n_rows, 384))).astype(np.float32),
+        )
+        show(
+            "one clump",
+            daskkm("dedup", folder / "clump.npy", "--threshold", THRESHOLD, *WORKERS, output=folder / "out"),
+        )
 
 
 def measure_scaling(inputs, folder):
@@ -164,7 +201,7 @@ def main():
     parser.add_argument("tokens", type=Path)
     parser.add_argument("--glosses", type=Path, help="other vectors for the part 'exact'")
     parser.add_argument("--rows", type=int, help="take only the first rows")
-    parts = ["exact", "dedup", "scaling"]
+    parts = ["exact", "dedup", "against", "clumps", "scaling"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--folder", help="for the scratch files")
     options = parser.parse_args()
@@ -180,6 +217,10 @@ def main():
             n_wrong += check_exact(options.glosses or options.tokens, folder, min(len(rows), EXACT_ROWS))
         if "dedup" in options.parts:
             n_wrong += measure_dedup(inputs, folder)
+        if "against" in options.parts:
+            measure_references(rows, folder)
+        if "clumps" in options.parts:
+            measure_clumps(folder)
         if "scaling" in options.parts:
             measure_scaling(inputs, folder)
     sys.exit("dedup differs from the brute force" if n_wrong else 0)

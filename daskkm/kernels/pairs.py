@@ -8,6 +8,7 @@ and CuPy have in common.
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -61,8 +62,10 @@ class Borders:
         self._centers = backend.upload(centers)
         self._margin = product_margin(centers.shape[1], backend.on_device)
         self._half_radius = math.sqrt(2 - 2 * threshold + 1e-12) / 2
-        everyone = self._centers
-        self._table = self._reach(everyone, everyone) if self.table_bytes(len(centers)) else None
+
+    @cached_property
+    def _table(self) -> Array | None:
+        return self._reach(self._centers, self._centers) if self.table_bytes(self._centers.shape[0]) else None
 
     @staticmethod
     def table_bytes(n_clusters: int) -> int:

@@ -125,7 +125,7 @@ def _fit(space: Workspace, sample: np.ndarray, n_clusters: int, seed: int) -> tu
 
 
 def _thinned(centers: np.ndarray, sizes: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """Merge centres that nearly repeat each other. A clump attracts many, and its rows would visit them all."""
+    """Merge centres that nearly coincide. A clump attracts many, and its rows would visit them all."""
     kept = keep_in_order(CpuBackend(), centers, (1 + threshold) / 2 - 1e-5, 2**20)
     distinct, merged = centers[kept], sizes[kept]
     for center in np.setdiff1d(np.arange(len(centers)), kept):

@@ -59,6 +59,11 @@ class Corpus:
         self.dataset, self.references, self.preferred = dataset, tuple(references), preferred
         for reference in references:
             refuse_unusable(reference, "a search for duplicates")
+            if reference.n_features != dataset.n_features:
+                raise InputError(
+                    f"the reference {reference.description} has {reference.n_features} features, "
+                    f"and the input has {dataset.n_features}"
+                )
             try:
                 check_same_features(dataset.features, reference.features)
             except InputError as error:

@@ -103,7 +103,7 @@ def _route(
     source: int,
     segments: list[Segment],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Append a dataset's segments. Returns its blocks' edges, and its residents and visits in each cluster."""
+    """Append a dataset's segments. Returns its blocks' edges, and its rows and visits by cluster."""
     dataset, n_clusters = corpus.datasets[source], len(groups.centers)
     is_reference = source < len(corpus.references)
     footprint = Footprint(

@@ -92,7 +92,7 @@ class Rounds:
 
         def decide(segment: Segment, statuses: np.ndarray) -> np.ndarray:
             changes = [matched(matches, segment, self._window), statuses == NEWLY_KEPT, statuses == WAITING]
-            return np.select(changes, [DROPPED, KEPT, waiting_becomes], statuses)
+            return np.select(changes, [DROPPED, KEPT, waiting_becomes], statuses.astype(int))
 
         self._update(folder, decide)
 

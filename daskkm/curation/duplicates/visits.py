@@ -45,7 +45,7 @@ def unit_pieces(
 
 @dataclass(frozen=True, eq=False)
 class RouteRows(Work):
-    """Writes a segment. The receipt's one example is its rows; the totals are each cluster's rows and visits."""
+    """Writes a segment. The one example is its row count; the totals are each cluster's rows and visits."""
 
     check: Check
     groups: ClusterGroups
