@@ -8,7 +8,7 @@ against  the time of checking the last 5% of the rows against the others
 clumps   the time of near copies of one row
 scaling  the time and peak memory of partition and sample
 
-dedup and scaling run on a tenth of the rows and on all. It needs Linux, and disk for five copies of the tokens.
+dedup and scaling run on a tenth of the rows and on all. It needs Linux, and disk for five copies of them.
 """
 
 import argparse

@@ -10,7 +10,7 @@ import numpy as np
 from daskkm.curation.duplicates.centers import ClusterGroups
 from daskkm.curation.duplicates.corpus import ranks_of
 from daskkm.curation.duplicates.segments import write_segment
-from daskkm.curation.duplicates.statuses import NEWLY_KEPT, OPEN, WAITING
+from daskkm.curation.duplicates.statuses import KEPT, NEWLY_KEPT, OPEN, WAITING
 from daskkm.curation.runs import sortable
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
@@ -83,8 +83,8 @@ class RouteRows(Work):
             visited = np.zeros((n_groups, len(unit)), bool)
             visited[group_of[clusters], rows] = True
             visits[:, offsets] = np.packbits(visited, axis=0, bitorder="little")
-            if not self.is_reference:
-                statuses[offsets[self._repeats(unit, route.home, ranks[offsets])]] = WAITING
+            repeats = offsets[self._repeats(unit, route.home, ranks[offsets])]
+            statuses[repeats] = KEPT if self.is_reference else WAITING
 
         order = np.argsort(routes.home, kind="stable")[np.count_nonzero(routes.home < 0) :]
         visits = visits[:, order]
@@ -103,9 +103,14 @@ class RouteRows(Work):
         return Receipt([file], totals, [[len(order)]])
 
     def _repeats(self, unit: np.ndarray, homes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """The rows that may match the one before them in their home. Most of a clump then needs no search."""
+        """The rows that may match the one before them in their home. Most of a clump then needs no search.
+
+        Of a reference, only the equal ones: the first wins every tie, so they are nobody's match.
+        """
         order = np.lexsort((ranks, homes))
         follows = np.flatnonzero(np.diff(homes[order]) == 0)
         earlier, later = order[follows], order[follows + 1]
+        if self.is_reference:
+            return later[(unit[earlier] == unit[later]).all(axis=1)]
         scores = np.einsum("nd,nd->n", unit[earlier], unit[later])
         return later[scores >= self.threshold - product_margin(unit.shape[1], False)]
