@@ -36,6 +36,8 @@ def partition(**flags: Flag) -> None:
 @input_argument
 @value("--threshold", "T", "The least cosine similarity of a duplicate.", required=True)
 @output_option
+@value("--against", "REF...", "Also drop the rows that match a row of REF. Repeatable.")
+@value("--prefer", "COLUMN", "Of rows that are alike, keep the one with the highest value in COLUMN.")
 @value("-k --n-clusters", "K", "Clusters to search by.  [default: by the row count]")
 @value("--model", "MODEL", "Search by the centres of this model or result, and fit none.")
 @value("--probes", "N", "Let a row visit at most N clusters. This is faster, and may miss duplicates.")
@@ -44,7 +46,7 @@ def partition(**flags: Flag) -> None:
 @worker_options
 @run_options
 def dedup(**flags: Flag) -> None:
-    """Find the rows of INPUT that nearly repeat an earlier one.
+    """Find the rows of INPUT that nearly repeat an earlier row that is kept.
 
     The answer is that of comparing all pairs, whatever the clusters.
     """

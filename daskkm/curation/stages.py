@@ -167,12 +167,13 @@ class Workspace:
     """Where stages run. A command overrides the first four methods to show and record them."""
 
     def __init__(self, scratch: Location, backend: str, client: Client | None) -> None:
-        self._scratch, self.backend, self.client = scratch, backend, client
+        self.location, self.backend, self.client = scratch, backend, client
         self.buffer_bytes = buffer_bytes_for(client)
         self.n_threads = 1  # of all workers; known once an engine has run a stage
 
     def scratch(self) -> Location:
-        return self._scratch
+        """``location``, ready to be written."""
+        return self.location
 
     def announce(self, phase: str) -> None:
         pass

@@ -1,6 +1,5 @@
 """Duplicates against a float64 brute force."""
 
-import json
 import os
 import re
 import shutil
@@ -139,11 +138,6 @@ def test_a_chain_keeps_a_row_for_each_stretch(monkeypatch, settled_rows):
     assert_equals_brute_force(find_duplicates(rows, 0.95, n_clusters=8), truth)
 
 
-def run_job(command, **keys):
-    Path("job.yaml").write_text(json.dumps({"command": "dedup", "output": "out", **keys}))
-    return command("run", "job.yaml")
-
-
 @pytest.mark.parametrize("threshold", [0.99, 0.95, 0.9])
 @pytest.mark.parametrize(("against", "prefer"), [(True, False), (False, True), (True, True)])
 def test_references_and_precedence(command, monkeypatch, threshold, against, prefer):
@@ -153,16 +147,9 @@ def test_references_and_precedence(command, monkeypatch, threshold, against, pre
     quality = np.random.default_rng(0).choice([-2.5, -0.0, 0, 1, 7, np.nan], len(rows))
     ids = [f"doc-{row}" for row in range(len(rows))]
     pd.DataFrame({"name": ids, "vector": list(rows), "quality": quality}).to_parquet("in.parquet")
-    keys = {"against": [saved(each, f"{len(each)}.npy") for each in references]} if against else {}
-    keys |= {"prefer": "quality"} if prefer else {}
-    flags = {
-        "input": "in.parquet",
-        "columns": "vector",
-        "ids": "name",
-        "threshold": threshold,
-        "n_clusters": 6,
-    }
-    run_job(command, **flags, **keys).succeeded()
+    flags = [flag for each in references for flag in ("--against", saved(each, f"{len(each)}.npy"))]
+    flags += ["--prefer", "quality"] * prefer + ["--columns", "vector", "--ids", "name", "-k", 6]
+    command("dedup", "in.parquet", "--threshold", threshold, *flags, "-o", "out").succeeded()
 
     truth = brute_force(rows, threshold, references, quality if prefer else None)
     assert_equals_brute_force(
@@ -186,14 +173,49 @@ def test_references_and_precedence(command, monkeypatch, threshold, against, pre
 )
 def test_the_highest_value_is_preferred(command, values):
     pd.DataFrame({"vector": [[1.0, 2.0]] * 3, "mark": values}).to_parquet("in.parquet")
-    run_job(command, input="in.parquet", threshold=0.9, prefer="mark").succeeded()
+    command("dedup", "in.parquet", "--threshold", 0.9, "--prefer", "mark", "-o", "out").succeeded()
     assert written()["duplicate_of"].to_pylist() == [2, 2, None]
 
 
 def test_unusable_references_and_precedence_are_refused(command):
     write_shards("docs", awkward_rows(30))
-    run_job(command, input="docs", threshold=0.9, prefer="text").refused("numbers or times")
-    run_job(command, input="docs", threshold=0.9, against=saved(np.ones((4, 5)))).refused("reference")
+    flags = "dedup", "docs", "--threshold", 0.9, "-o", "out"
+    command(*flags, "--prefer", "text").refused("numbers or times")
+    command(*flags, "--against", saved(np.ones((4, 5)))).refused("has 5 features")
+
+
+def test_the_preferred_column_is_no_feature(command):
+    frame = pd.DataFrame({"x": [1.0, 2, 0], "y": [0.0, 0, 1], "score": [-50.0, 50, 0], "year": [1, -99, 3]})
+    assert find_duplicates(frame.drop(columns="year"), 0.9, prefer="score").keep.tolist() == [
+        False,
+        True,
+        True,
+    ]
+    frame.to_parquet("in.parquet")
+    command(
+        "dedup",
+        "in.parquet",
+        "--threshold",
+        0.9,
+        "--prefer",
+        "score",
+        "--keep",
+        "year",
+        "--columns",
+        "x,y",
+        "-o",
+        "out",
+    ).succeeded()
+    assert written().column_names[4:] == ["year"]
+    assert written()["duplicate_of"].to_pylist() == [1, None, None]
+
+
+def test_python_takes_references_and_precedence(small_buffers):
+    reference, rows = np.split(awkward_rows(700), [200])
+    score = np.arange(len(rows)) % 7
+    dataset = open_data(pd.DataFrame({"vector": list(rows), "score": score}), keep="score")
+    found = find_duplicates(dataset, 0.9, against=reference, prefer="score", n_clusters=4, seed=3)
+    assert_equals_brute_force(found, brute_force(rows, 0.9, [reference], score), [*range(200), *range(500)])
 
 
 @pytest.mark.parametrize("threshold", [0.95, 0.1])

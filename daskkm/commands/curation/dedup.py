@@ -10,7 +10,7 @@ from daskkm.commands.curation.workspace import CommandWorkspace
 from daskkm.commands.frame import Command, CommandRun, open_input
 from daskkm.commands.models import describe_model, open_model_and_input
 from daskkm.commands.record import Record, describe_data
-from daskkm.curation.duplicates.corpus import Corpus, open_reference
+from daskkm.curation.duplicates.corpus import Corpus, open_preferring, open_reference
 from daskkm.curation.duplicates.driver import search_duplicates
 from daskkm.curation.duplicates.query import DuplicateQuery
 from daskkm.curation.duplicates.results import DuplicateCounts, write_verdicts
@@ -46,6 +46,10 @@ class DedupCommand(Command):
             self.inputs = dataset.locations
         else:
             model, dataset, self.inputs = open_model_and_input(job, job.model)
+        preferred = None
+        if job.prefer is not None:
+            opener = partial(open_input, job, _fitted=model and model.features)
+            dataset, preferred = open_preferring(opener, job.keep or (), job.prefer)
         self._query = DuplicateQuery(
             dataset, job.threshold, job.n_clusters, model, job.probes, job.nan_policy, job.seed
         )
@@ -58,7 +62,6 @@ class DedupCommand(Command):
             open_reference(partial(_open_with, job, path), job.model_dump(include={*INPUT_KEYS}), dataset)
             for path in paths
         ]
-        preferred = open_input(job, keep=[job.prefer]).kept[0] if job.prefer else None
         self._corpus = Corpus(dataset, references, preferred)
         self.inputs = [*self.inputs, *(location for each in references for location in each.locations)]
         parameters |= {"against": list(map(redact, paths)) or None, "prefer": job.prefer}

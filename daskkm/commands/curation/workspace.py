@@ -41,7 +41,7 @@ class CommandWorkspace(Workspace):
             except InputError:  # such as a bad row, which resuming would only meet again
                 with suppress(OSError):
                     self._run.check_claim()
-                    self._scratch.remove()
+                    self.location.remove()
                 raise
             if dataset is None:  # run.json counts the reads of the input
                 engine.stats.passes = engine.stats.bytes_read = 0

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,13 +50,42 @@ def open_reference(
     return opener(last).like(dataset.features)
 
 
+class Precedence(NamedTuple):
+    """A column of the input. Rows with higher values come first, and those with none last."""
+
+    reader: ColumnReader
+    name: str
+
+    @classmethod
+    def among_kept(cls, dataset: Dataset, name: str) -> Precedence:
+        for reader in dataset.kept:
+            if name in reader.schema.names:
+                _descending(reader.schema.empty_table().select([name]))
+                return cls(reader, name)
+        raise InputError(
+            f"to prefer by {name!r}, keep it when opening the input: open_data(..., keep={name!r})"
+        )
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        return self.reader.read_table(start, stop).select([self.name])
+
+
+def open_preferring(
+    opener: Callable[..., Dataset], keep: Sequence[str], name: str
+) -> tuple[Dataset, Precedence]:
+    """The input and its column ``name``, which is no feature, and is read without the kept columns."""
+    dataset = opener(keep=list(dict.fromkeys([*keep, name])))
+    alone = opener(keep=[name], _fitted=dataset.features) if keep else dataset
+    kept = opener(keep=keep, _fitted=dataset.features).kept if keep else ()
+    return replace(dataset, kept=kept), Precedence.among_kept(alone, name)
+
+
 class Corpus:
     """A row's position counts through the references and then the input. Its rank gives its precedence."""
 
     def __init__(
-        self, dataset: Dataset, references: Sequence[Dataset] = (), preferred: ColumnReader | None = None
+        self, dataset: Dataset, references: Sequence[Dataset] = (), preferred: Precedence | None = None
     ) -> None:
-        """Input rows with higher values in ``preferred`` come first, and those with none last."""
         self.dataset, self.references, self.preferred = dataset, tuple(references), preferred
         for reference in references:
             refuse_unusable(reference, "a search for duplicates")
@@ -70,8 +100,6 @@ class Corpus:
                 raise InputError(
                     f"the reference {reference.description} is unlike the input: {error}"
                 ) from None
-        if preferred is not None:
-            _descending(preferred.schema.empty_table())
         self.starts = np.cumsum([0, *(counted(each.values).shape[0] for each in references)])
         self.first_position = int(self.starts[-1])  # of the input
         self.datasets = (*self.references, dataset)
@@ -94,7 +122,11 @@ class Corpus:
     def other_fingerprints(self) -> list[str]:
         """Of all but the input itself."""
         parts = [part for each in self.references for part in (each.values, each.ids)]
-        return [part.fingerprint() for part in (*parts, self.preferred) if part is not None]
+        return [
+            part.fingerprint()
+            for part in (*parts, self.preferred and self.preferred.reader)
+            if part is not None
+        ]
 
 
 def ranks_of(positions: np.ndarray, preferred: pa.Table | None, dtype: np.dtype) -> np.ndarray:

@@ -52,9 +52,8 @@ class Search:
     audit: Audit | None
 
 
-def search_duplicates(space: Workspace, query: DuplicateQuery, corpus: Corpus | None = None) -> Search:
+def search_duplicates(space: Workspace, query: DuplicateQuery, corpus: Corpus) -> Search:
     """``corpus`` adds references and precedence to the query's dataset."""
-    corpus = corpus or Corpus(query.dataset)
     groups = choose_groups(space, query, corpus)
     segments: list[Segment] = []
     totals = np.zeros((2, len(groups.centers)), np.int64)

@@ -33,7 +33,7 @@ def reserve_scratch(space: Workspace, corpus: Corpus, n_rows: int, n_groups: int
     needed += n_rows * (_MATCH_BYTES + id_bytes)
     space.say(f"the scratch files will take about {format_size(int(needed))}")
 
-    folder = space._scratch
+    folder = space.location
     if folder.is_local:
         disk = next(each for each in (folder, *folder.ancestors()) if each.exists())
         free = shutil.disk_usage(disk.path).free

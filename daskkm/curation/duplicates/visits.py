@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskkm.curation.duplicates.centers import ClusterGroups
-from daskkm.curation.duplicates.corpus import ranks_of
+from daskkm.curation.duplicates.corpus import Precedence, ranks_of
 from daskkm.curation.duplicates.segments import write_segment
 from daskkm.curation.duplicates.statuses import KEPT, NEWLY_KEPT, OPEN, WAITING
 from daskkm.curation.runs import sortable
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
 from daskkm.inputs.row_columns import RowColumns
-from daskkm.inputs.sources.base import ColumnReader
 from daskkm.kernels.pairs import Borders, Route, product_margin, tile_size
 from daskkm.passes.base import rows_of
 from daskkm.passes.checks import Check
@@ -52,7 +51,7 @@ class RouteRows(Work):
     threshold: float
     probes: int | None
     ids: RowColumns
-    preferred: ColumnReader | None
+    preferred: Precedence | None
     first_position: int
     is_reference: bool
     record: np.dtype
@@ -65,7 +64,7 @@ class RouteRows(Work):
         (n_clusters, n_features), group_of = self.groups.centers.shape, self.groups.group_of
         values, n_groups = backend.download(block.values), len(self.groups.edges) - 1
         start, stop = block.start, block.start + len(values)
-        preferred = None if self.preferred is None else self.preferred.read_table(start, stop)
+        preferred = None if self.preferred is None else self.preferred.read(start, stop)
         ranks = ranks_of(self.first_position + np.arange(start, stop), preferred, self.record["rank"])
         routes = Route(np.full(len(values), -1, np.int32), *np.zeros((2, len(values)), np.float32))
         statuses = np.full(len(values), NEWLY_KEPT if self.is_reference else OPEN, np.uint8)
