@@ -165,9 +165,8 @@ def measure_references(rows, folder):
     cut = len(rows) * 19 // 20
     np.save(folder / "old.npy", rows[:cut])
     np.save(folder / "new.npy", rows[cut:])
-    job = {"command": "dedup", "input": str(folder / "new.npy"), "against": str(folder / "old.npy")}
-    (folder / "job.yaml").write_text(json.dumps(job | {"threshold": THRESHOLD}))
-    show("against", daskkm("run", folder / "job.yaml", *WORKERS, output=folder / "out"))
+    flags = "--against", folder / "old.npy", "--threshold", THRESHOLD, *WORKERS
+    show("against", daskkm("dedup", folder / "new.npy", *flags, output=folder / "out"))
 
 
 def measure_clumps(folder):

@@ -100,14 +100,16 @@ def _fit_size(
     """The clusters to fit, and the rows to sample.
 
     A row meets k centres and then about n/k rows in each cluster that it visits, so the sum is least for a
-    small multiple of √n. A reference row meets only the input's, so n counts just those.
+    small multiple of √n. Reference rows do not meet each other, so n is twice the pairs for each row.
     """
     if query.model is not None:
         return 0, min(n_rows, ESTIMATED_ROWS)
-    if query.n_clusters is None and n_rows * (n_rows + 2 * n_references) <= _FEW_ROWS**2:
+    twice_the_pairs = n_rows * (n_rows + 2 * n_references)
+    if query.n_clusters is None and twice_the_pairs <= _FEW_ROWS**2:
         return 0, 0
     affordable = 2 * buffer_bytes // (2 * n_features)
-    n_clusters = query.n_clusters or max(1, min(2 * math.isqrt(n_rows), affordable // _LEAST_PER_CLUSTER))
+    best = 2 * math.isqrt(twice_the_pairs // (n_rows + n_references))
+    n_clusters = query.n_clusters or max(1, min(best, affordable // _LEAST_PER_CLUSTER))
     wanted = min(_SAMPLE_PER_CLUSTER * n_clusters, max(affordable, _LEAST_PER_CLUSTER * n_clusters))
     return n_clusters, min(n_rows, wanted)
 
