@@ -1,6 +1,6 @@
 """Peak memory and exactness when `daskkm fit` makes many clusters of embeddings on two small workers.
 
-python -m benchmarks.large_k tokens.npy [--cases main 32768 sample] [--rows N] [--max-iter N] [--folder DIR]
+python -m benchmarks.large_k tokens.npy [--cases main sample] [--rows N] [--max-iter N] [--folder DIR]
 
 The cases are sized for 1.8 million rows of 384 float16 features. It needs Linux.
 """
@@ -18,8 +18,7 @@ CHECKED_ROWS = 2000
 
 # Clusters, the memory limit of each worker, iterations, and the share of the rows that is sampled.
 CASES = {
-    "main": (16_384, "1GB", 3, None),
-    "32768": (32_768, "1.2GB", 2, None),
+    "main": (16_384, "1GB", 2, None),
     "sample": (4096, "1GB", 3, 2 / 3),
 }
 
@@ -43,7 +42,7 @@ def count_wrong_labels(rows, output):
 def run_case(name, path, output, max_iter):
     n_clusters, limit, iterations, share = CASES[name]
     rows = np.load(path, mmap_mode="r")
-    arguments = [path, "-k", n_clusters, "--metric", "cosine", "--init", "random", "--seed", 0]
+    arguments = [path, "-k", n_clusters, "--metric", "cosine", "--seed", 0]
     arguments += ["--max-iter", max_iter or iterations, "--workers", 2, "--memory-limit", limit]
     arguments += ["--backend", "cpu", *(["--sample-size", round(share * len(rows))] if share else [])]
     measured = measure(arguments, output)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -87,6 +87,10 @@ def _counts(value: object) -> list[object]:
         if len(counts) > MAX_SWEPT:
             raise ValueError(f"a sweep takes at most {MAX_SWEPT} values")
     return counts
+
+
+def _unless_auto(value: Any) -> Any:
+    return None if value == "auto" else value
 
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
@@ -191,7 +195,9 @@ class FitOptions(DataJob):
     init: Text | None = None
     n_init: Count = 1
     max_iter: Whole = 300
-    tol: Annotated[Number, Field(ge=0, allow_inf_nan=False)] = 1e-4
+    tol: Annotated[
+        Annotated[Number, Field(ge=0, allow_inf_nan=False)] | None, BeforeValidator(_unless_auto)
+    ] = None
     seed: Whole | None = None
     metric: Literal["euclidean", "cosine"] | None = None
     standardize: bool | None = None

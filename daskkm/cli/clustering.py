@@ -21,7 +21,7 @@ _STARTS = "auto (the default), k-means++, hierarchical, 'k-means||', random"
 _fit_options = options(
     value("--n-init", "N", "Starts, of which the best is kept.  [default: 1]"),
     value("--max-iter", "N", "Most iterations of one start.  [default: 300]"),
-    value("--tol", "T", "Stop at this centre shift, relative to the variance.  [default: 1e-4]"),
+    value("--tol", "T", "Stop at this centre shift, relative to the variance.  [default: auto]"),
     value("--seed", "S", "Makes the result repeatable.  [default: drawn, and recorded]"),
     value("--metric", "euclidean|cosine", "The distance.  [default: euclidean]"),
     switch("--standardize", "Give each feature mean 0 and variance 1 first."),

@@ -132,5 +132,5 @@ class FitCommand(Command):
             "resumed": fit.resumed,
             "history": model.history,
         }
-        ending = "converged" if model.converged else "not converged"
+        ending = "converged" if model.converged else "as --max-iter allows"
         return f"inertia {model.inertia:.7g} after {model.n_iter} iteration(s), {ending}{omitted}"

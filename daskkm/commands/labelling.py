@@ -10,7 +10,7 @@ from daskkm.commands.frame import CommandRun
 from daskkm.commands.receipts import ReceiptFiles
 from daskkm.commands.record import digest
 from daskkm.engine import BaseEngine
-from daskkm.errors import InputError
+from daskkm.errors import InputError, StoreError
 from daskkm.files.locations import Location, write_atomic
 from daskkm.fitting.summary import cluster_table
 from daskkm.inputs.opened import Dataset
@@ -64,11 +64,10 @@ class LabelOutputs:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Labels of refused data are of no use, and would only stand in the way of the corrected data."""
-        if (
-            self._folder
-            and error
-            and (isinstance(error, InputError) or not (self._folder / "receipts").names())
-        ):
+        is_refused = isinstance(error, InputError) and not isinstance(
+            error, StoreError
+        )  # a store may come back
+        if self._folder and error and (is_refused or not (self._folder / "receipts").names()):
             with suppress(OSError):
                 self._folder.remove()
 

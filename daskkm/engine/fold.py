@@ -118,8 +118,10 @@ class Fold:
     def _read(self, visit: _Visit) -> None:
         runner = self._runner
         visit.value = self._job.recall(visit.index)
-        if visit.value is None:
+        if visit.value is None and self._job.needs_rows(visit.index):
             visit.loaded = runner.loader.load(visit.index, self._columns, visit.stop)
+        elif visit.value is None:
+            visit.loaded = Loaded(None, None)
         visit.is_read = True
         runner.longest_read = max(runner.longest_read, perf_counter() - visit.began)
 

@@ -38,6 +38,7 @@ class Shelf(ABC):
         self.job_id, self.address = job_id, address
         self.arrays: dict[str, np.ndarray] = {}
         self.least_bytes = LARGE_BYTES
+        self.seniors: Sequence[str] = ()  # a few of the workers that have served longest
 
     @abstractmethod
     def fetch(self, requests: Sequence[Request]) -> list[np.ndarray | None]:
@@ -91,14 +92,16 @@ class Held:
 
     def _from_a_copy(self, rows: slice) -> np.ndarray:
         """Any worker that has begun the next pass has the whole array."""
-        for address in {piece.address for piece in self.pieces}:
+        for address in self._shelf.seniors:
             if (found := self._shelf.fetch([(address, self.name, rows)])[0]) is not None:
                 return found
         raise StateLost("the centres were lost with a worker")
 
-    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+    def __getitem__(self, indices: np.ndarray | slice) -> np.ndarray:
         """The rows at sorted indices, without the others."""
         assert self.patch is None
+        if isinstance(indices, slice):
+            indices = np.arange(*indices.indices(len(self)))
         requests: list[Request] = []
         for address, name, rows in self.pieces:
             if len(own := indices[slice(*np.searchsorted(indices, [rows.start, rows.stop]))]):

@@ -82,7 +82,7 @@ class LocalEngine(BaseEngine):
         """The pass's context and total."""
         context, subtotal = job.begin(self._runner.backend, self.dtype), Subtotal()
         self._rows_done = 0
-        for batch, columns in self._batches(blocks):
+        for batch, columns in self._batches(job, blocks):
             fold = Fold(self._runner, job, lambda: context, columns, subtotal)
             fold.run(self._supply(batch, len(subtotal.blocks)))
             if fold.failure:
@@ -105,13 +105,17 @@ class LocalEngine(BaseEngine):
 
         return supply
 
-    def _batches(self, blocks: Sequence[int]) -> Iterator[tuple[Sequence[int], Sequence[Column]]]:
+    def _batches(self, job: Pass, blocks: Sequence[int]) -> Iterator[tuple[Sequence[int], Sequence[Column]]]:
         runner = self._runner
         if not self._lazy:
             yield blocks, self._data.columns
             return
         sizes = self._data.chunk_bytes(self._lazy)
         resident = set(leading(sizes, sizes, runner.plan.chunks(self._needs).resident))
+        if isinstance(self._data.columns[0], Chunked):
+            runner.first_passing_row = min(sizes.keys() - resident, default=self.shape[0])
+        yield [block for block in blocks if not job.needs_rows(block)], self._data.columns
+        blocks = list(filter(job.needs_rows, blocks))
         costs = {chunk: 0 if chunk in resident else size for chunk, size in sizes.items()}
         if len(resident) < len(sizes):
             self._lazy[0].settle_reductions(self._get)

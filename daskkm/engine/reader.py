@@ -23,6 +23,7 @@ class Loaded(NamedTuple):
     weights: Array | None
     borrowed: Sequence[Array] = ()  # from the back end
     buffers: Sequence[np.ndarray] = ()  # from the ring
+    was_read: bool = False
 
 
 class Loader:
@@ -39,9 +40,12 @@ class Loader:
     def is_ready(self, index: int) -> bool:
         return (index, VALUES) in (self.device if self._backend.on_device else self.host).values
 
+    def is_resident(self, index: int) -> bool:
+        return any((index, VALUES) in cache.values for cache in (self.device, self.host))
+
     def load(self, index: int, columns: Sequence[Column], stop: threading.Event) -> Loaded:
         """The block, until it is given to ``release``. ``stop`` ends a read that waits."""
-        self._reader.stop = stop
+        self._reader.stop, was_read = stop, not (self.is_resident(index) or columns[VALUES].in_memory)
         borrowed: list[Array] = []
         buffers: list[np.ndarray] = []
         try:
@@ -52,7 +56,7 @@ class Loader:
         except BaseException:
             self.release(Loaded(None, None, borrowed, buffers))
             raise
-        return Loaded(values, weights, borrowed, buffers)
+        return Loaded(values, weights, borrowed, buffers, was_read)
 
     def release(self, loaded: Loaded) -> None:
         for array in loaded.borrowed:

@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import TypeVar
 
-from daskkm.engine.blocks import VALUES
 from daskkm.engine.cache import BlockMemo, Cache, claimed_bytes
 from daskkm.engine.memory import Capacity, Needs, PassBytes, host_allowance, plan_worker
 from daskkm.engine.reader import Loaded, Loader
@@ -62,6 +61,7 @@ class Runner:
         self._pool: ThreadPoolExecutor | None = None
         self._planned_rows: int | None = None
         self._lock = threading.Lock()
+        self.first_passing_row = layout.n_rows  # the chunks from here on are made again for each pass
         self.hanging: list[Future] = []  # reads that were given up
         self.longest_read = 0.0  # in seconds
 
@@ -78,9 +78,6 @@ class Runner:
         if self._pool is None:
             self._pool = ThreadPoolExecutor(self.pool_threads, thread_name_prefix="daskkm")
         return self._pool
-
-    def is_resident(self, index: int) -> bool:
-        return any((index, VALUES) in cache.values for cache in (self.loader.device, self.loader.host))
 
     def forget(self, blocks: Collection[int]) -> None:
         """They have gone to another worker."""
@@ -136,13 +133,16 @@ class Runner:
         began, (start, stop) = perf_counter(), self._edges[index : index + 2]
         try:
             check_stop()
-            block = Block(index, start, loaded.values, loaded.weights, BlockMemo(self._memos, index))
+            is_passing = loaded.values is not None and start >= self.first_passing_row
+            stays = not is_passing and (not loaded.was_read or self.loader.is_resident(index))
+            block = Block(index, start, loaded.values, loaded.weights, BlockMemo(self._memos, index), stays)
             value = job.apply(self.backend, context, block)
         finally:
             self.loader.release(loaded)
         with self._lock:
             self.stats.compute_seconds += perf_counter() - began
-            self.stats.count("rows", self.capacity.name, stop - start)
+            if job.reads_all_rows or loaded.was_read or is_passing:
+                self.stats.count("rows", self.capacity.name, stop - start)
         return value
 
     def finish(self, job: Pass[Outcome], context: object, total: object) -> Outcome:

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ _IN_MEMORY_BYTES = 2**24  # a smaller spill never reaches the disk
 
 _lock = threading.Lock()
 _spills: weakref.WeakValueDictionary[str, Spill] = weakref.WeakValueDictionary()
-_owners: weakref.WeakKeyDictionary[Backend, Spill] = weakref.WeakKeyDictionary()
+_owners: weakref.WeakKeyDictionary[Backend, set[Spill]] = weakref.WeakKeyDictionary()
 
 
 class PickedRows(NamedTuple):
@@ -44,7 +44,7 @@ class Spill:
         self.name = name
         self._folder = dask.config.get("temporary-directory", None)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=self._folder)  # noqa: SIM115
-        self._extents: dict[int, tuple[int, int]] = {}
+        self._extents: dict[Hashable, tuple[int, int]] = {}
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
@@ -56,7 +56,7 @@ class Spill:
         from distributed import get_worker
 
         with _lock:
-            _owners[backend] = self
+            _owners.setdefault(backend, set()).add(self)
         try:
             return get_worker().address
         except ValueError:
@@ -65,7 +65,10 @@ class Spill:
     def put(self, block: int, rows: PickedRows) -> None:
         self.write(block, pickle.dumps(rows, pickle.HIGHEST_PROTOCOL))
 
-    def write(self, block: int, pickled: bytes) -> None:
+    def __contains__(self, block: Hashable) -> bool:
+        return block in self._extents
+
+    def write(self, block: Hashable, pickled: bytes) -> None:
         with self._lock:
             start = self._file.seek(0, 2)
             try:
@@ -77,7 +80,7 @@ class Spill:
                 raise
             self._extents[block] = start, len(pickled)
 
-    def read(self, block: int) -> bytes | None:
+    def read(self, block: Hashable) -> bytes | None:
         with self._lock:
             if block not in self._extents:
                 return None

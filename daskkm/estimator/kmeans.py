@@ -72,8 +72,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         "random" or a callable, and otherwise 1.
     max_iter : int, default=300
         With 0, the start gives the centres.
-    tol : float, default=1e-4
-        A run ends when the centres' squared movements sum to at most ``tol`` times the mean feature variance.
+    tol : float or "auto", default="auto"
+        "auto" ends a run when an iteration no longer pays. With a number, it ends when the centres' squared
+        movements sum to at most ``tol`` times the mean feature variance, as in scikit-learn.
     random_state : int, RandomState, Generator or None, default=None
     verbose : int, default=0
         If not 0, print a line for each iteration.
@@ -124,7 +125,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         init: str | ArrayLike | Callable[..., ArrayLike] = "auto",
         n_init: int | str = 1,
         max_iter: int = 300,
-        tol: float = 1e-4,
+        tol: float | str = "auto",
         random_state: int | np.random.RandomState | np.random.Generator | None = None,
         verbose: int = 0,
         backend: str = "auto",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,7 +14,6 @@ from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location, PathLike
 from daskkm.fitting.incremental import warn_of_input_units
 from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
-from daskkm.fitting.outliers import warn_of_outliers
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import check_fit
 from daskkm.fitting.progress import Listener, Progress, ignore
@@ -62,16 +62,16 @@ def fit(
     tell = on_progress or ignore
     checkpointer = _checkpointer(engine, dataset, parameters, checkpoint)
     with locating_bad_rows(dataset), checkpointer.saving_on_failure():
-        stored = _table(engine, Preparation(dataset.nodata), parameters)
+        stored = _prepared_data(engine, Preparation(dataset.nodata), parameters)
         stored.statistics = statistics
-        table, run, variance = _find_centers(stored, dataset, parameters, checkpointer, tell, sample)
+        data, run = _find_centers(stored, dataset, parameters, checkpointer, tell, sample)
         tell(Progress("labelling"))
-        labelling = label_all(table, run.centers, open_writer, observer)
-    warn_of_outliers(table, dataset, run, labelling, variance)
+        labelling = label_all(data, run.centers, open_writer, observer)
     warn_of_zero_rows(labelling.n_zero_rows)
-    _warn_of_empty_clusters(labelling.sizes)
+    if run.converged or parameters.max_iter >= Parameters.max_iter:  # whoever caps a fit expects a rough one
+        _warn_of_empty_clusters(labelling.sizes)
 
-    init_method = checkpointer.began_with or parameters.init_method(engine.shape[1])
+    init_method = checkpointer.began_with or parameters.init_method(engine.shape[1], engine.layout.sparse)
     model = Model(
         centers=run.centers.copy(),  # they may lie in a pinned buffer of the device's pool
         sizes=labelling.sizes,
@@ -82,8 +82,8 @@ def fit(
         weights=labelling.weights,
         inertias=labelling.inertias,
         lengths=labelling.lengths if parameters.metric == "cosine" else None,
-        offset=table.preparation.offset,
-        scale=table.preparation.scale,
+        offset=data.preparation.offset,
+        scale=data.preparation.scale,
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
         feature_coords=dataset.feature_coords,
         choice=dataset.choice,
@@ -108,7 +108,7 @@ def open_sample(
     engine: BaseEngine, dataset: Dataset, parameters: Parameters, seed: int
 ) -> tuple[BaseEngine, Statistics]:
     """The sample's engine, which raises ``StateLost`` if a worker dies, and all rows' statistics."""
-    stored = _table(engine, Preparation(dataset.nodata), parameters)
+    stored = _prepared_data(engine, Preparation(dataset.nodata), parameters)
     with locating_bad_rows(dataset):
         return _open_sample(stored, parameters, seed), stored.measure()
 
@@ -125,8 +125,8 @@ def _find_centers(
     checkpointer: Checkpointer,
     tell: Listener,
     sample: BaseEngine | None,
-) -> tuple[PreparedData, Run, float]:
-    """All rows as they are clustered, the best run, and the variance that scaled its tolerance."""
+) -> tuple[PreparedData, Run]:
+    """All rows as they are clustered, and the best run."""
     engine = stored.engine
 
     def prepared() -> PreparedData:
@@ -141,19 +141,20 @@ def _find_centers(
             offset, scale = checkpointer.state.scaling or (None, None)
             preparation = replace(preparation, offset=offset, scale=scale)
             warn_of_input_units(parameters.init, preparation)
-        return _table(engine, preparation, parameters)
+        return _prepared_data(engine, preparation, parameters)
 
-    def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run, float]:
-        table = trained = prepared()
+    def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run]:
+        data = trained = prepared()
         if sample is not None:  # it has no row with the no-data value
-            trained = _table(sample, replace(table.preparation, nodata=None), parameters, "the sample")
-        run = train(trained, parameters, checkpointer, tell, dataset.values if sample is None else None)
-        table.summary = table.summary or stored.summary
-        return table, run, trained.variance if trained.summary else 0.0
+            trained = _prepared_data(sample, replace(data.preparation, nodata=None), parameters, "the sample")
+        with checkpointer.fetching_on_failure():  # while a sample's engine still holds its centres
+            run = train(trained, parameters, checkpointer, tell, dataset.values if sample is None else None)
+        data.summary = data.summary or stored.summary
+        return data, run
 
     if sample is not None:  # whoever drew it draws it again after a loss
         return train_on(sample)
-    losses: Counter[tuple[int, int]] = Counter()
+    losses: Counter[tuple[int, ...]] = Counter()
     while True:
         try:
             is_trained = checkpointer.state.restart == parameters.n_restarts
@@ -163,19 +164,26 @@ def _find_centers(
             with _open_sample(stored, parameters, checkpointer.state.seed) as sample:
                 return train_on(sample)
         except StateLost:  # the same rows are drawn again, so the fit continues with the same bits
-            state = checkpointer.fall_back()
-            reached = state.restart, len(state.run.history) if state.run else -1
+            state = checkpointer.state
+            reached = (
+                state.restart,
+                state.start.step if state.start else -1,
+                len(state.run.history) if state.run else -1,
+            )
             losses[reached] += 1
             if losses[reached] == MAX_LOSSES:
                 raise
 
 
-def _table(
+def _prepared_data(
     engine: BaseEngine, preparation: Preparation, parameters: Parameters, name: str = "the data"
 ) -> PreparedData:
-    omit = parameters.nan_policy == "omit"
+    omit, shift = (
+        parameters.nan_policy == "omit",
+        parameters.tolerance(engine.shape[1], engine.layout.sparse).shift,
+    )
     return PreparedData(
-        engine, preparation, parameters.n_clusters, omit=omit, needs_variance=parameters.tol > 0, name=name
+        engine, preparation, parameters.n_clusters, omit=omit, needs_variance=0 < shift < math.inf, name=name
     )
 
 
@@ -187,6 +195,6 @@ def _warn_of_empty_clusters(sizes: np.ndarray) -> None:
 
     message = (
         f"Number of distinct clusters ({np.count_nonzero(sizes)}) is smaller than n_clusters "
-        f"({len(sizes)}): the data may have too few distinct rows, or the fit too few iterations"
+        f"({len(sizes)}): the data may have too few distinct rows"
     )
     warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.lloyd import Tolerance
 from daskkm.outputs.model import METRICS, NAN_POLICIES
 from daskkm.protocols import center_dtype
 from daskkm.protocols.rows import dense_rows
 from daskkm.seeding import METHODS, chosen_method
 
 MAX_CLUSTERS = 2**31 - 2  # labels are int32
+USUAL_SHIFT = 1e-4  # scikit-learn's tol
+NEGLIGIBLE_GAIN, SMALL_GAIN = 1e-4, 2e-3
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -60,7 +63,7 @@ class Parameters:
     init: Any = "auto"  # a method's name, centres, or callable(rows, n_clusters, random_state=...)
     n_init: int = 1
     max_iter: int = 300
-    tol: float = 1e-4
+    tol: float | str = "auto"
     seed: int | None = None
     metric: str = "euclidean"
     nan_policy: str = "raise"
@@ -80,9 +83,10 @@ class Parameters:
             require_choice("init", self.init, METHODS)
         elif not callable(self.init):
             plain["init"] = as_centers(self.init)
-        if not _is_number(self.tol, Real) or not 0 <= self.tol < math.inf:
-            raise InputError(f"tol must be a finite number of at least 0, not {self.tol!r}")
-        plain["tol"] = float(self.tol)
+        if not (isinstance(self.tol, str) and self.tol == "auto"):
+            if not _is_number(self.tol, Real) or not 0 <= float(self.tol) < math.inf:
+                raise InputError(f'tol must be "auto" or a finite number of at least 0, not {self.tol!r}')
+            plain["tol"] = float(self.tol)
         if self.seed is not None:
             plain["seed"] = _whole("the seed (random_state)", self.seed, 0)
         require_choice("metric", self.metric, METRICS)
@@ -100,9 +104,16 @@ class Parameters:
         """Given centres lead to the same result every time."""
         return 1 if isinstance(self.init, np.ndarray) else self.n_init
 
-    def init_method(self, n_features: int) -> str:
+    def init_method(self, n_features: int, sparse: bool) -> str:
         """As ``to_json`` names the start, but with "auto" replaced by what it stands for."""
-        return chosen_method(self.to_json()["init"], self.n_clusters, n_features)
+        return chosen_method(self.to_json()["init"], self.n_clusters, n_features, sparse)
+
+    def tolerance(self, n_features: int, sparse: bool) -> Tolerance:
+        """scikit-learn's rule alone lets a far row end a fit at once, and hardly ever holds at large k."""
+        if self.tol != "auto":
+            return Tolerance(shift=float(self.tol))
+        is_many = self.init_method(n_features, sparse) == "hierarchical"
+        return Tolerance(gain=SMALL_GAIN) if is_many else Tolerance(USUAL_SHIFT, NEGLIGIBLE_GAIN)
 
     def sample_rows(self, n_rows: int) -> int | None:
         """How many rows to draw; None if the fit takes them all."""

@@ -20,7 +20,7 @@ from daskkm.passes.base import centers_footprint
 from daskkm.passes.steps import totals_footprint
 from daskkm.protocols import Engine, center_dtype
 from daskkm.protocols.passes import Footprint
-from daskkm.protocols.rows import Array, row_bytes_of
+from daskkm.protocols.rows import Array, is_sparse, row_bytes_of
 from daskkm.seeding import seeding_bytes
 
 _SUMMARY_BYTES = 75  # for each cluster in the labelling pass: the sums of its rows, weight and inertia
@@ -66,9 +66,8 @@ def fit_footprints(parameters: Parameters, centers: Footprint, n_rows: int, valu
     picked, n_sampled, n_features = 0, parameters.sample_rows(n_rows), values.shape[1]
     if isinstance(parameters.init, str):
         row_bytes = row_bytes_of(values) * center_dtype(values.dtype).itemsize // values.dtype.itemsize
-        picked = seeding_bytes(
-            parameters.init_method(n_features), parameters.n_clusters, n_sampled or n_rows, row_bytes
-        )
+        method = parameters.init_method(n_features, is_sparse(values))
+        picked = seeding_bytes(method, parameters.n_clusters, n_sampled or n_rows, n_features, row_bytes)
     seeding = replace(
         centers,
         on_host=picked,

@@ -47,18 +47,18 @@ class State:
     @property
     def is_held(self) -> bool:
         """Whether part of it is only on the workers."""
-        return any(
-            isinstance(each, Held) for each in (self.run and self.run.centers, self.start and self.start.rows)
+        parts = (
+            [self.start.rows, *self.start.arrays.values()] if self.start else [self.run and self.run.centers]
         )
+        return any(isinstance(each, Held) for each in parts)
 
     def fetched(self) -> State:
-        if self.run:
+        if self.is_held and self.run:
             return replace(self, run=replace(self.run, centers=np.asarray(self.run.centers)))
-        return (
-            replace(self, start=self.start._replace(rows=np.asarray(self.start.rows)))
-            if self.start and self.is_held
-            else self
-        )
+        if self.is_held and self.start:
+            arrays = {name: np.asarray(array) for name, array in self.start.arrays.items()}
+            return replace(self, start=self.start._replace(rows=np.asarray(self.start.rows), arrays=arrays))
+        return self
 
 
 def _to_checkpoint(state: State, identity: dict[str, Any], began_with: str | None) -> Checkpoint:
@@ -74,6 +74,7 @@ def _to_checkpoint(state: State, identity: dict[str, Any], began_with: str | Non
     if state.start is not None:
         values["start"] = {"step": state.start.step, "n_chosen": state.start.n_chosen}
         arrays |= arrays_of_rows("start_rows", state.start.rows)
+        arrays |= {f"step_{name}": array for name, array in state.start.arrays.items()}
     if state.scaling is not None:
         arrays["offset"], arrays["scale"] = state.scaling
     return Checkpoint(identity, values, arrays)
@@ -92,7 +93,8 @@ def _from_checkpoint(checkpoint: Checkpoint, shape: tuple[int, int]) -> State:
 
     values, arrays, start, scaling = checkpoint.state, checkpoint.arrays, None, None
     if "start" in values:
-        start = Start(rows_from_arrays("start_rows", arrays), **values["start"])
+        others = {name.removeprefix("step_"): arrays[name] for name in arrays if name.startswith("step_")}
+        start = Start(rows_from_arrays("start_rows", arrays), **values["start"], arrays=others)
     if "offset" in arrays:
         scaling = arrays["offset"].reshape(shape[1]), arrays["scale"].reshape(shape[1])
     return State(int(values["seed"]), int(values["restart"]), restore("run"), restore("best"), start, scaling)
@@ -162,12 +164,17 @@ class Checkpointer:
         if milestone or time.monotonic() >= self._due:
             self._save()
 
-    def fall_back(self) -> State:
-        """After a loss: to the latest state that is here, or can still be fetched."""
-        with suppress(StateLost):
-            self._backup = self.state.fetched() if self.state.is_held else self.state
-        self.state = self._backup
-        return self.state
+    @contextmanager
+    def fetching_on_failure(self) -> Iterator[None]:
+        """Fall back to the latest state that is here, or that can still be fetched from the workers."""
+        try:
+            yield
+        except BaseException as error:
+            if self._file is not None or isinstance(error, StateLost):
+                with suppress(ClusterError):
+                    self._backup = self.state.fetched()
+            self.state = self._backup
+            raise
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -176,17 +183,15 @@ class Checkpointer:
         except TakenOverError:
             raise  # the file is now another fit's
         except BaseException:
-            if self._file is not None:
-                with suppress(OSError, ClusterError):  # the first failure is the one to report
-                    self.fall_back()
-                    self._save()
+            with suppress(OSError, ClusterError):  # the first failure is the one to report
+                self._save()
             raise
 
     def _save(self) -> None:
         state, began = self.state, time.monotonic()
         if state is self._saved:
             return
-        self._backup = state.fetched() if state.is_held else state
+        self._backup = state.fetched()
         if self._file is not None:
             write_checkpoint(self._file, _to_checkpoint(self._backup, self._identity, self.began_with))
         pause = (time.monotonic() - began) / TIME_SHARE

@@ -91,19 +91,19 @@ def _counts(blocks: list[_Candidates], count: int) -> np.ndarray:
     return counts + np.bincount(owners, minlength=len(blocks))
 
 
-def draw_sample(table: PreparedData, count: int, seed: int) -> tuple[SpilledColumn, SpilledColumn | None]:
+def draw_sample(data: PreparedData, count: int, seed: int) -> tuple[SpilledColumn, SpilledColumn | None]:
     """The values and weights of ``count`` of the rows that are not omitted, or of all if there are fewer."""
-    engine, spill = table.engine, open_spill()
+    engine, spill = data.engine, open_spill()
 
     def draw(fewest_valid: float, most_valid: int) -> list[_Candidates]:
         floor = _key_of((count - _margin(count)) / most_valid)
         ceiling = _key_of((count + _margin(count)) / fewest_valid)
         draw_seed = Streams(seed).draw_seed("sample")
-        return table.reduce(_SpillCandidates(table.preparation, count, draw_seed, floor, ceiling, spill))
+        return data.reduce(_SpillCandidates(data.preparation, count, draw_seed, floor, ceiling, spill))
 
     # The first draw allows for half the rows to be omitted. If more are, their number is known by then.
-    blocks = draw(engine.shape[0] / (2 if table.check.omit else 1), engine.shape[0])
-    counts, n_valid = _counts(blocks, count), table.measure().n_valid
+    blocks = draw(engine.shape[0] / (2 if data.check.omit else 1), engine.shape[0])
+    counts, n_valid = _counts(blocks, count), data.measure().n_valid
     if counts.sum() < min(count, n_valid):
         blocks = draw(n_valid, n_valid)
         counts = _counts(blocks, count)

@@ -28,25 +28,26 @@ _SAME_INERTIA = 1e-12
 
 
 def train(
-    table: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
+    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
 ) -> Run:
     """Continue from the saved state to the best run. ``values`` are the engine's, or None for a sample."""
+    tolerance = parameters.tolerance(data.n_features, data.engine.layout.sparse)
     while (state := checkpointer.state).restart < parameters.n_restarts:
         run = state.run
         if run is None:
-            run = Run(_initial_centers(table, parameters, checkpointer, tell, values))
+            run = Run(_initial_centers(data, parameters, checkpointer, tell, values))
             state = replace(state, start=None)
             # Unchecked data may yet be refused, and its checkpoint would then block the corrected data.
-            if table.summary is not None:
+            if data.summary is not None:
                 checkpointer.advance(replace(state, run=run), milestone=True)
 
         tell(Progress("iterating", state.restart, len(run.history), parameters.max_iter))
-        for run in iterate(table, run, parameters.max_iter, parameters.tol):  # noqa: B020
+        for run in iterate(data, run, parameters.max_iter, tolerance):  # noqa: B020
             checkpointer.advance(replace(state, run=run))
             tell(Progress("iterating", state.restart, total=parameters.max_iter, **run.history[-1]))
 
         if parameters.n_restarts > 1 and run.score is None:
-            run = replace(run, score=score(table, run.centers))
+            run = replace(run, score=score(data, run.centers))
         best = _better(state.best, replace(run, centers=np.asarray(run.centers)))
         checkpointer.advance(replace(state, restart=state.restart + 1, run=None, best=best), milestone=True)
     assert state.best is not None
@@ -62,11 +63,11 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    table: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
+    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):
-        return _adopt(init, table)
+        return _adopt(init, data)
 
     state = checkpointer.state
     streams = Streams(state.seed, state.restart)
@@ -77,31 +78,31 @@ def _initial_centers(
 
     tell(Progress("seeding", state.restart, state.start.n_chosen if state.start else 0, n_clusters))
     if isinstance(init, str):
-        return seed_centers(table, init, streams, state.start, on_step)
+        return seed_centers(data, init, streams, state.start, on_step)
 
-    table.measure()  # the user's function must not be the one to trip over a bad row
-    if isinstance(values, ArraySource) and table.preparation.is_identity:
+    data.measure()  # the user's function must not be the one to trip over a bad row
+    if isinstance(values, ArraySource) and data.preparation.is_identity:
         rows = values.read(0, values.shape[0]).view()
         if isinstance(rows, np.ndarray):  # it may be the user's own array, which a fit never changes
             rows.flags.writeable = False
     elif is_sparse(values):
         from daskkm.fitting.sparse_rows import prepared_sparse_rows
 
-        rows = prepared_sparse_rows(values, table.preparation, table.engine.block_edges)
-    elif table.engine.layout.sparse:  # a sample, which only the workers can read
+        rows = prepared_sparse_rows(values, data.preparation, data.engine.block_edges)
+    elif data.engine.layout.sparse:  # a sample, which only the workers can read
         rows = stack_rows(
-            [block for _, (block,) in table.engine.reduce(Collect(PreparedRows(table.preparation)))]
+            [block for _, (block,) in data.engine.reduce(Collect(PreparedRows(data.preparation)))]
         )
     else:
-        outputs = [(table.center_dtype, (table.n_features,))]
+        outputs = [(data.center_dtype, (data.n_features,))]
         is_sample = values is None
         if is_sample:
-            _require_room(table.engine.shape[0] * table.n_features * table.center_dtype.itemsize)
-        (rows,) = table.engine.map(PreparedRows(table.preparation), outputs, now=is_sample)
+            _require_room(data.engine.shape[0] * data.n_features * data.center_dtype.itemsize)
+        (rows,) = data.engine.map(PreparedRows(data.preparation), outputs, now=is_sample)
     random_state = np.random.RandomState(streams.draw_seed("callable") % 2**32)
     centers = as_centers(init(rows, n_clusters, random_state=random_state))
-    check_init_shape(centers, n_clusters, table.n_features)
-    return _adopt(centers, table)
+    check_init_shape(centers, n_clusters, data.n_features)
+    return _adopt(centers, data)
 
 
 def _require_room(n_bytes: int) -> None:
@@ -114,20 +115,20 @@ def _require_room(n_bytes: int) -> None:
         )
 
 
-def _adopt(centers: np.ndarray, table: PreparedData) -> np.ndarray:
+def _adopt(centers: np.ndarray, data: PreparedData) -> np.ndarray:
     """The user's centres as the fit holds them."""
-    if centers.dtype == table.center_dtype == np.float32 and not table.preparation.unit_norm:
+    if centers.dtype == data.center_dtype == np.float32 and not data.preparation.unit_norm:
         return centers  # finite already, and their squares cannot overflow float64
     with np.errstate(over="ignore"):
         norms = np.sqrt(np.square(centers, dtype=np.float64).sum(axis=1, keepdims=True))
         refuse_overflow(norms.max())
-        if table.preparation.unit_norm:
+        if data.preparation.unit_norm:
             if not norms.all():
                 raise InputError(
                     f'row {norms.argmin()} of init is zero, which has no direction for metric "cosine"'
                 )
             centers = centers / norms
-        centers = centers.astype(table.center_dtype)
+        centers = centers.astype(data.center_dtype)
     if not np.isfinite(centers).all():
-        raise InputError(f"init has values too large for centres of type {table.center_dtype}")
+        raise InputError(f"init has values too large for centres of type {data.center_dtype}")
     return centers

@@ -46,9 +46,18 @@ def model_fields(stored: Mapping[str, Any], n_features: int) -> dict[str, Any]:
     return fields
 
 
+def _adopt_default_tol(
+    stored: Mapping[str, Any], parameters: dict[str, Any], wanted: Mapping[str, Any]
+) -> None:
+    """The default was 1e-4 in the releases whose files have no version of their fingerprints."""
+    if "fingerprint_version" not in stored and (parameters.get("tol"), wanted.get("tol")) == (1e-4, "auto"):
+        parameters["tol"] = "auto"
+
+
 def checkpoint(metadata: dict[str, Any], identity: Mapping[str, Any], inputs: Sequence[Location]) -> None:
     """Amend the identity and state of a checkpoint that is about to be compared with ``identity``."""
     saved = metadata["identity"]
+    _adopt_default_tol(metadata, saved, identity)
     if "default_init" in identity and "default_init" not in saved:  # written when the default was k-means++
         saved["default_init"] = identity["default_init"]
         if saved.get("init") == "k-means++" and identity["init"] == identity["default_init"]:
@@ -78,6 +87,7 @@ def record(
 ) -> None:
     """Amend a run.json, or the request of an unfinished run, before it is compared with ``request``."""
     parameters, wanted = stored["parameters"], request["parameters"]
+    _adopt_default_tol(stored, parameters, wanted)
     # Results without a list of files come from a release whose default start was k-means++.
     if "files" not in stored and (parameters.get("init"), wanted.get("init")) == ("k-means++", "auto"):
         parameters["init"] = "auto"

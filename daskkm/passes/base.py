@@ -85,6 +85,17 @@ class Together(Pass[list[Any]]):
 
     jobs: tuple[Pass[Any], ...]
 
+    @property
+    def reads_all_rows(self) -> bool:  # type: ignore[override]
+        return any(job.reads_all_rows for job in self.jobs)
+
+    @property
+    def may_need_rows(self) -> bool:
+        return any(job.may_need_rows for job in self.jobs)
+
+    def needs_rows(self, index: int) -> bool:
+        return any(job.needs_rows(index) for job in self.jobs)
+
     def begin(self, backend: Backend, dtype: np.dtype) -> list[Any]:
         return [job.begin(backend, dtype) for job in self.jobs]
 

@@ -54,15 +54,15 @@ class _TallyOnDevice(SummingPass[Totals]):
 
 
 def label_all(
-    table: PreparedData, centers: np.ndarray, open_writer: OpenWriter | None, observer: Observer | None
+    data: PreparedData, centers: np.ndarray, open_writer: OpenWriter | None, observer: Observer | None
 ) -> Labelling:
     """Label and score all rows, and check them if no pass has."""
-    engine, checked = table.engine, table.summary
+    engine, checked = data.engine, data.summary
     write, receipts = open_writer() if open_writer else (None, None)
     needs_host = write is not None or not isinstance(observer, FillLabels | None)
     if engine.backend_name != "cuda" or checked is None or needs_host:
-        return engine.reduce(LabelRows(table.check, centers, write, observer, receipts=receipts))
-    totals = engine.reduce(_TallyOnDevice(table.preparation, centers, cast("FillLabels | None", observer)))
+        return engine.reduce(LabelRows(data.check, centers, write, observer, receipts=receipts))
+    totals = engine.reduce(_TallyOnDevice(data.preparation, centers, cast("FillLabels | None", observer)))
     inertias, n_labelled = totals.sums[:, 0].copy(), int(totals.counts.sum())
     with np.errstate(over="ignore"):
         inertia = float(inertias.sum())

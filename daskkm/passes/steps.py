@@ -66,7 +66,9 @@ class LloydStep(SummingPass[Update]):
         )
         centers = stacked([each.centers for each in results])  # type: ignore[misc]
         kept = None if weights.all() else totals
-        return Update(centers, shifts, weights, counts, totals.inertia, totals.n_rechecked, kept)
+        return Update(
+            centers, shifts, weights, counts, totals.inertia, results[0].peak, totals.n_rechecked, kept
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +79,19 @@ class Score:
     sizes: np.ndarray  # (n_clusters,) int64: rows, not weight
 
 
-def lloyd_step(table: PreparedData, centers: np.ndarray) -> Update:
-    job = LloydStep(table.preparation, centers)
-    if table.counts_suffice:
-        update = table.engine.reduce(job)
-        table.accept_counts(int(update.counts.sum()), bool(update.weights.any()))
+def lloyd_step(data: PreparedData, centers: np.ndarray) -> Update:
+    job = LloydStep(data.preparation, centers)
+    if data.counts_suffice:
+        update = data.engine.reduce(job)
+        data.accept_counts(int(update.counts.sum()), bool(update.weights.any()))
     else:
-        update = table.reduce(job)
+        update = data.reduce(job)
     refuse_overflow(update.inertia, update.shift)
     return update
 
 
-def score(table: PreparedData, centers: np.ndarray) -> Score:
-    update = lloyd_step(table, centers)
+def score(data: PreparedData, centers: np.ndarray) -> Score:
+    update = lloyd_step(data, centers)
     return Score(update.inertia, update.counts)
 
 
@@ -139,7 +141,7 @@ class _Relocate(FarthestRows):
         return changed, hold(means), np.square(means.astype(np.float64) - centers[changed]).sum(axis=1)
 
 
-def relocate_empty_clusters(table: PreparedData, centers: np.ndarray, update: Update) -> Update:
+def relocate_empty_clusters(data: PreparedData, centers: np.ndarray, update: Update) -> Update:
     """Give each cluster without weight one of the rows that lie farthest from ``centers``."""
     totals = update.totals
     if totals is None:
@@ -150,9 +152,7 @@ def relocate_empty_clusters(table: PreparedData, centers: np.ndarray, update: Up
     blocks = np.sort(blocks[totals.peaks[blocks] > 0])
     if len(blocks) == 0:
         return update
-    changed, means, shifts = table.engine.reduce(
-        _Relocate(table.preparation, n_empty, centers, totals), blocks
-    )
+    changed, means, shifts = data.engine.reduce(_Relocate(data.preparation, n_empty, centers, totals), blocks)
     return replace(
         update,
         centers=patched(update.centers, changed, means),

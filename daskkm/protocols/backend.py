@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Device(Protocol):
 
     name: str  # "cpu" or "cuda"
     on_device: bool
-    threads: int  # set by the engine: how many ``greedy`` may use, since nothing else runs beside it
+    threads: int  # set by the engine: how many a pass's ``finish`` may use, since nothing else runs beside it
 
     def describe(self) -> dict[str, Any]:
         """JSON values: ``device`` (its name), ``kernels`` (the path taken), ``fallback`` (why, or None)."""
@@ -67,12 +68,8 @@ class Device(Protocol):
 class Labeller(Protocol):
     """Exact labels and distances."""
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> Any:
-        """Lay float32 or float64 centres out for rows stored as ``dtype``. Threads may share the result.
-
-        ``approximate`` is for a start: a row may then get a near centre in place of the nearest, and
-        ``rank`` need fill only the first label and the first two distances.
-        """
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Any:
+        """Lay float32 or float64 centres out for rows stored as ``dtype``. Threads may share the result."""
 
     def assign(self, rows: Rows, centers: Any, memo: Memo | None = None) -> Assignment: ...
 
@@ -110,8 +107,41 @@ class Summer(Protocol):
         """Finish a step from the partial of all blocks, which may cover only a range of the clusters."""
 
 
+class Router(Protocol):
+    """Approximate labels, for a start. Threads may share it."""
+
+    def nearest_two(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
+        """For rows as ``gather`` gives them: two near centres each, and estimates of the squared distances.
+
+        A label is ``OMITTED`` if the row is, and the second also if the back end does not know it.
+        """
+
+    def groups_of(self, centers: np.ndarray) -> np.ndarray:
+        """The group in which each centre should be next."""
+
+
+class Unrouted(NamedTuple):
+    """The router of a back end on which every row meets all centres."""
+
+    rank: Callable[[Array], Assignment]
+    device: Device
+
+    def nearest_two(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
+        found = self.rank(rows)
+        return self.device.download(found.labels), self.device.download(found.distances)
+
+    def groups_of(self, centers: np.ndarray) -> np.ndarray:
+        return np.zeros(len(centers), np.int32)
+
+
 class Seeder(Protocol):
     """Choosing rows as centres."""
+
+    def load_routes(self, centers: np.ndarray, groups: np.ndarray, discounts: np.ndarray) -> Router:
+        """For at least two centres. ``groups`` has a number for each, which nearby centres share.
+
+        A router may multiply each centre's squared distances by its ``discounts``, which are near 1.
+        """
 
     def nearest(self, rows: Rows, centers: Any, previous: Array | None) -> Array:
         """``assign``'s distances, lowered to ``previous`` where that is less, as a new array."""

@@ -19,9 +19,10 @@ class Block:
 
     index: int
     start: int  # position of the first row in the data
-    values: Array
+    values: Array  # None if the pass does not need them
     weights: Array | None
     memo: Memo
+    stays: bool = True  # in memory, so that the next pass need not read it
 
 
 Size: TypeAlias = int | Callable[[Backend, int], int]
@@ -84,6 +85,19 @@ class Pass(ABC, Generic[Result]):
     Each worker adds the values of whichever blocks it gets into one total, and the totals are merged in any
     order. The result must not depend on that. By default a value is a total, and totals merge by ``+=``.
     """
+
+    reads_all_rows = (
+        True  # if not, only blocks that it has to read from their source count towards ``passes``
+    )
+
+    @property
+    def may_need_rows(self) -> bool:
+        """False if ``needs_rows`` is false for blocks that do not stay, on the workers that last had them."""
+        return True
+
+    def needs_rows(self, index: int) -> bool:
+        """False if this process has kept what ``apply`` wants of the block."""
+        return True
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
         """The context that the calls below share on one worker, such as loaded centres."""

@@ -62,6 +62,7 @@ class Update:
     weights: np.ndarray
     counts: np.ndarray
     inertia: float  # to the centres that the step began with
+    peak: float  # the largest squared distance of a row with weight
     n_rechecked: int
     totals: Totals | None  # only if a cluster may have no weight, for its relocation
 
@@ -69,6 +70,16 @@ class Update:
     def shift(self) -> float:
         with np.errstate(over="ignore"):
             return float(self.shifts.sum())
+
+    @property
+    def gain(self) -> float:
+        """The share of the inertia that the movements save. It leaves out the farthest row's."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            usual = float(self.weights.sum()) / int(self.counts.sum())
+            # A cluster that had no weight has taken one row.
+            saved = float((np.where(self.weights > 0, self.weights, usual) * self.shifts).sum())
+        rest = self.inertia - usual * self.peak
+        return saved / rest if rest > 0 else np.inf if saved else 0.0
 
 
 @dataclass(frozen=True, eq=False)

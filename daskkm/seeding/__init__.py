@@ -1,6 +1,6 @@
 """The ways to choose initial centres.
 
-A method is a generator of ``(table, streams, start)``, which goes on from ``start`` if that is not None.
+A method is a generator of ``(data, streams, start)``, which goes on from ``start`` if that is not None.
 To add one, write a module and name it in ``METHODS``.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import sample_peak_bytes
 from daskkm.protocols.rows import dense_rows
-from daskkm.seeding.hierarchical import coarse_pool_rows, hierarchical
+from daskkm.seeding.hierarchical import hierarchical, hierarchical_bytes
 from daskkm.seeding.parallel import DRAWS_PER_CLUSTER, ROUNDS, kmeans_parallel
 from daskkm.seeding.plusplus import kmeans_plusplus
 from daskkm.seeding.pool import pool_rows
@@ -23,19 +23,23 @@ from daskkm.seeding.streams import Streams
 from daskkm.seeding.swaps import improve_by_swaps
 
 
-def chosen_method(init: str, n_clusters: int, n_features: int) -> str:
-    """The method that "auto" begins with: k-means++, whose cost grows as k², while that is cheap."""
+def chosen_method(init: str, n_clusters: int, n_features: int, sparse: bool = False) -> str:
+    """The method that "auto" begins with: k-means++, whose cost grows as k², while that is cheap.
+
+    A step of the other costs k × d also where rows are sparse.
+    """
     if init != "auto":
         return init
-    return "k-means++" if n_clusters <= 256 or n_clusters**2 * (n_features + 4) <= 2**26 else "hierarchical"
+    is_cheap = n_clusters <= (256 if sparse else 127) or n_clusters**2 * (n_features + 4) <= 2**22
+    return "k-means++" if is_cheap else "hierarchical"
 
 
-def _automatic(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
-    if chosen_method("auto", table.n_clusters, table.n_features) == "hierarchical":
-        return (yield from hierarchical(table, streams, start))  # its rounds include swaps
-    centers = yield from kmeans_plusplus(table, streams, start)
+def _automatic(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
+    if chosen_method("auto", data.n_clusters, data.n_features, data.engine.layout.sparse) == "hierarchical":
+        return (yield from hierarchical(data, streams, start))
+    centers = yield from kmeans_plusplus(data, streams, start)
     return (
-        improve_by_swaps(table, dense_rows(centers), streams) if len(centers) == table.n_clusters else centers
+        improve_by_swaps(data, dense_rows(centers), streams) if len(centers) == data.n_clusters else centers
     )
 
 
@@ -49,29 +53,30 @@ METHODS: dict[str, Callable[[PreparedData, Streams, Start | None], Steps]] = {
 
 
 def seed_centers(
-    table: PreparedData,
+    data: PreparedData,
     method: str,
     streams: Streams,
     start: Start | None,
     on_step: Callable[[Start], object],
 ) -> np.ndarray:
-    """``table.n_clusters`` centres."""
-    steps = METHODS[method](table, streams, start)
+    """``data.n_clusters`` centres."""
+    steps = METHODS[method](data, streams, start)
     try:
         while True:
             on_step(next(steps))
     except StopIteration as end:
         centers = end.value
-    if len(centers) == table.n_clusters:
+    if len(centers) == data.n_clusters:
         return np.ascontiguousarray(dense_rows(centers))
     # With too few distinct rows some repeat. The copies lose every tie, so their clusters stay empty.
-    return np.resize(dense_rows(centers), (table.n_clusters, table.n_features))
+    return np.resize(dense_rows(centers), (data.n_clusters, data.n_features))
 
 
-def seeding_bytes(method: str, n_clusters: int, n_rows: int, row_bytes: int) -> int:
+def seeding_bytes(method: str, n_clusters: int, n_rows: int, n_features: int, row_bytes: int) -> int:
     """The memory that a method, as ``chosen_method`` names it, takes on a worker for the rows it draws."""
+    if method == "hierarchical":
+        return hierarchical_bytes(n_clusters, n_rows, n_features, row_bytes)
     n_drawn = {
-        "hierarchical": max(coarse_pool_rows(n_clusters, row_bytes), n_clusters),
         "k-means++": pool_rows(n_clusters, row_bytes),
         "k-means||": ROUNDS * DRAWS_PER_CLUSTER * n_clusters,
     }.get(method, n_clusters)

@@ -1,39 +1,93 @@
-"""A start for many clusters, in a fixed number of passes that each cost about √k distances a row.
+"""The start for many clusters: small steps on moving averages, in which a row meets about √k centres.
 
-About √k coarse centres share k out: rows are drawn by weight × squared distance to them, so each coarse
-cluster gets seeds in proportion to its inertia. Rounds of Lloyd's algorithm and of swaps then improve the
-seeds. In those a row meets only the centres of the few groups that lie nearest to it.
+Between steps, centres that would be little missed move to where they split a cluster along its long axis.
+The method is that of Bessa et al. (e-means, arXiv 2611.09501), with rows routed to a few groups of centres.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from daskkm.kernels.accumulators import BinnedSums
-from daskkm.passes.base import SummingPass, host_weights, rows_of
+from daskkm.engine.held import patched
+from daskkm.engine.spill import open_spill
+from daskkm.passes.batches import Batches
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import NEAREST, DrawRows
-from daskkm.protocols import Backend, Block, Pass, Preparation, Rows, center_dtype
+from daskkm.passes.sampling import DrawRows, Sample, sample_peak_bytes, smallest
+from daskkm.protocols import OMITTED, Backend, Rows
 from daskkm.protocols.rows import dense_rows
+from daskkm.seeding.plusplus import kmeans_plusplus
 from daskkm.seeding.pool import OnPool, greedy_uniforms, lloyd_on_pool, picked_row_bytes, pool_rows
 from daskkm.seeding.start import Start, Steps
+from daskkm.seeding.steps import SPLIT_SHARE, Averages, Step
 from daskkm.seeding.streams import Streams
-from daskkm.seeding.swaps import ClusterCosts, measure_costs, swapped
 
+# All but the first were chosen by measurement on embeddings.
 COARSE_STEPS = 4
-ROUNDS = ("move", "swap", "move", "move", "swap", "move", "move", "move")
-ROWS_PER_CENTER = (28,) * 5 + (128,) * 3  # with twice as many, a round takes a sample of each block
-MOST_SWAPPED_SHARE = 0.15
-# Lloyd's steps are short and keep their direction, so going this much further saves about a third of them.
-OVERSHOOT = 0.8
+FEWEST_BATCH_ROWS, MOST_ROWS_A_CENTER = 4096, 256
+LARGE_BATCH_BYTES = 2**27  # a batch has four rows for each centre, or down to two if it would be larger
+FEWEST_BATCHES = 8  # so that a centre has mostly forgotten a row when it meets that row again
+EPOCHS, MOST_STEPS = 6, 128
+RATE_SCALE, LAST_RATE_SHARE = 1.3, 0.11
+MOVE_EVERY, MOVING_SHARE = 2, 0.8  # of the steps; the rest let the centres settle
+CHEAP_SHARE, MOST_MOVED_SHARE = 0.6, 0.015  # of the median cost, and of the centres
+REGROUP_EVERY = 4
+REPEATED_SHARE = 0.03  # of the seeds; if more are drawn twice, there are few distinct rows for each centre
+MOST_PLUSPLUS_WORK = 2**34  # k² d
 
 
-def coarse_pool_rows(n_clusters: int, row_bytes: int) -> int:
-    return pool_rows(math.isqrt(n_clusters), row_bytes)
+class Schedule(NamedTuple):
+    batch_rows: int
+    n_batches: int
+    n_steps: int
+    first_rate: float
+
+    @classmethod
+    def of(cls, n_clusters: int, n_rows: int, row_bytes: int) -> Schedule:
+        wanted = min(max(LARGE_BATCH_BYTES // row_bytes, 2 * n_clusters), 4 * n_clusters)
+        n_batches = max(FEWEST_BATCHES, n_rows // max(wanted, FEWEST_BATCH_ROWS))
+        batch_rows = -(-n_rows // n_batches)
+        n_batches = min(n_batches, -(-MOST_ROWS_A_CENTER * n_clusters // batch_rows))
+        n_steps = min(EPOCHS * n_batches, MOST_STEPS)
+        n_used, epochs = n_batches * batch_rows, n_steps / n_batches
+        # The paper's law for the first step.
+        rate = 0.8244 * n_clusters**-0.4617 * batch_rows**0.9003 * n_used**-0.4498 * epochs**-0.1057
+        return cls(batch_rows, n_batches, n_steps, min(RATE_SCALE * rate, 0.9))
+
+    def rate(self, step: int) -> float:
+        """It falls along a cosine."""
+        fallen = (1 - math.cos(math.pi * step / (self.n_steps - 1))) / 2
+        return self.first_rate * (1 - (1 - LAST_RATE_SHARE) * fallen)
+
+    def discounts(self, step: int, masses: np.ndarray) -> np.ndarray:
+        """Hartigan's rule: a row adds only m / (m + 1) of its squared distance to a mean of m rows."""
+        n_remembered = self.batch_rows / len(masses) * min(self.n_batches, 2 / self.rate(step))
+        sizes = n_remembered * np.maximum(masses / (masses.mean() or 1.0), 0.1)
+        return (sizes / (sizes + 1)).astype(np.float32)
+
+    def moves_at(self, step: int) -> bool:
+        return 1 / self.first_rate < step < MOVING_SHARE * self.n_steps and step % MOVE_EVERY == 0
+
+
+def hierarchical_bytes(n_clusters: int, n_rows: int, n_features: int, row_bytes: int) -> int:
+    """What its largest pass takes beside the centres: picked rows, or two copies of a batch and the axes."""
+    n_seeded = n_clusters if _affords_plusplus(n_clusters, n_features) else math.isqrt(n_clusters)
+    picked = sample_peak_bytes(min(max(pool_rows(n_seeded, row_bytes), n_clusters), n_rows), row_bytes)
+    batch = Schedule.of(n_clusters, n_rows, row_bytes).batch_rows * (row_bytes + 64)
+    return max(picked, 2 * batch + 8 * n_clusters * n_features)
+
+
+def _affords_plusplus(n_clusters: int, n_features: int) -> bool:
+    return n_clusters**2 * n_features <= MOST_PLUSPLUS_WORK
+
+
+def _repeats_much(seeds: np.ndarray) -> bool:
+    return sum(count > 1 for count in Counter(map(bytes, seeds)).values()) > REPEATED_SHARE * len(seeds)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,84 +102,109 @@ class _CoarseCenters(OnPool):
         return lloyd_on_pool(backend, pool, dense_rows(seeds), COARSE_STEPS, self.preparation.unit_norm)[0]
 
 
-@dataclass(frozen=True, eq=False)
-class _ApproximateRound:
-    preparation: Preparation
-    centers: np.ndarray
-    share: float  # of each block's rows
-    streams: Streams
+class _Seeds(DrawRows):
+    """The coarse centres, and rows drawn by weight × squared distance to them; their claims; their groups."""
 
-    def begin(self, backend: Backend, dtype: np.dtype) -> object:
-        return backend.load_centers(self.centers, dtype if self.share == 1 else center_dtype(dtype), True)
-
-    def rows(self, backend: Backend, block: Block) -> Rows:
-        block.memo.drop(NEAREST)
-        rows, n_rows = rows_of(block, self.preparation), block.values.shape[0]
-        if self.share == 1:
-            return rows
-        generator = self.streams.generator("rounds", block.start)
-        offsets = np.sort(generator.choice(n_rows, math.ceil(self.share * n_rows), replace=False))
-        weights = host_weights(backend, block)
-        weights = None if weights is None else backend.upload(weights[offsets])
-        return Rows(backend.upload(backend.gather(rows, offsets)), weights)
+    def finish(self, backend: Backend, context: object, total: list[Sample]) -> tuple[np.ndarray, ...]:
+        drawn, coarse = smallest(total, self.count), np.asarray(self.centers)
+        seeds = np.concatenate([coarse, dense_rows(drawn.rows)])
+        found = backend.assign(Rows(backend.upload(seeds)), backend.load_centers(coarse, seeds.dtype))
+        claims = np.append(np.full(len(coarse), np.inf), drawn.weights * drawn.distances)
+        return seeds, claims, backend.download(found.labels)
 
 
-@dataclass(frozen=True, eq=False)
-class _MoveCenters(_ApproximateRound, SummingPass[np.ndarray]):
-    overshoot: float
-
-    def apply(self, backend: Backend, context: object, block: Block) -> object:
-        return backend.step(self.rows(backend, block), context)
-
-    def finish(self, backend: Backend, context: object, value: object) -> np.ndarray:
-        with np.errstate(over="ignore", invalid="ignore"):
-            update = backend.update(self.rounded(backend, value), context, self.preparation.unit_norm)
-        refuse_overflow(update.inertia, update.shift)
-        centers = update.centers - self.centers
-        centers *= self.overshoot
-        centers += update.centers
-        return centers
-
-
-@dataclass(frozen=True, eq=False)
-class _SwapCenters(_ApproximateRound, Pass[np.ndarray]):
-    number: int
-
-    def apply(self, backend: Backend, context: object, block: Block) -> BinnedSums:
-        costs = measure_costs(backend, self.rows(backend, block), context, len(self.centers))
-        return BinnedSums.of(np.stack(list(vars(costs).values())))
-
-    def finish(self, backend: Backend, context: object, value: BinnedSums) -> np.ndarray:
-        most, generator = (
-            math.ceil(MOST_SWAPPED_SHARE * len(self.centers)),
-            self.streams.generator("swaps", self.number),
-        )
-        return swapped(backend, self.centers, ClusterCosts(*value.rounded()), most, generator)[0]
-
-
-def _seeds(table: PreparedData, streams: Streams) -> np.ndarray:
-    n_clusters, preparation, n_groups = table.n_clusters, table.preparation, math.isqrt(table.n_clusters)
+def _seeds(data: PreparedData, streams: Streams) -> tuple[np.ndarray, ...]:
+    """About √k coarse centres share k out, so each coarse cluster gets seeds in proportion to its inertia."""
+    n_clusters, preparation, n_groups = data.n_clusters, data.preparation, math.isqrt(data.n_clusters)
     uniforms = greedy_uniforms(streams.generator("steps"), n_groups - 1, n_groups)
-    count = coarse_pool_rows(n_clusters, picked_row_bytes(table)) + 1
-    coarse = table.reduce(_CoarseCenters(preparation, count, streams.draw_seed("pool"), uniforms=uniforms))
-    centers = dense_rows(
-        table.reduce(DrawRows(preparation, n_clusters, streams.draw_seed("rows"), coarse)).rows
+    count = pool_rows(n_groups, picked_row_bytes(data)) + 1
+    coarse = data.reduce(_CoarseCenters(preparation, count, streams.draw_seed("pool"), uniforms=uniforms))
+    return data.reduce(
+        _Seeds(preparation, max(1, n_clusters - len(coarse)), streams.draw_seed("rows"), coarse)
     )
-    if len(centers) < n_clusters:  # the other rows lie on coarse centres
-        centers = np.concatenate([centers, coarse])[:n_clusters]
-    return centers
 
 
-def hierarchical(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
-    n_clusters, preparation = table.n_clusters, table.preparation
-    centers = start.rows if start else _seeds(table, streams)
-    for number, kind in list(enumerate(ROUNDS))[start.step if start else 0 :]:
-        share = ROWS_PER_CENTER[number] * n_clusters / table.engine.shape[0]
-        share = share if share <= 0.5 else 1
-        yield Start(centers, number, len(centers) * (number + 1) // (len(ROUNDS) + 1))
-        if kind == "move":
-            overshoot = OVERSHOOT if 0 < number < len(ROUNDS) - 1 else 0.0
-            centers = table.reduce(_MoveCenters(preparation, centers, share, streams, overshoot))
-        elif len(centers) >= 3:
-            centers = table.reduce(_SwapCenters(preparation, centers, share, streams, number))
-    return centers
+def choose_moves(averages: Averages, claims: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centres to move, and the sorted clusters that they split. It takes k log k."""
+    costs = np.where(averages.masses > 0, averages.costs, claims)
+    gains, most = SPLIT_SHARE * averages.spreads, math.ceil(MOST_MOVED_SHARE * len(costs))
+    cheap = np.lexsort((averages.masses, costs))[: 2 * most]
+    cheap = cheap[costs[cheap] <= CHEAP_SHARE * np.median(costs)]
+    to_split, is_busy = iter(np.argsort(-gains, kind="stable").tolist()), np.zeros(len(costs), bool)
+    is_gone, pairs = is_busy.copy(), list[tuple[int, int]]()
+    for moved, heir in zip(cheap.tolist(), averages.heirs[cheap].tolist(), strict=True):
+        if is_busy[moved] or (heir != OMITTED and is_gone[heir]):
+            continue
+        is_busy[moved] = True
+        split = next((each for each in to_split if not is_busy[each]), None)
+        if split is None or len(pairs) == most or not costs[moved] < gains[split]:
+            break
+        is_gone[moved] = is_busy[split] = True
+        if heir != OMITTED:  # it is about to take rows over, and is then no longer spare
+            is_busy[heir] = True
+        pairs.append((split, moved))
+    split, moved = np.array(sorted(pairs), np.int64).reshape(-1, 2).T
+    return moved, split
+
+
+def _after_moves(
+    averages: Averages, moved: np.ndarray, split: np.ndarray, far_halves: np.ndarray
+) -> Averages:
+    """Both halves begin with an ordinary cost, and with nothing known of their axes."""
+    both, heirs = np.append(moved, split), averages.heirs[moved]
+    heirs, usual = heirs[heirs != OMITTED], np.median(averages.costs)
+    averages.costs[heirs] = np.maximum(averages.costs[heirs], usual)
+    averages.costs[both] = np.maximum(np.tile(averages.costs[split], 2) / 2, usual)
+    averages.masses[both] = np.tile(averages.masses[split], 2) / 2
+    averages.spreads[both] = averages.pulls[both] = 0
+    averages.groups[moved], averages.heirs[both] = averages.groups[split], np.append(split, moved)
+    return averages._replace(centers=patched(averages.centers, moved, far_halves))
+
+
+def hierarchical(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
+    n_clusters, (n_rows, _) = data.n_clusters, data.engine.shape
+    schedule = Schedule.of(n_clusters, n_rows, picked_row_bytes(data))
+    share = schedule.batch_rows / n_rows
+    if start is None:
+        centers, claims, groups = _seeds(data, streams)
+        if n_clusters == 1 or len(centers) < n_clusters:  # then all rows are seeds
+            return centers[:n_clusters]
+        # Copies of a row hold a centre fast, so that steps gain little, and choosing rows well gains much.
+        if _affords_plusplus(*centers.shape) and _repeats_much(centers):
+            return (yield from kmeans_plusplus(data, streams, None))
+        # A rare far row may be in no batch. Its seed stays if that row alone is worth a centre.
+        claims = claims * share if schedule.n_batches * share < 1 else np.zeros(n_clusters)
+        masses, spreads, pulls, costs = np.zeros((4, n_clusters))
+        heirs = np.full(n_clusters, OMITTED, np.int32)
+        averages = Averages(centers, np.zeros_like(centers), masses, spreads, pulls, costs, heirs, groups)
+    elif not start.arrays:
+        return (yield from kmeans_plusplus(data, streams, start))
+    else:
+        claims = start.arrays["claims"]
+        averages = Averages(start.rows, *(start.arrays[name] for name in Averages._fields[1:]))
+
+    first_step, batch_bytes = start.step if start else 0, schedule.batch_rows * picked_row_bytes(data)
+    batches = Batches(data.preparation, schedule.n_batches, share, streams.draw_seed("batches"), open_spill())
+    for step in range(first_step, schedule.n_steps):
+        centers, *others = averages
+        arrays = dict(zip(Averages._fields[1:], others, strict=True), claims=claims)
+        yield Start(centers, step, n_clusters * step // schedule.n_steps, arrays)
+        moved, split = (
+            choose_moves(averages, claims) if schedule.moves_at(step) else np.empty((2, 0), np.int64)
+        )
+        regroups = step % REGROUP_EVERY == 0
+        job = Step(
+            batches,
+            step % batches.count,
+            batch_bytes,
+            averages,
+            schedule.rate(step),
+            schedule.discounts(step, averages.masses),
+            split,
+            regroups,
+            step > first_step,
+        )
+        averages, far_halves = data.reduce(job)
+        if len(moved):
+            averages = _after_moves(averages, moved, split, far_halves)
+    return np.asarray(averages.centers)

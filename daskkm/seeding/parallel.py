@@ -59,16 +59,16 @@ def _distinct(rows: np.ndarray) -> np.ndarray:
     return rows[list({row_content(rows[[number]]): number for number in range(len(rows))}.values())]
 
 
-def kmeans_parallel(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
-    n_clusters = table.n_clusters
-    candidates = start.rows if start else draw_by_weight(table, streams, 1)
+def kmeans_parallel(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
+    n_clusters = data.n_clusters
+    candidates = start.rows if start else draw_by_weight(data, streams, 1)
     for round_ in itertools.count(start.step if start else 0):
         yield Start(candidates, round_, 1)
         # Repeated rows can leave too few distinct candidates; then the rounds go on.
         if n_clusters == 1 or (round_ >= ROUNDS and len(candidates) >= n_clusters):
             break
         seed = streams.draw_seed("candidates", round_)
-        drawn = table.reduce(DrawRows(table.preparation, DRAWS_PER_CLUSTER * n_clusters, seed, candidates))
+        drawn = data.reduce(DrawRows(data.preparation, DRAWS_PER_CLUSTER * n_clusters, seed, candidates))
         if len(drawn) == 0:
             break
         candidates = stack_rows([candidates, _distinct(drawn.rows)])
@@ -76,4 +76,4 @@ def kmeans_parallel(table: PreparedData, streams: Streams, start: Start | None) 
         return candidates
     generator = streams.generator("steps")
     first_uniform, uniforms = generator.random(), greedy_uniforms(generator, n_clusters - 1, n_clusters)
-    return table.reduce(_ClusterCandidates(table.preparation, candidates, first_uniform, uniforms))
+    return data.reduce(_ClusterCandidates(data.preparation, candidates, first_uniform, uniforms))

@@ -40,12 +40,12 @@ class _StepsOnPool(DrawRows):
         return pool.rows[backend.greedy(pool.rows, weights, pool.distances, self.uniforms, least_potential)]
 
 
-def kmeans_plusplus(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
-    n_clusters = table.n_clusters
-    row_bytes = picked_row_bytes(table)
+def kmeans_plusplus(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
+    n_clusters = data.n_clusters
+    row_bytes = picked_row_bytes(data)
     count = pool_rows(n_clusters, row_bytes) + 1
     most_steps = max(-(-n_clusters // MOST_PASSES), PASS_OPERATIONS // (2 * count * row_bytes))
-    centers = start.rows if start else draw_by_weight(table, streams, 1)
+    centers = start.rows if start else draw_by_weight(data, streams, 1)
     for refresh in itertools.count(start.step if start else 0):
         yield Start(centers, refresh, len(centers))
         if len(centers) == n_clusters:
@@ -53,7 +53,7 @@ def kmeans_plusplus(table: PreparedData, streams: Streams, start: Start | None) 
         n_steps = min(n_clusters - len(centers), most_steps)
         uniforms = greedy_uniforms(streams.generator("steps", refresh), n_steps, n_clusters)
         seed = streams.draw_seed("pool", refresh)
-        chosen = table.reduce(_StepsOnPool(table.preparation, count, seed, centers, uniforms=uniforms))
+        chosen = data.reduce(_StepsOnPool(data.preparation, count, seed, centers, uniforms=uniforms))
         if len(chosen) == 0:  # every row with weight is a centre already
             break
         centers = stack_rows([centers, chosen])

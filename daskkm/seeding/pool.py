@@ -26,9 +26,9 @@ def pool_rows(n_clusters: int, row_bytes: int) -> int:
     return max(for_few_centers, for_more_centers, for_many_centers, 4 * n_clusters, 256)
 
 
-def picked_row_bytes(table: PreparedData) -> int:
+def picked_row_bytes(data: PreparedData) -> int:
     """Of a drawn row, which is held in the centres' type."""
-    return max(1, table.engine.row_bytes * table.center_dtype.itemsize // table.engine.dtype.itemsize)
+    return max(1, data.engine.row_bytes * data.center_dtype.itemsize // data.engine.dtype.itemsize)
 
 
 def greedy_uniforms(generator: np.random.Generator, n_steps: int, n_clusters: int) -> np.ndarray:

@@ -10,11 +10,11 @@ from daskkm.seeding.start import Start, Steps
 from daskkm.seeding.streams import Streams
 
 
-def draw_by_weight(table: PreparedData, streams: Streams, count: int) -> np.ndarray:
-    return table.reduce(DrawRows(table.preparation, count, streams.draw_seed("rows"))).rows
+def draw_by_weight(data: PreparedData, streams: Streams, count: int) -> np.ndarray:
+    return data.reduce(DrawRows(data.preparation, count, streams.draw_seed("rows"))).rows
 
 
-def random_rows(table: PreparedData, streams: Streams, start: Start | None) -> Steps:
-    start = start or Start(draw_by_weight(table, streams, table.n_clusters), 0, table.n_clusters)
+def random_rows(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
+    start = start or Start(draw_by_weight(data, streams, data.n_clusters), 0, data.n_clusters)
     yield start
     return start.rows

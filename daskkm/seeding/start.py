@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from daskkm.protocols import Array
@@ -14,6 +15,7 @@ class Start(NamedTuple):
     rows: Array  # the centres or candidates so far
     step: int
     n_chosen: int  # for showing the progress
+    arrays: Mapping[str, Array] = MappingProxyType({})  # whatever else the method has
 
 
 Steps: TypeAlias = Generator[Start, None, Array]

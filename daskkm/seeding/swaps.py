@@ -104,9 +104,9 @@ class _SwapsOnPool(OnPool):
         return centers
 
 
-def improve_by_swaps(table: PreparedData, centers: np.ndarray, streams: Streams) -> np.ndarray:
+def improve_by_swaps(data: PreparedData, centers: np.ndarray, streams: Streams) -> np.ndarray:
     """One pass, to draw the pool. With fewer than three centres there is nothing to swap."""
     if len(centers) < 3:
         return centers
-    count, seed = pool_rows(len(centers), picked_row_bytes(table)) + 1, streams.draw_seed("swaps")
-    return table.reduce(_SwapsOnPool(table.preparation, count, seed, start=centers, streams=streams))
+    count, seed = pool_rows(len(centers), picked_row_bytes(data)) + 1, streams.draw_seed("swaps")
+    return data.reduce(_SwapsOnPool(data.preparation, count, seed, start=centers, streams=streams))

@@ -128,7 +128,7 @@ def one_value_changed():
         ({"n_clusters": 9}, "n_clusters was 8 and is now 9"),
         ({"random_state": 6}, "seed was 5 and is now 6"),
         ({"init": "random"}, "init was auto and is now random"),
-        ({"tol": 0.5}, "tol was 0.0001 and is now 0.5"),
+        ({"tol": 0.5}, "tol was auto and is now 0.5"),
         ({"metric": "cosine"}, "metric was euclidean and is now cosine"),
         ({"X": ROWS[:-1]}, r"shape was \[20000, 16\] and is now \[19999, 16\]"),
         ({"X": ROWS.astype(np.float64)}, "dtype was float32 and is now float64"),

@@ -17,7 +17,7 @@ from daskkm.passes.prepared import PreparedData
 from daskkm.protocols import Preparation, Rows
 from daskkm.seeding import Streams
 from tests import oracle
-from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, column, run_fit, sorted_centers, to_zarr
+from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, column, sorted_centers, to_zarr
 
 HOLDERS = [np.asarray, lambda rows: da.from_array(rows, chunks=(300, -1))]
 
@@ -164,29 +164,17 @@ def test_a_sample_is_filled_with_rows_that_are_not_omitted(n_valid, size, passes
 
 
 @pytest.mark.parametrize(("init", "n_outliers"), [("k-means++", 1), ("random", 1), ("k-means++", 3)])
-def test_outliers_that_loosen_the_tolerance_are_named(init, n_outliers):
+def test_outliers_do_not_end_a_fit_early(init, n_outliers):
     rows = np.random.default_rng(0).standard_normal((50_000, 2))
     rows[4321 : 4321 + n_outliers] = -9999
-    with pytest.warns(RuntimeWarning, match=r"row 4321 lies far.*about [01][. ].*lower tol"):
-        KMeans(8, init=init, random_state=0).fit(rows)
-
-
-def test_an_outlier_that_joined_a_large_cluster_is_named():
-    rows = np.random.default_rng(0).standard_normal((200_000, 2))
-    rows[4321] = -9999
-    with pytest.warns(RuntimeWarning, match="row 4321 lies far"):
-        model = KMeans(4, init=rows[:4], tol=0.1).fit(rows)
-    assert model.cluster_sizes_.min() > 1000
+    model = KMeans(8, init=init, random_state=0).fit(rows)
+    assert model.inertia_ < 1.01 * KMeans(8, init=model.cluster_centers_, tol=0).fit(rows).inertia_
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("outlier", "tol"), [(-9999, 0), (-30, 1e-4)])
-def test_an_outlier_that_does_not_end_the_fit_costs_no_warning_and_no_pass(outlier, tol):
-    rows = np.random.default_rng(0).standard_normal((5000, 2))
-    rows[4321] = outlier
-    result, stats = run_fit(rows, 4, init=rows[:4], tol=tol)
-    assert result.model.converged
-    assert stats.passes == result.model.n_iter + 1
+def test_a_fit_that_was_capped_is_not_scolded():
+    model = KMeans(3, init=column(0, 0, 9), max_iter=0).fit(column(0, 1, 9))
+    assert model.cluster_sizes_.tolist() == [2, 0, 1]
 
 
 @pytest.mark.parametrize("standardize", [False, True])

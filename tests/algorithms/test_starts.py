@@ -48,7 +48,7 @@ def test_swaps_keep_the_centre_of_a_cluster_too_rare_for_the_pool():
 
 @pytest.mark.parametrize(
     ("n_clusters", "n_features", "method"),
-    [(256, 10**5, "k-means++"), (3000, 2, "k-means++"), (400, 384, "k-means++"), (1024, 128, "hierarchical")],
+    [(100, 10**5, "k-means++"), (800, 2, "k-means++"), (256, 384, "hierarchical"), (3000, 2, "hierarchical")],
 )
 def test_auto_chooses_by_k_and_d(n_clusters, n_features, method):
     assert chosen_method("auto", n_clusters, n_features) == method
@@ -82,7 +82,7 @@ def test_the_hierarchical_start_nearly_finds_many_blobs_in_as_many_passes_as_few
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n_clusters", [20, 520])  # on a sample of each block, and routed
+@pytest.mark.parametrize("n_clusters", [20, 520])
 def test_the_hierarchical_start_has_the_same_bits_on_any_workers(n_clusters, tmp_path):
     store = to_zarr(tmp_path / "rows.zarr", blobs(20_000, 16, 50, dtype=np.float32) + 1, 4096)
     options = {"init": "hierarchical", "max_iter": 0, "seed": 1, "metric": "cosine", "standardize": True}

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from dataclasses import dataclass
 from functools import partial
 
@@ -150,6 +151,34 @@ def test_data_that_dies_with_its_holder_is_brought_again(workers, tmp_path, wrap
         # Block 0 is on the worker that also holds the scattered pass.
         assert engine.reduce(Strike(bytes(10**6), marker=tmp_path / "struck")).tobytes() == expected
         assert engine.reduce(Sum()).tobytes() == expected
+    assert engine.stats.workers_lost == 1
+
+
+@dataclass
+class Freeze(Sum):
+    marker: str = ""
+
+    def apply(self, backend, context, block):
+        strike_once(self.marker, signal.SIGSTOP)
+        return super().apply(backend, context, block)
+
+
+@pytest.mark.parametrize(
+    "wrap", [ArraySource, lambda rows: da.from_array(rows, chunks=(9000, 3)) + 0], ids=["scattered", "lazy"]
+)
+@pytest.mark.slow
+def test_data_on_a_frozen_worker_is_brought_again_or_waited_for(workers, tmp_path, wrap):
+    def thaw():
+        os.kill(int((tmp_path / "struck").read_text()), signal.SIGCONT)
+
+    with (
+        dask.config.set({"daskkm.worker-silence": "2s"}),
+        open_engine(wrap(noise(100_000)), backend="cpu") as engine,
+    ):
+        expected = engine.reduce(Sum()).tobytes()
+        (timer := threading.Timer(6, thaw)).start()
+        assert engine.reduce(Freeze(marker=tmp_path / "struck")).tobytes() == expected
+        timer.join()
     assert engine.stats.workers_lost == 1
 
 

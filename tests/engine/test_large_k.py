@@ -3,6 +3,7 @@
 import os
 import signal
 import tracemalloc
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -15,7 +16,7 @@ from daskkm.engine.cluster.parcels import Parcel
 from daskkm.inputs.opened import Dataset
 from daskkm.kernels.cpu import CpuBackend
 from tests.algorithms.helpers import run_fit
-from tests.engine.helpers import Doubled, Stored, count_held_arrays, is_clean, until, write_zarr
+from tests.engine.helpers import Doomed, Doubled, Stored, count_held_arrays, is_clean, until, write_zarr
 
 
 class Embeddings(Stored):
@@ -119,6 +120,22 @@ def test_centres_that_die_with_their_worker_are_made_again(client, tmp_path):
     assert stats.workers_lost == 1
     assert [step["iteration"] for step in struck.model.history] == [1, 2, 3, 4]
     assert stats.passes > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample_size", [None, 0.9])
+def test_centres_that_a_survivor_has_are_not_made_again(client, tmp_path, sample_size):
+    until(lambda: len(client.cluster.scheduler.running) == 3)
+    rows = np.random.default_rng(0).standard_normal((30_000, 128), np.float32)
+    store, iterations = write_zarr(tmp_path / "rows.zarr", rows, 4096), []
+    options = {"init": rows[:200], "max_iter": 5, "tol": 0, "sample_size": sample_size, "seed": 0}
+    doomed = partial(Doomed, "step", 4, tmp_path / "struck")  # a worker has one or two blocks
+    struck, _ = run_fit(
+        store, 200, engine_options={"_backend_factory": doomed}, on_progress=iterations.append, **options
+    )
+    alone, _ = run_fit(store, 200, engine_options={"client": None}, **options)
+    assert struck.model.centers.tobytes() == alone.model.centers.tobytes()
+    assert [each.iteration for each in iterations if each.seconds] == [1, 2, 3, 4, 5]
 
 
 def test_lazy_labels_lay_the_centres_out_once(monkeypatch):

@@ -7,12 +7,14 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, get_worker
+from distributed import Client, LocalCluster, get_worker, wait
 from hypothesis import given
 from hypothesis import strategies as st
 
 from daskkm.engine import open_engine
+from daskkm.engine.base import Options
 from daskkm.engine.blocks import BlockedColumns, divide
+from daskkm.engine.cluster.client import DistributedEngine
 from daskkm.engine.cluster.workers import WorkerSet
 from daskkm.inputs.arrays import ArraySource
 from daskkm.kernels.cpu import CpuBackend
@@ -104,6 +106,18 @@ def test_another_worker_takes_a_block_whose_read_hangs(threaded_client):
         read_may_end.set()
     assert engine.stats.workers_lost == 0
     until(lambda: is_clean(client))
+
+
+def test_chunks_on_a_worker_that_was_turned_away_are_fetched_from_it(threaded_client):
+    client = threaded_client(2)
+    values, (outsider, _) = LAZY.persist(), sorted(client.nthreads())
+    wait(values)
+    assert client.has_what()[outsider]
+    with DistributedEngine(
+        values, None, Options("cpu", (), None, False, None, None, None, None), client, [outsider]
+    ) as engine:
+        assert engine.reduce(Sum()).tobytes() == alone(Sum(), LAZY)
+    assert len(engine.stats.rows) == 1
 
 
 def test_an_adaptive_cluster_grows_and_shrinks_again():

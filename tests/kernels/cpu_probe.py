@@ -9,10 +9,12 @@ import numpy as np
 from numba.core import event
 from numpy.testing import assert_array_equal
 
+from daskkm import KMeans
 from daskkm.kernels.cpu import CpuBackend
 from daskkm.protocols import Preparation, Rows
 from tests.kernels.backend_checks import DictMemo, assert_same_bits, check_block, noise
 from tests.kernels.test_backends_seeding import check_moments, greedy_problem, plain_greedy
+from tests.kernels.test_cpu_search import spectrum
 
 PROT_NONE = 0
 
@@ -51,6 +53,15 @@ def results(backend):
         pool, *problem = greedy_problem(333, 11, 9, 5, dtype=dtype)
         chosen = backend.greedy(before_a_guard_page(pool), *problem, 0.0)
         assert_array_equal(chosen, plain_greedy(pool, *problem, 0.0))
+    values, centers = spectrum(700, 150, 300, 2)
+    yield check_block(
+        backend, before_a_guard_page(values), np.repeat(centers, 5, axis=0)
+    ).sums  # by 8-bit heads
+    yield (
+        KMeans(130, init="hierarchical", max_iter=0, random_state=0, backend="cpu")
+        .fit(values)
+        .cluster_centers_
+    )
     yield check_block(backend, *noise(99, 21, 8, "float16"), None, Preparation(unit_norm=True)).sums
 
 

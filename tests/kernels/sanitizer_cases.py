@@ -26,7 +26,7 @@ def run_cases(native, older):
     backend.update(backend.rounded(total), loaded, True)
     backend.moments(rows)
     check_rank(backend, values[:99], centers, 3)
-    backend.rank(rows, backend.load_centers(centers, values.dtype, approximate=True), 2)
+    backend.load_routes(centers, None, None).nearest_two(values.astype(centers.dtype))
     backend.totals(backend.tally(backend.assign(rows, loaded), None, len(centers)))
     backend.download(backend.pairwise(rows, loaded))
     nearest = backend.nearest(rows, loaded, None)

@@ -1,4 +1,4 @@
-"""The head-and-tail bound, the shortlists and the routes of the CPU back end."""
+"""The head-and-tail bound and the shortlists of the CPU back end."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from daskkm import fitting, open_data
 from daskkm.kernels.cpu import CpuBackend, heads
 from daskkm.kernels.cpu.centers import Centers
 from daskkm.kernels.cpu.compiler import read_only
@@ -41,6 +42,14 @@ def hard_case(kind, decay, seed, dtype=np.float32):
         values = centers[-150:].copy()
     elif kind == "no tails":  # the tail's norm is then a difference of equal numbers
         values[:, 6:], centers[:, 6:] = 0, 0
+    elif kind == "uneven features":
+        values, centers = (
+            each * 10.0 ** np.random.default_rng(seed).integers(-4, 5, 50) for each in (values, centers)
+        )
+    elif kind == "uneven rows":
+        values, centers = (
+            each * 10.0 ** (np.arange(len(each))[:, None] % 9 - 4) for each in (values, centers)
+        )
     elif kind == "huge rows":
         values[::7] *= 1e25
         values[3], values[5, 2] = np.nan, np.inf
@@ -57,6 +66,8 @@ KINDS = [
     "midpoints",
     "rows on centres",
     "no tails",
+    "uneven features",
+    "uneven rows",
     "huge rows",
     "tiny",
     "huge",
@@ -69,22 +80,25 @@ def nearest_by_definition(values, centers, n):
     return np.where(np.isfinite(values).all(axis=1)[:, None], labels, -1), distances
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
     kind=st.sampled_from(KINDS),
     decay=st.sampled_from([0, 1, 4]),
-    n_head=st.sampled_from([6, 24, 48]),
+    head=st.sampled_from([(6, 6), (48, 48), (24, 0), (48, 0), (24, 12), (48, 12)]),
     skew=st.sampled_from([0, 1e-4]),
     n=st.sampled_from([1, 3]),
     seed=st.integers(0, 99),
 )
-def test_any_head_gives_the_definitions_order_and_true_bounds(kind, decay, n_head, skew, n, seed):
-    values, centers = hard_case(kind, decay, seed)
+def test_any_head_gives_the_definitions_order_and_true_bounds(kind, decay, head, skew, n, seed):
+    (values, centers), (n_head, n_floats) = hard_case(kind, decay, seed), head
     loaded = Centers(centers, values.dtype, True, None)
     values = read_only(values, loaded.dtype)
     axes = np.linalg.svd(centers - centers.mean(axis=0, dtype=np.float64), full_matrices=False)[2][:n_head]
     axes = axes * (1 + skew * np.random.default_rng(seed).standard_normal((n_head, 1)))
-    filter_, kept = heads.head_filter(loaded.points, axes, loaded.differences), empty_shortlists(150, n)
+    filter_, kept = (
+        heads.head_filter(loaded.points, heads.Head(axes, n_floats, 0.0), loaded.differences),
+        empty_shortlists(150, n),
+    )
     bounds, work = np.empty(150), workspace_for(filter_, 50)
     search(values, np.arange(150), filter_, loaded.order, 1.03, work, kept, bounds)
 
@@ -121,6 +135,27 @@ def test_heads_are_used_on_a_steep_spectrum_alone_and_change_no_bit(decay, used)
     assert backend.pairs_scanned < 0.9 * plain.pairs_scanned
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("largest", [1, 30, 1e3, 1e5])
+def test_features_that_dwarf_the_rest_change_no_label(largest, dtype):
+    values, centers = spectrum(4000, 192, 800, 1.5, dtype=dtype)
+    for each in (values, centers):
+        each[:, :3] *= [largest, largest**0.5, 1 / largest]
+    backend = CpuBackend()
+    loaded = backend.load_centers(centers, values.dtype)
+    assert_array_equal(backend.assign(Rows(values), loaded).labels, oracle.assign(values, centers)[0])
+    assert loaded.head_search(values, 0, 1) is not None
+
+
+def test_choosing_a_head_of_wide_rows_takes_little_memory():
+    assert max(heads.choice_bytes(k, d) for k in (256, 2048, 10**6) for d in range(64, 4097, 64)) < 110e6
+    dataset, parameters = open_data(np.zeros((20_000, 4096), np.float32)), fitting.Parameters(256)
+    with fitting.open_engine_for(
+        dataset, parameters, backend="cpu", client=None, memory_limit="1GB"
+    ) as engine:
+        assert engine.plan.workers[0].host.shared < 100e6
+
+
 def test_a_block_totals_only_the_clusters_that_it_touches():
     values, centers = spectrum(600, 80, 1000, 0)
     backend = CpuBackend()
@@ -134,22 +169,3 @@ def test_a_block_totals_only_the_clusters_that_it_touches():
     sums, _, counts, _ = oracle.totals(values, centers)
     assert_allclose(merged.sums, sums, atol=1e-12)
     assert_array_equal(merged.counts, counts)
-
-
-@pytest.mark.parametrize("gap", [0, 1e4])
-def test_routed_labels_are_nearly_exact_and_do_not_depend_on_the_block(gap):
-    values, centers = spectrum(3000, 32, 900, 2)
-    values[::2] += gap
-    centers[::2] += gap
-    values[11] = np.nan
-    backend = CpuBackend()
-    loaded = backend.load_centers(centers, values.dtype, approximate=True)
-    found, labels = backend.rank(Rows(values), loaded, 2), oracle.assign(values, centers)[0]
-    assert np.mean(found.labels[:, 0] == labels) > 0.9
-    assert found.labels[11, 0] == -1
-    second = np.sort(oracle.squared_distances(values, centers), axis=1)[:, 1]
-    assert np.nanmedian(np.abs(found.distances[:, 1] / second - 1)) < 1e-3
-    assert_array_equal(backend.assign(Rows(values[100:103]), loaded).labels, found.labels[100:103, 0])
-    assert_array_equal(
-        backend.assign(Rows(values), backend.load_centers(centers, values.dtype)).labels, labels
-    )

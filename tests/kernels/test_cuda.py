@@ -191,12 +191,10 @@ def test_a_start_ranks_by_one_matrix_product(open_device, fused, monkeypatch):
         noise(400, 40, 300, offset=50, scale=9),
     )
     values[7, 1] = np.inf
-    rows, loaded = Rows(backend.upload(values)), backend.load_centers(centers, values.dtype, approximate=True)
-    backend.rank(rows, loaded, 2)  # with the self-check
+    router = backend.load_routes(centers, np.zeros(300, np.int32), np.ones(300))  # with the self-check
     monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
     monkeypatch.delattr(ranking, "rank")
-    found = backend.rank(rows, loaded, 2)
-    labels, distances = backend.download(found.labels)[:, 0], backend.download(found.distances)
+    (labels, _), distances = router.nearest_two(values)[0].T, router.nearest_two(values)[1]
     assert (labels[7], np.isnan(distances[7]).all()) == (-1, True)
     squares, others = oracle.squared_distances(values, centers), np.arange(400) != 7
     assert_allclose(distances[others], np.sort(squares)[others, :2], rtol=2e-3)

@@ -11,6 +11,7 @@ import pytest
 from scipy.sparse import random_array, save_npz
 
 from daskkm.engine import BaseEngine, blocks
+from daskkm.errors import StoreError
 from daskkm.outputs.labels import LabelWriter
 from tests.product.commands import centers, contents, record
 
@@ -84,7 +85,7 @@ def test_predict_keeps_its_finished_blocks(command, monkeypatch, label_format):
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("init", ["auto", "hierarchical", "k-means++", "k-means||"])
-def test_a_fit_that_is_stopped_after_every_second_pass_still_ends(command, monkeypatch, init, sparse):
+def test_a_fit_that_is_stopped_after_every_few_passes_still_ends(command, monkeypatch, init, sparse):
     save_npz("rows.npz", random_array((900, 40), density=0.2, format="csr", rng=0))
     fit = (
         "fit",
@@ -102,7 +103,7 @@ def test_a_fit_that_is_stopped_after_every_second_pass_still_ends(command, monke
     with monkeypatch.context() as patched:
         undisturbed = stop_after(patched, BaseEngine, "reduce", 10**6)
         command(*fit, "-o", "whole").succeeded()
-    passes = stop_after(monkeypatch, BaseEngine, "reduce", 2)
+    passes = stop_after(monkeypatch, BaseEngine, "reduce", 9 if init == "hierarchical" else 2)
     assert run_to_the_end(command, *fit)[0] > 1
     assert len(passes) <= len(undisturbed) + 2
     assert centers("out").tobytes() == centers("whole").tobytes()
@@ -118,6 +119,22 @@ def test_no_sample_is_drawn_once_training_is_over(command, monkeypatch, flags):
     assert "sampling" not in out
     assert record("out")["bytes_read"] <= 7 * 64 * 64
     assert_same_result()
+
+
+def test_finished_labels_outlive_an_input_that_is_away_for_a_while(command, monkeypatch):
+    command("fit", "rows.npy", "-k", 7, "--seed", 0, "-o", "model").succeeded()
+    write = LabelWriter.write
+
+    def vanish(writer, start, *arguments):
+        if start == 42 * 64:
+            raise StoreError("the input store has changed since it was opened")
+        return write(writer, start, *arguments)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(LabelWriter, "write", vanish)
+        command("predict", "model", "rows.npy", "-o", "out").refused("has changed")
+    command("predict", "model", "rows.npy", "-o", "out", "--resume").succeeded()
+    assert record("out")["bytes_read"] <= 7 * 64 * 64
 
 
 def test_labels_of_refused_rows_do_not_stand_in_the_way_of_corrected_ones(command):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +26,7 @@ from daskkm.engine.cluster.feeds import ChunkFeeds
 from daskkm.engine.cluster.merging import MAX_FAN_IN
 from daskkm.engine.cluster.parcels import Parcel
 from daskkm.engine.cluster.peers import WorkLost
+from daskkm.engine.cluster.rounds import run_round
 from daskkm.engine.cluster.state import Setup
 from daskkm.engine.cluster.workers import MAX_ATTEMPTS, Member, WorkerSet, too_many_attempts
 from daskkm.engine.held import LARGE_BYTES, names_in_use
@@ -162,6 +164,7 @@ class DistributedEngine(BaseEngine):
             self._resident = set(sizes)
         else:
             self._resident = set(leading(sizes, sizes, sum(budget.resident for budget in budgets)))
+        self._first_passing_row = min(sizes.keys() - self._resident, default=self.shape[0])
         self._costs = {chunk: 0 if chunk in self._resident else size for chunk, size in sizes.items()}
         # One batch is in use and the next is on its way, with whatever that is made from.
         self._batch_bytes = max(1, sum(budget.read_ahead for budget in budgets) // 3)
@@ -179,7 +182,7 @@ class DistributedEngine(BaseEngine):
             self._spread_chunks()
         while True:
             with suppress(WorkLost):
-                if results := self._run_batches(parcel, blocks, undone):
+                if results := self._run_batches(parcel, blocks, undone, job.may_need_rows or bool(attempts)):
                     self._report(int(np.diff(self.block_edges)[np.asarray(blocks)].sum()))
                     return job.join([results[number] for number in range(len(results))])
             self._workers.refresh()
@@ -189,72 +192,52 @@ class DistributedEngine(BaseEngine):
             if max(attempts.values()) >= MAX_ATTEMPTS:
                 raise too_many_attempts()
 
-    def _run_batches(self, parcel: Parcel, blocks: Sequence[int], undone: Sequence[int]) -> dict[int, Any]:
-        """The results of the pass's parts, or none if blocks remain."""
+    def _run_batches(
+        self, parcel: Parcel, blocks: Sequence[int], undone: Sequence[int], feeds: bool
+    ) -> dict[int, Any]:
+        """The results of the pass's parts, or none if blocks remain. Without ``feeds``, no chunk is made."""
         worker_set, planned = self._workers, [(undone, list[int]())]
-        if len(self._resident) < len(self._costs):
+        if feeds and len(self._resident) < len(self._costs):
             planned = list(batches(undone, self._data.chunk_of_block, self._costs, self._batch_bytes))
+        in_use = names_in_use(worker_set.job_id)
+        worker_set.retain(in_use)
+        order_for = partial(self._order, len(blocks), in_use)
         job: Parcel | Future = parcel
         if parcel.nbytes > LARGE_BYTES:  # Dask copies it from one worker to the others
             (job,) = worker_set.scatter([parcel], self._members[0].address)
         self.stats.bytes_broadcast += parcel.nbytes * len(self._members)
         try:
             for (batch, chunks), (_, upcoming) in pairwise([*planned, ((), [])]):
-                keys = self._feeds.place(batch, upcoming)
+                fed = (
+                    batch if feeds else [at for at in batch if self.block_edges[at] < self._first_passing_row]
+                )
+                keys = self._feeds.place(fed, upcoming)
                 self._round_number += 1
                 numbers, members = (self._pass_number, self._round_number), self._update_workers()
                 worker_set.on_scheduler(scheduler.offer, numbers, blocks, batch, members, keys)
-                results = self._accept(self._run_round(job, len(blocks), members))
+                results = self._accept(
+                    run_round(worker_set, job, order_for, self._update_workers, self._report)
+                )
                 self._feeds.drop([chunk for chunk in chunks if chunk not in self._resident])
         finally:
             if isinstance(job, Future):
                 job.release()
         return results
 
-    def _run_round(self, job: Parcel | Future, n_blocks: int, members: dict[str, int]) -> dict[Member, Any]:
-        """Give each member a task, also those that join meanwhile. Returns their replies."""
-        worker_set, in_use = self._workers, names_in_use(self._workers.job_id)
-        worker_set.retain(in_use)
-        futures: dict[Member, Future] = {}
-        awaited: set[str] | None = None  # once the round is over, it does not wait for tasks that never began
-
-        def has_changed() -> bool:
-            nonlocal members, awaited
-            if awaited is not None:
-                return False
-            before, members = members, self._update_workers()
-            rows, awaited = worker_set.on_scheduler(scheduler.status, members)
-            self._report(rows)
-            return members != before or awaited is not None
-
-        try:
-            while True:
-                for member in (
-                    [] if awaited is not None else [each for each in self._members if each not in futures]
-                ):
-                    known = (
-                        self._pass_number,
-                        self._round_number,
-                        n_blocks,
-                        len(members),
-                        self._plans[member].rows,
-                    )
-                    order = tasks.Order(
-                        *known, self._fan_in, self._read_patience, frozenset(worker_set.gone), in_use
-                    )
-                    futures[member] = worker_set.submit(
-                        tasks.take_part, member.lease, job, order, on=member.address
-                    )
-                if any(member not in self._members for member in futures):
-                    raise WorkLost
-                wanted = [member for member in futures if awaited is None or member.lease.key in awaited]
-                needed = [member.address for member in wanted]
-                replies = worker_set.gather([futures[member] for member in wanted], needed, has_changed)
-                if replies is not None:
-                    return dict(zip(wanted, replies, strict=True))
-        finally:
-            for future in futures.values():
-                future.release()
+    def _order(self, n_blocks: int, in_use: set[str], member: Member) -> tasks.Order:
+        return tasks.Order(
+            self._pass_number,
+            self._round_number,
+            n_blocks,
+            n_workers=len(self._members),
+            rows=self._plans[member].rows,
+            first_passing_row=self._first_passing_row,
+            fan_in=self._fan_in,
+            read_patience=self._read_patience,
+            gone=frozenset(self._workers.gone),
+            seniors=self._workers.seniors,
+            in_use=in_use,
+        )
 
     def _accept(self, replies: dict[Member, tasks.Reply]) -> dict[int, Any]:
         for member, reply in replies.items():

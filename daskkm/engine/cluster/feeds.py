@@ -34,10 +34,15 @@ class _Shipped:
         self._column, self._workers = column, worker_set
         self._stops = dict(pairwise(data.chunk_edges.tolist()))
         self.futures: dict[int, Future] = {}
+        self._holders: dict[int, str] = {}
+
+    def _is_there(self, chunk: int) -> bool:
+        is_sent = chunk in self.futures and self.futures[chunk].status == "finished"
+        return is_sent and self._holders[chunk] in self._workers.members
 
     def obtain(self, chunks: Sequence[int]) -> list[Future]:
         members = list(self._workers.members.values())
-        missing = [at for at in chunks if at not in self.futures or self.futures[at].status != "finished"]
+        missing = [chunk for chunk in chunks if not self._is_there(chunk)]
         numbers = divide([self._stops[chunk] - chunk for chunk in missing], [each.speed for each in members])
         shares = defaultdict(list)
         for chunk, number in zip(missing, numbers.tolist(), strict=True):
@@ -50,6 +55,7 @@ class _Shipped:
                 if chunk == share[-1] or len(batch) * rows.nbytes >= _SCATTER_BYTES:
                     scattered = self._workers.scatter(list(batch.values()), address)
                     self.futures.update(zip(batch, scattered, strict=True))
+                    self._holders.update(dict.fromkeys(batch, address))
                     batch = {}
         return [self.futures[chunk] for chunk in chunks]
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from bisect import bisect_left, bisect_right
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from dask.typing import Key
 from distributed import Worker
+from distributed.worker import get_data_from_worker
 
 from daskkm.engine.blocks import VALUES
 from daskkm.engine.cluster import peers
@@ -17,6 +20,8 @@ from daskkm.engine.cluster.state import WorkerJob, find_worker_job
 from daskkm.engine.held import StateLost
 from daskkm.engine.spill import open_spill
 from daskkm.protocols import Array
+
+_SILENT_SECONDS, _PAUSE_SECONDS = 10, 0.25
 
 
 async def _rows_of_chunk(worker: Worker, key: Key, rows: slice) -> Array:
@@ -44,16 +49,24 @@ class ChunksOnCluster:
         worker_job, worker = self._worker_job, self._worker_job.worker
         if key in worker.data:
             return await _rows_of_chunk(worker, key, rows)
-        holders = [
-            each for each in (await worker.scheduler.who_has(keys=[key]))[key] if each not in worker_job.gone
-        ]
-        if not holders:
-            raise WorkLost
-        return await worker_job.ask(holders[0], _rows_for_peer, worker_job.job_id, holders[0], key, rows)
+        while holders := (await worker.scheduler.who_has(keys=[key]))[key]:
+            holder = min(holders, key=worker_job.gone.__contains__)
+            with suppress(WorkLost):
+                return await worker_job.ask(holder, _rows_for_peer, worker_job.job_id, holder, key, rows)
+            # The holder does not serve the job, or is silent. Dask makes the chunk again if it gives it up.
+            with suppress(OSError):
+                async with asyncio.timeout(_SILENT_SECONDS if holder in worker_job.gone else None):
+                    answer: Any = await get_data_from_worker(worker.rpc, [key], holder, who=worker.address)
+                if key in answer.get("data", ()):
+                    return answer["data"][key][rows]
+            await asyncio.sleep(_PAUSE_SECONDS)
+        raise WorkLost
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array:
         layout = self._needs.layout
-        key = self._chunks[bisect_left(layout.edges, start)][self._number]
+        if (keys := self._chunks.get(bisect_left(layout.edges, start))) is None:
+            raise WorkLost  # the client had hoped that this chunk would not be needed
+        key = keys[self._number]
         first, last = layout.chunk_edges[bisect_right(layout.chunk_edges, start) - 1 :][:2].tolist()
         # A chunk's last block takes all that is left, so that one which is too long is noticed.
         rows = slice(start - first, None if stop == last else stop - first)

@@ -9,12 +9,14 @@ import asyncio
 import concurrent.futures
 import pickle
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
 from typing import Any, TypeVar
 
 from distributed.core import Server, Status
 from distributed.protocol import to_serialize
 
 from daskkm.engine.cluster.parcels import Parcel
+from daskkm.errors import ClusterError
 from daskkm.protocols.stopping import check_stop
 
 OPERATION = "daskkm"
@@ -23,8 +25,11 @@ _POLL_SECONDS = 0.25
 Answer = TypeVar("Answer")
 
 
-class WorkLost(Exception):
+class WorkLost(ClusterError):
     """A worker, or data that it held, is gone. The work can be given out again."""
+
+    def __str__(self) -> str:
+        return "the connection to a worker or to the scheduler was lost"
 
 
 def serve(server: Server) -> None:
@@ -55,7 +60,8 @@ async def ask(
 
 def on_loop(server: Any, coroutine: Coroutine[Any, Any, Answer], stoppable: bool = True) -> Answer:
     """Wait in a task's thread for a coroutine on the worker's event loop."""
-    pending = asyncio.run_coroutine_threadsafe(coroutine, server.loop.asyncio_loop)
+    # In a context of its own: a pooled connection would keep the task's, and with it the whole job.
+    pending = Context().run(asyncio.run_coroutine_threadsafe, coroutine, server.loop.asyncio_loop)
     try:
         while not concurrent.futures.wait([pending], _POLL_SECONDS).done:
             if stoppable:

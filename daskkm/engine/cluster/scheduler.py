@@ -107,7 +107,7 @@ async def claim(job_id: str, request: Claim) -> tuple[Grant, ChunkKeys]:
             await asyncio.wait_for(round_over.wait(), claim_seconds(len(job.scheduler.workers)) / 2)
     if job.ledger.holders is not None:
         job.round_over.set()
-    return grant, {block: job.chunks[block] for block in grant.blocks if job.chunks}
+    return grant, {block: job.chunks[block] for block in grant.blocks if block in job.chunks}
 
 
 async def abort(job_id: str, last: Claim) -> None:

@@ -44,9 +44,11 @@ class Order:
     n_blocks: int
     n_workers: int
     rows: int  # that the worker should plan for
+    first_passing_row: int
     fan_in: int
     read_patience: float
     gone: frozenset[str]
+    seniors: Sequence[str]
     in_use: set[str]  # the names of held arrays
 
 
@@ -133,7 +135,8 @@ class _Claims:
     def _claim(self, fold: Fold | None) -> Claim:
         order, runner, blocks = self._order, self._worker_job.runner, self._worker_job.subtotal.blocks
         is_first = blocks is not self._told
-        added = {block: runner.is_resident(block) for block in blocks[0 if is_first else self._n_told :]}
+        new, job = blocks[0 if is_first else self._n_told :], self._worker_job.job
+        added = {at: runner.loader.is_resident(at) or not (job is None or job.needs_rows(at)) for at in new}
         self._told, self._n_told = blocks, len(blocks)
         told = self._worker_job.key, order.pass_number, order.round_number, added, is_first
         if fold is None:
@@ -216,9 +219,10 @@ def take_part(lease: Lease, parcel: Parcel, order: Order) -> Reply:
 
         try:
             worker_job.begin_pass(order.pass_number)
-            worker_job.gone = order.gone
+            worker_job.gone, worker_job.seniors = order.gone, order.seniors
             worker_job.retain(order.in_use)
             runner.plan_for(order.rows)
+            runner.first_passing_row = order.first_passing_row
             job = worker_job.job = parcel.open()
             context = cache(lambda: job.begin(runner.backend, runner.layout.dtype))
             runner.retrying(add_blocks)

@@ -32,6 +32,7 @@ from daskkm.errors import ClusterError, InputError
 POLL_SECONDS = 0.25
 MAX_ATTEMPTS = 6
 _VACATE_SECONDS = 5
+_N_SENIORS = 4
 
 Answer = TypeVar("Answer")
 
@@ -272,9 +273,11 @@ class WorkerSet(Shelf):
     def admit(self, address: str, reply: tasks.Reply) -> None:
         self.members[address] = Member(address, self._leases[address], reply.result, reply.description)
         self.gone.discard(address)
+        self.seniors = list(self.members)[:_N_SENIORS]
 
     def dismiss(self, address: str) -> None:
         self.members.pop(address, None)
+        self.seniors = list(self.members)[:_N_SENIORS]
         for futures in (self._introductions, self._leases):
             if address in futures:
                 futures.pop(address).release()

@@ -19,7 +19,7 @@ from daskkm.kernels.cpu.sampling import draw_rows
 from daskkm.kernels.cpu.search import LIST_LENGTH, TILE_ROWS
 from daskkm.kernels.cpu.sweep import TileLabels
 from daskkm.kernels.cpu.tally import Tally, as_totals, empty_tally
-from daskkm.protocols import Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
+from daskkm.protocols import Assignment, Draw, Memo, Moments, Router, Rows, Totals, Update, center_dtype
 from daskkm.protocols.rows import dense_rows
 
 
@@ -57,10 +57,6 @@ class CpuBackend:
         converted = 3 * min(block_rows * row_bytes, max(PIECE_BYTES, row_bytes))
         per_row = 48 * block_rows + 104 * min(block_rows, MOST_PIECE_ROWS)
         searching = (TILE_ROWS + 128) * row_bytes + 20 * LIST_LENGTH if n_clusters >= 32 else 0
-        if routing.suits_routing(n_clusters, n_features):
-            searching += min(block_rows * row_bytes, routing.PIECE_BYTES) + 300 * min(
-                block_rows, MOST_PIECE_ROWS
-            )
         return 2**17 + converted + per_row + searching + 4 * n_clusters
 
     def centers_bytes(self, n_features: int, n_clusters: int, dtype: np.dtype) -> int:
@@ -85,20 +81,17 @@ class CpuBackend:
     def close(self) -> None:
         self._latest = None
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> Centers:
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> Centers:
         """The tasks of one pass share one layout, and the next pass learns from it how far centres moved."""
-        dtype, routed = np.dtype(dtype), approximate and routing.suits_routing(*centers.shape)
+        dtype = np.dtype(dtype)
         with self._lock:
             latest = self._latest
-            if latest is not None and routed == (latest.routes is not None) and latest.equals(centers, dtype):
+            if latest is not None and latest.equals(centers, dtype):
                 return latest
             if latest is not None:
                 with latest.lock:
                     latest.forms.clear()  # or two sets would be laid out at once
             self._latest = loaded = Centers(centers, dtype, self.prune, latest)
-            del latest
-            if routed:
-                labelling.add_routes(loaded)
             return loaded
 
     def moments(self, rows: Rows) -> Moments:
@@ -127,7 +120,7 @@ class CpuBackend:
         n_clusters, n_features = centers.values.shape
         tally = empty_tally(n_clusters, n_features, len(rows.values))
         found, n_rechecked = self._label(rows, centers, tally, memo)
-        if memo is not None and self.prune and centers.routes is None:
+        if memo is not None and self.prune:
             self._remember(memo, rows, centers, found)
         return as_totals(tally, n_features, n_rechecked)
 
@@ -164,7 +157,8 @@ class CpuBackend:
         previous = dense_rows(centers.values)[first_cluster : first_cluster + len(totals.counts)]
         means = totals.means(previous, unit_norm)
         shifts, kept = squared_moves(means, previous), None if totals.weights.all() else totals
-        return Update(means, shifts, totals.weights, totals.counts, totals.inertia, totals.n_rechecked, kept)
+        overall = totals.inertia, float(totals.peaks.max(initial=0)), totals.n_rechecked
+        return Update(means, shifts, totals.weights, totals.counts, *overall, kept)
 
     def pairwise(self, rows: Rows, centers: Centers) -> np.ndarray:
         _check_width(rows, centers)
@@ -173,6 +167,10 @@ class CpuBackend:
         for span, values, _ in pieces(rows, centers.dtype, centers.piece_rows):
             fill_pairwise(values, strips, np.empty(len(strips) * STRIP), out[span])
         return out
+
+    def load_routes(self, centers: np.ndarray, groups: np.ndarray, discounts: np.ndarray) -> Router:
+        self._latest = None  # its memory is of no more use
+        return routing.Routes(centers, groups, discounts)
 
     def nearest(self, rows: Rows, centers: Centers, previous: np.ndarray | None) -> np.ndarray:
         distances = self.assign(rows, centers).distances

@@ -11,11 +11,11 @@ import numpy as np
 
 from daskkm.kernels.cpu import heads
 from daskkm.kernels.cpu.cells import Cells, build_cells
+from daskkm.kernels.cpu.codes import empty_codes
 from daskkm.kernels.cpu.compiler import round_up, slabs
 from daskkm.kernels.cpu.exact import as_strips
 from daskkm.kernels.cpu.neighbours import ROWS_PER_CENTER, Lists, list_length
 from daskkm.kernels.cpu.quantized import IntegerGrid, build_grid
-from daskkm.kernels.cpu.routing import Routes
 from daskkm.kernels.cpu.scan import (
     GROUP,
     TALLEST_PANEL,
@@ -89,8 +89,6 @@ class Centers:
         self.values = self.points if values.dtype == self.dtype else values.copy()
         self.lock, self.forms = threading.RLock(), dict[object, Any]()
         self.piece_rows = round_up(PIECE_OPERATIONS // values.size + 1, TILE_ROWS)
-        self.routes: Routes | None = None  # only for approximate labels
-        self.groups: Centers | None = None  # the means of the routes' groups
 
         self.lists_neighbours = (
             prune and not self.by_rows and list_length(n_clusters, n_features, self.dtype) > 0
@@ -103,8 +101,8 @@ class Centers:
         self.stamp = object()
         # By the stamp of other centres: the indices by falling drift from those, and the drifts, rounded up.
         self.drifts = {self.stamp: (np.arange(n_clusters), np.zeros(n_clusters))}
-        # By the length of the shortlists: what ``choose_axes`` gave.
-        self._axes: dict[int, tuple[np.ndarray, float] | None] = {}
+        # By the length of the shortlists: what ``choose_head`` gave.
+        self._axes: dict[int, heads.Head | None] = {}
         self._n_rows_met = self._age_of_axes = 0
         if previous is not None and previous.values.shape == values.shape:
             squares = squared_moves(self.points, previous.points) * (1 + (n_features + 16) * 2.0**-51)
@@ -120,9 +118,11 @@ class Centers:
         return expansion_targets(self.points)
 
     @property
+    @_built_once
     def plain_filter(self) -> Filter | None:
         """For a search over all features."""
-        return self.expansion and Filter(self.expansion, np.empty((0, 0), self.dtype), 0.0)
+        no_head = np.empty((0, 0), self.dtype), empty_codes(0, 0, self.dtype), 0.0
+        return self.expansion and Filter(self.expansion, self.points.shape[1], *no_head)
 
     @property
     def _scanned_expansion(self) -> Targets | None:
@@ -172,12 +172,12 @@ class Centers:
             if n not in self._axes:
                 if not heads.repays_axes(self._n_rows_met, *self.points.shape) or len(rows) < TALLEST_PANEL:
                     return None
-                self._axes[n] = heads.choose_axes(self.points, rows, n)
+                self._axes[n] = heads.choose_head(self.points, rows, n)
             if n not in self.forms and (chosen := self._axes[n]) is not None:
                 # The forms for a plain scan would only take memory now.
                 self.forms = {key: form for key, form in self.forms.items() if isinstance(key, int)}
-                filter_ = heads.head_filter(self.points, chosen[0], self.differences)
-                self.forms[n] = filter_ and HeadSearch(filter_, chosen[1])
+                filter_ = heads.head_filter(self.points, chosen, self.differences)
+                self.forms[n] = filter_ and HeadSearch(filter_, chosen.work)
             return self.forms.get(n)
 
     def equals(self, values: np.ndarray, stored: np.dtype) -> bool:

@@ -29,6 +29,7 @@ HAS_FMA = "fma" in _enabled or _triple.startswith(("aarch64", "arm64"))
 HAS_MASKED_LOADS = REGISTER_BYTES > 16
 HAS_PAIR_PRODUCTS = ("avx512bw" if VECTOR_UNIT == "avx512" else "avx2") in _enabled
 HAS_VNNI = VECTOR_UNIT == "avx512" and "avx512vnni" in _enabled
+SUMS_BYTES_IN_HALVES = HAS_PAIR_PRODUCTS and not HAS_VNNI
 CACHE_LINE = 64
 SLAB_VALUES = 2**16
 
@@ -66,9 +67,9 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def slabs(table: np.ndarray) -> Iterator[slice]:
+def slabs(table: np.ndarray, times: int = 1) -> Iterator[slice]:
     """Runs of rows that are small enough for NumPy's temporary arrays not to matter."""
-    step = max(1, SLAB_VALUES // table.shape[1])
+    step = max(1, times * SLAB_VALUES // table.shape[1])
     return (slice(start, start + step) for start in range(0, len(table), step))
 
 

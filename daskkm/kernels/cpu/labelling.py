@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from daskkm.kernels.cpu import bounds, neighbours, routing
+from daskkm.kernels.cpu import bounds, neighbours
 from daskkm.kernels.cpu.cells import search_cells
 from daskkm.kernels.cpu.centers import Centers
 from daskkm.kernels.cpu.compiler import read_only
@@ -17,7 +17,7 @@ from daskkm.kernels.cpu.scan import Proposals, empty_proposals
 from daskkm.kernels.cpu.search import CHUNK, Filter, rank_by_scores, search, workspace_for
 from daskkm.kernels.cpu.shortlist import Shortlists, empty_shortlists, fill_shortlists
 from daskkm.kernels.cpu.sweep import BY_ROWS, TileLabels, settle_hints, sweep
-from daskkm.kernels.cpu.tally import Tally, empty_tally, measure_and_add
+from daskkm.kernels.cpu.tally import Tally, measure_and_add
 from daskkm.protocols import OMITTED, Memo, Rows
 
 CARRIED_REACH = 1.03  # a search leaves bounds this far beyond a row's squared distance, for pruning to use
@@ -47,10 +47,6 @@ def label_block(rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -
     """Also returns the pairs of a row and a centre that were scanned, and the rows that were rechecked."""
     (n_rows, n_features), n_clusters = rows.values.shape, len(centers.values)
     labelled = TileLabels(np.empty(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
-    if centers.routes is not None:
-        _label_by_routes(rows, centers, tally, labelled)
-        return labelled, 0, 0
-
     parts = pieces(rows, centers.dtype, centers.piece_rows)
     first = next(parts)
     heads = centers.head_search(first.values, n_rows, 1)
@@ -138,37 +134,15 @@ def rank_block(rows: Rows, centers: Centers, n: int) -> tuple[np.ndarray, np.nda
     """The labels and squared distances of each row's ``n`` nearest centres."""
     n_rows = len(rows.values)
     labels, distances = np.full((n_rows, n), OMITTED, np.int32), np.full((n_rows, n), np.nan)
-    if centers.routes is not None:
-        found, _, _ = label_block(rows, centers, empty_tally(0, 0, 0), None)
-        labels[:, 0], distances[:, 0], distances[:, 1:2] = (
-            found.labels,
-            found.distances,
-            found.lower_bounds[:, None],
-        )
-    else:
-        for span, values, _ in pieces(rows, centers.dtype, centers.piece_rows):
-            labels[span] = _nearest_labels(values, centers, n)
-            fill_distances(values, centers.order.points, labels[span], distances[span])
+    for span, values, _ in pieces(rows, centers.dtype, centers.piece_rows):
+        labels[span] = _nearest_labels(values, centers, n)
+        fill_distances(values, centers.order.points, labels[span], distances[span])
     # The definition sums in another order, so two distances that nearly tie could come out swapped.
     return labels, np.maximum.accumulate(distances, axis=1, out=distances)
 
 
-def add_routes(centers: Centers) -> None:
-    """Make the labels of these centres approximate."""
-
-    def loaded(points: np.ndarray) -> Centers:
-        return Centers(points, centers.dtype, False, None)
-
-    def label(points: np.ndarray, means: np.ndarray) -> np.ndarray:
-        return label_block(Rows(np.ascontiguousarray(points)), loaded(means), empty_tally(0, 0, 0), None)[
-            0
-        ].labels
-
-    routes = routing.Routes(centers.points, label)
-    centers.groups, centers.routes = loaded(routes.means), routes
-
-
-def _probes(values: np.ndarray, groups: Centers, n_probes: int) -> np.ndarray:
+def probe(values: np.ndarray, groups: Centers, n_probes: int) -> np.ndarray:
+    """About the nearest groups of each row, whichever other rows come with it."""
     probes, unsure = np.empty((len(values), n_probes), np.int32), np.ones(len(values), np.bool_)
     if len(groups.values) <= CHUNK and (filter_ := groups.plain_filter) is not None:
         work = workspace_for(filter_, values.shape[1])
@@ -176,14 +150,3 @@ def _probes(values: np.ndarray, groups: Centers, n_probes: int) -> np.ndarray:
     if unsure.any():
         probes[unsure] = _nearest_labels(read_only(values[unsure]), groups, n_probes)
     return probes
-
-
-def _label_by_routes(rows: Rows, centers: Centers, tally: Tally, out: TileLabels) -> None:
-    """The lower bounds are no more than estimates of the distance to the second nearest centre."""
-    assert centers.routes is not None
-    assert centers.groups is not None
-    n_probes = min(routing.N_PROBES, len(centers.groups.values))
-    for span, values, weights in pieces(rows, centers.dtype, piece_bytes=routing.PIECE_BYTES):
-        probes = _probes(values, centers.groups, n_probes)
-        out.labels[span], out.lower_bounds[span] = centers.routes.nearest(values, probes)
-        measure_and_add(values, weights, centers.order.points, out.labels[span], out.distances[span], tally)

@@ -16,7 +16,15 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from daskkm.kernels.cpu.compiler import HAS_FMA, HAS_MASKED_LOADS, HAS_VNNI, PANEL_REGISTERS, REGISTER_BYTES
+from daskkm.kernels.cpu.compiler import (
+    HAS_FMA,
+    HAS_MASKED_LOADS,
+    HAS_PAIR_PRODUCTS,
+    HAS_VNNI,
+    PANEL_REGISTERS,
+    REGISTER_BYTES,
+    SUMS_BYTES_IN_HALVES,
+)
 
 _INT32 = ir.IntType(32)
 intrinsic: Callable[..., Any] = extending.intrinsic  # its own annotation counts the typing context
@@ -50,6 +58,22 @@ class _Emitter:
 
     def shuffle(self, left: Any, right: Any, lanes: Any) -> Any:
         return self.builder.shuffle_vector(left, right, ir.VectorType(_INT32, len(lanes))(list(lanes)))
+
+    def as_integers(self, value: Any, bits: int) -> Any:
+        """The 32-bit lanes, cut into narrower ones."""
+        return self.builder.bitcast(value, ir.VectorType(ir.IntType(bits), value.type.count * 32 // bits))
+
+    def by_register(self, emit: Callable[..., Any], *operands: Any) -> Any:
+        """For instructions that LLVM cannot split itself. The operands have 32-bit lanes."""
+        lanes = REGISTER_BYTES // 4
+        parts = [
+            emit(*(self.shuffle(each, each, range(first, first + lanes)) for each in operands))
+            for first in range(0, operands[0].type.count, lanes)
+        ]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.shuffle(low, high, range(2 * low.type.count)) for low, high in pairs]
+        return parts[0]
 
     def spread(self, value: Any, source: Any, kind: Vector) -> Any:
         if isinstance(source, Vector):
@@ -152,21 +176,46 @@ def add_pair_products(left: Any, right: Any, addend: Any) -> Any:
 
 
 def _add_pair_products(out: _Emitter, kind: Vector, *operands: Any) -> Any:
-    lanes, parts = REGISTER_BYTES // 4, []
-    name = "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    halves = ir.VectorType(ir.IntType(16), 2 * lanes)
-    for first in range(0, kind.lanes, lanes):
-        *factors, addend = (out.shuffle(each, each, range(first, first + lanes)) for each in operands)
+    def emit(left: Any, right: Any, addend: Any) -> Any:
         if HAS_VNNI:  # the saturating form, because LLVM splits the other into two instructions on Intel
-            parts.append(out.call("llvm.x86.avx512.vpdpwssds.512", addend.type, addend, *factors))
-        else:
-            products = out.call(name, addend.type, *(out.builder.bitcast(each, halves) for each in factors))
-            parts.append(out.builder.add(addend, products))
-    while len(parts) > 1:
-        parts = [
-            out.shuffle(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
-        ]
-    return parts[0]
+            return out.call("llvm.x86.avx512.vpdpwssds.512", addend.type, addend, left, right)
+        return out.builder.add(addend, _pair_sums(out, left, right))
+
+    return out.by_register(emit, *operands)
+
+
+def _pair_sums(out: _Emitter, left: Any, right: Any) -> Any:
+    name = "llvm.x86.avx2.pmadd.wd" if REGISTER_BYTES == 32 else "llvm.x86.avx512.pmaddw.d.512"
+    return out.call(name, left.type, out.as_integers(left, 16), out.as_integers(right, 16))
+
+
+def add_byte_products(unsigned: Any, signed: Any, addend: Any) -> Any:
+    """A 32-bit lane is four bytes. With SUMS_BYTES_IN_HALVES, each half of a lane sums two of them."""
+
+
+def _add_byte_products(out: _Emitter, kind: Vector, *operands: Any) -> Any:
+    builder = out.builder
+
+    def emit(unsigned: Any, signed: Any, addend: Any) -> Any:
+        if HAS_VNNI:
+            return out.call("llvm.x86.avx512.vpdpbusds.512", addend.type, addend, unsigned, signed)
+        unsigned, signed, halves = (
+            out.as_integers(unsigned, 8),
+            out.as_integers(signed, 8),
+            out.as_integers(addend, 16),
+        )
+        if HAS_PAIR_PRODUCTS:
+            name = "llvm.x86.avx2.pmadd.ub.sw" if REGISTER_BYTES == 32 else "llvm.x86.avx512.pmaddubs.w.512"
+            return builder.bitcast(
+                builder.add(halves, out.call(name, halves.type, unsigned, signed)), addend.type
+            )
+        wide = ir.VectorType(_INT32, unsigned.type.count)
+        products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
+        for byte in range(4):
+            addend = builder.add(addend, out.shuffle(products, products, range(byte, wide.count, 4)))
+        return addend
+
+    return out.by_register(emit, *operands)
 
 
 def _add(out: _Emitter, kind: Vector, left: Any, right: Any) -> Any:
@@ -176,6 +225,7 @@ def _add(out: _Emitter, kind: Vector, left: Any, right: Any) -> Any:
 _lanewise(operator.add, _add)
 _lanewise(operator.sub, lambda out, _, a, b: out.builder.fsub(a, b))
 _lanewise(operator.mul, lambda out, _, a, b: out.builder.fmul(a, b))
+_lanewise(operator.truediv, lambda out, _, a, b: out.builder.fdiv(a, b))
 _lanewise(operator.and_, lambda out, _, a, b: out.builder.and_(a, b))
 _lanewise(operator.or_, lambda out, _, a, b: out.builder.or_(a, b))
 _lanewise(operator.lshift, lambda out, _, a, b: out.builder.shl(a, b))
@@ -185,6 +235,7 @@ _lanewise(minimum, lambda out, kind, a, b: out.pick("<", kind, a, b))
 _lanewise(maximum, lambda out, kind, a, b: out.pick(">", kind, a, b))
 _lanewise(multiply_add, _multiply_add, 3)
 _lanewise(add_pair_products, _add_pair_products, 3)
+_lanewise(add_byte_products, _add_byte_products, 3)
 
 
 def _zeros(kind: Vector, *arguments: Any) -> Any:
@@ -205,6 +256,18 @@ def register_zeros(_: Any, array: Any) -> Any:
 def panel_zeros(_: Any, array: Any) -> Any:
     """A lane for each row of a panel."""
     return _zeros(Vector(array.dtype, PANEL_REGISTERS * _register_lanes(array)), array)
+
+
+@intrinsic
+def sixteen_zeros(_: Any, array: Any) -> Any:
+    """Of the array's elements, on every processor."""
+    return _zeros(Vector(array.dtype, 16), array)
+
+
+@intrinsic
+def integer_zeros(_: Any, like: Any) -> Any:
+    """A 32-bit integer for each lane."""
+    return _zeros(Vector(types.int32, like.lanes), like)
 
 
 def float64_zeros(lanes: int) -> Any:
@@ -290,6 +353,20 @@ def as_floats(_: Any, vector: Any) -> Any:
     return _typed(
         kind, (vector,), lambda out, value: out.builder.sitofp(value, out.context.get_value_type(kind))
     )
+
+
+@intrinsic
+def whole_sums(_: Any, like: Any, sums: Any) -> Any:
+    """What ``add_byte_products`` has summed, as floats."""
+
+    def emit(out: _Emitter, _: Any, value: Any) -> Any:
+        if SUMS_BYTES_IN_HALVES:
+            value = out.by_register(
+                lambda part: _pair_sums(out, part, part.type([0x10001] * part.type.count)), value
+            )
+        return out.builder.sitofp(value, out.context.get_value_type(like))
+
+    return _typed(like, (like, sums), emit)
 
 
 @intrinsic

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -20,7 +19,19 @@ from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import DeviceAccumulator, Partial
 from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
 from daskkm.kernels.cuda.uploads import Uploads
-from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, Update, center_dtype
+from daskkm.protocols import (
+    Array,
+    Assignment,
+    Draw,
+    Memo,
+    Moments,
+    Router,
+    Rows,
+    Totals,
+    Update,
+    center_dtype,
+)
+from daskkm.protocols.backend import Unrouted
 
 if TYPE_CHECKING:
     from daskkm.kernels.cuda.device import Device
@@ -113,13 +124,12 @@ class CudaBackend:
         self._latest, self._prepare = None, row_kernels.Preparer(self._launcher)
         self._device.give_back()
 
-    def load_centers(self, centers: np.ndarray, dtype: np.dtype, approximate: bool = False) -> DeviceCenters:
-        """Only ``rank`` makes use of ``approximate``."""
+    def load_centers(self, centers: np.ndarray, dtype: np.dtype) -> DeviceCenters:
         real = np.promote_types(centers.dtype, center_dtype(dtype))
         if self._latest is not None and self._latest.host is centers and self._latest.values.dtype == real:
-            return replace(self._latest, approximate=True) if approximate else self._latest
+            return self._latest
         values = self._device.to_device(centers.astype(real, copy=False))
-        return DeviceCenters(centers, values, approximate=approximate)
+        return DeviceCenters(centers, values)
 
     def moments(self, rows: Rows) -> Moments:
         return row_kernels.moments(self._launcher, self._prepared(rows), rows.weights)
@@ -137,15 +147,24 @@ class CudaBackend:
             labels, row_kernels.measure(self._launcher, values, centers.values, labels, previous)
         )
 
-    def rank(self, rows: Rows, centers: DeviceCenters, n: int) -> Assignment:
+    def _check_ranking(self) -> None:
         with _checking:
             if self._device.identity not in _ranking_faults:
                 _ranking_faults[self._device.identity] = why_not_ranking(self._launcher)
         if fault := _ranking_faults[self._device.identity]:
             raise InputError(f'{self._device.name} cannot rank centres: {fault}; use backend "cpu"')
-        if centers.approximate and n == 2:
-            return self._on_best_path(ranking.estimate_two, self._prepared(rows), centers)
+
+    def rank(self, rows: Rows, centers: DeviceCenters, n: int) -> Assignment:
+        self._check_ranking()
         return ranking.rank(self._launcher, self._prepared(rows), centers.values, n)
+
+    def load_routes(self, centers: np.ndarray, groups: np.ndarray, discounts: np.ndarray) -> Router:
+        """Tensor cores scan all centres sooner than they could gather a few."""
+        self._check_ranking()
+        loaded = self.load_centers(centers, centers.dtype)
+        return Unrouted(
+            lambda rows: self._on_best_path(ranking.estimate_two, self.upload(rows), loaded), self
+        )
 
     def tally(self, assignment: Assignment, weights: Array | None, n_clusters: int) -> Partial:
         return sums.tally(self._launcher, assignment, weights, n_clusters)

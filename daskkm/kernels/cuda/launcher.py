@@ -37,7 +37,6 @@ class DeviceCenters:
     host: np.ndarray
     values: Array  # in the narrowest float type that holds both them and the rows
     operands: Any = None  # their form in a matrix product, made when first needed
-    approximate: bool = False
 
 
 class Launcher:

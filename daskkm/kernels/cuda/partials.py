@@ -122,17 +122,20 @@ def export(launcher: Launcher, total: DeviceAccumulator) -> Accumulator:
 def next_centers(
     launcher: Launcher, partial: Partial, previous: Array, unit_norm: bool = False, narrow: bool = False
 ) -> tuple[Array, Array]:
-    """Words that hold the partial's header and then the next centres, and a view of those centres.
+    """Words with the partial's header, the next centres and the highest peak; and a view of those centres.
 
-    One download so brings both. With ``narrow`` the centres are rounded to float32, whatever type holds them.
+    One download so brings all. With ``narrow`` the centres are rounded to float32, whatever type holds them.
     """
     # The padding is zeroed, or compute-sanitizer would report the download.
-    outcome = launcher.device.zeros(_first_center_word(partial) + ceil_div(previous.nbytes, 8), np.float64)
+    outcome = launcher.device.zeros(
+        _first_center_word(partial) + ceil_div(previous.nbytes, 8) + 1, np.float64
+    )
     centers = _centers_in(outcome, partial, previous)
     pair = (previous, centers)
     launcher.kernel("partials.cu", "update_centers")(
         ceil_div(32 * len(previous), THREADS), THREADS, partial.words, *previous.shape, int(unit_norm),
         int(narrow), *((*pair, None, None) if previous.dtype == np.float32 else (None, None, *pair)), outcome,
+        partial.peaks, len(partial.peaks), outcome[-1:],
     )  # fmt: skip
     return outcome, centers
 
@@ -160,7 +163,7 @@ def update(
     inertia, n_rechecked, counts, weights, shifts = read_header(words, len(host))
     totals = None if weights.all() else on_host(launcher, partial)
     return Update(
-        following.host, shifts.copy(), weights.copy(), counts, inertia, n_rechecked, totals
+        following.host, shifts.copy(), weights.copy(), counts, inertia, float(words[-1]), n_rechecked, totals
     ), following
 
 

@@ -111,6 +111,6 @@ def moments(launcher: Launcher, rows: Array, weights: Array) -> Moments:
         n_valid=int(counts[0]),
         first_omitted=n_rows - int(from_end) if from_end else None,
         weight=float(total_weights[0]),
-        mean=header[-n_features:].copy(),
+        mean=header[-n_features - 1 : -1].copy(),
         squared_deviations=deviations[-n_features:].copy(),
     )

@@ -19,7 +19,8 @@ from daskkm.kernels.sparse.loops import (
     rank_centers,
     sum_groups,
 )
-from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Rows, Totals, center_dtype
+from daskkm.protocols import Array, Assignment, Draw, Memo, Moments, Router, Rows, Totals, center_dtype
+from daskkm.protocols.backend import Unrouted
 from daskkm.protocols.rows import is_sparse
 from daskkm.protocols.sparse import SparseRows, as_sparse_rows, csr_rows
 
@@ -111,11 +112,12 @@ class SparseBackend(CpuBackend):
         n_values = block_rows * self._row_bytes // (np.dtype(dtype).itemsize + 4)
         return 40 * n_values + 64 * (block_rows + n_features + n_clusters) + 24 * _SLICE_VALUES
 
-    def load_centers(  # type: ignore[override]
-        self, centers: Array, dtype: np.dtype, approximate: bool = False
-    ) -> SparseCenters:
-        """Labels are exact even where they may be approximate."""
+    def load_centers(self, centers: Array, dtype: np.dtype) -> SparseCenters:  # type: ignore[override]
         return SparseCenters(centers, index_centers(centers))
+
+    def load_routes(self, centers: np.ndarray, groups: np.ndarray, discounts: np.ndarray) -> Router:
+        index = index_centers(centers)
+        return Unrouted(lambda rows: _rank(*_prepared(Rows(rows)), index, 2, decide=False)[0], self)
 
     def moments(self, rows: Rows) -> Moments:
         csr, valid = _prepared(rows)

@@ -133,7 +133,8 @@ KERNEL(THREADS) round_sums(i64* accumulator, i64 n_centers, i64 n_features, i64 
 // the wider one if the rows need it. `header` gets the partial's words before the sums, with the shifts.
 KERNEL(THREADS) update_centers(const double* partial, i64 n_centers, i64 n_features, i64 unit_norm, i64 narrow,
                                const float* previous32, float* centers32, const double* previous64,
-                               double* centers64, double* header) {
+                               double* centers64, double* header, const double* peaks, i64 n_peaks,
+                               double* highest) {
   const Layout layout{n_centers};
   const i64 center = thread_index() / 32;
   if (center >= n_centers) return;
@@ -156,7 +157,11 @@ KERNEL(THREADS) update_centers(const double* partial, i64 n_centers, i64 n_featu
     shift += (after - before) * (after - before);
   }
   shift = team_sum(shift);
+  double peak = 0;
+  for (i64 block = lane_index(); center == 0 && block < n_peaks; block += 32) peak = fmax(peak, peaks[block]);
+  peak = warp_max(peak);
   if (lane_index()) return;
+  if (center == 0) *highest = peak;
   const auto copy = [&](i64 word) { ((i64*)header)[word] = ((const i64*)partial)[word]; };
   for (i64 word = 0; center == 0 && word < layout.counts(); ++word) copy(word);
   copy(layout.counts() + center);

@@ -1,0 +1,64 @@
+"""Uniform batches of rows, for steps that should not read the data again and again."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from daskkm.engine.spill import Spill
+from daskkm.passes.base import host_weights, rows_of
+from daskkm.passes.sampling import gather
+from daskkm.protocols import Array, Backend, Block, Preparation
+
+
+class BatchRows(NamedTuple):
+    rows: Array  # prepared, on the host
+    weights: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """Disjoint batches, each with the same share of every block, so that sorted data does no harm.
+
+    Of a block that does not stay in memory, a worker keeps the rows of all batches in its spill.
+    """
+
+    preparation: Preparation
+    count: int
+    share: float  # of the rows, in each batch
+    seed: int
+    spill: Spill
+
+    def _offsets(self, block: Block, n_rows: int, number: int) -> np.ndarray:
+        """One row from each stretch of 1 / share, at a place that is drawn for that stretch."""
+        generator = np.random.default_rng([self.seed, block.start])
+        stretch = 1 / self.share
+        starts = (np.arange(-1, n_rows * self.share + 1) + generator.random()) * stretch
+        edges = np.ceil(starts).astype(np.int64)
+        lengths = np.diff(edges)
+        turns = (generator.random(len(lengths)) * lengths).astype(np.int64)
+        offsets = (edges[:-1] + (turns + number) % lengths)[number < lengths]
+        return offsets[(offsets >= 0) & (offsets < n_rows)]
+
+    def is_kept(self, index: int, number: int) -> bool:
+        return (index, number) in self.spill
+
+    def rows(self, backend: Backend, block: Block, number: int) -> BatchRows:
+        """The block's part of one batch. A block without values must be one that ``is_kept``."""
+        if block.values is None:
+            return pickle.loads(self.spill.read((block.index, number)) or b"")
+        rows, weights = rows_of(block, self.preparation), host_weights(backend, block)
+
+        def picked(number: int) -> BatchRows:
+            offsets = self._offsets(block, block.values.shape[0], number)
+            own = np.ones(len(offsets)) if weights is None else weights[offsets]
+            return BatchRows(gather(backend, rows, offsets[own > 0]), own[own > 0])
+
+        if not block.stays:
+            self.spill.hold(backend)
+            for each in range(self.count):
+                self.spill.write((block.index, each), pickle.dumps(picked(each), pickle.HIGHEST_PROTOCOL))
+        return picked(number)

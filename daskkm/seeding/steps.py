@@ -1,0 +1,188 @@
+"""One step of the hierarchical start: label a batch, and let each cluster's moving averages follow its rows.
+
+A worker's total is its labelled rows, which are fewer than sums over all clusters would be. The root of a
+range of clusters adds its rows in the order of the data, so the result does not depend on the workers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskkm.engine.held import hold, stacked
+from daskkm.passes.batches import Batches
+from daskkm.protocols import OMITTED, Array, Backend, Block, Pass, Router
+from daskkm.protocols.rows import dense_rows, is_sparse, stack_rows
+
+SPLIT_SHARE = 2 / np.pi  # of the variance along an axis, that halving a normal cluster across it saves
+_SLAB_BYTES = 2**23  # of sparse rows that are made dense at a time
+
+
+class Averages(NamedTuple):
+    """For each cluster. Sums are over its rows in one batch, weighted, and averaged over the steps."""
+
+    centers: Any  # this and the next are arrays, or held by the workers
+    axes: Any  # its long axis, as a unit vector; zero until it is known
+    masses: np.ndarray
+    spreads: np.ndarray  # of the squared offset along the axis
+    pulls: np.ndarray  # the length of the power step's vector
+    costs: np.ndarray  # by how much the inertia would rise without its centre
+    heirs: np.ndarray  # a centre that would take some of its rows, or OMITTED
+    groups: np.ndarray
+
+
+class _Labelled(NamedTuple):
+    rows: Array
+    places: np.ndarray  # in the order of the data
+    weights: np.ndarray
+    labels: np.ndarray
+    seconds: np.ndarray
+    gaps: np.ndarray  # to the second centre's squared distance
+
+    def where(self, mask: np.ndarray) -> _Labelled:
+        return self if mask.all() else _Labelled(*(column[mask] for column in self))
+
+
+def _joined(pieces: list[_Labelled], map_: Callable = map) -> _Labelled:
+    """``map_`` may copy the rows on several threads."""
+    if len(pieces) == 1:
+        return pieces[0]
+    rows, *others = zip(*pieces, strict=True)
+    if is_sparse(rows[0]):
+        return _Labelled(stack_rows(rows), *map(np.concatenate, others))
+    edges = np.cumsum([len(each) for each in rows])
+    joined = np.empty((edges[-1], rows[0].shape[1]), rows[0].dtype)
+    list(map_(np.copyto, np.split(joined, edges[:-1]), rows))
+    return _Labelled(joined, *map(np.concatenate, others))
+
+
+class _Total(NamedTuple):
+    pieces: list[_Labelled]
+    clusters: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Pass[tuple[Averages, Any]]):
+    """Its result is the new averages, and the far halves of the centres that it has split."""
+
+    batches: Batches
+    number: int  # of the batch
+    batch_bytes: int
+    averages: Averages
+    rate: float
+    discounts: np.ndarray
+    split: np.ndarray  # sorted clusters
+    regroups: bool
+    is_kept: bool  # by an earlier step, where blocks do not stay
+
+    reads_all_rows = False
+
+    @property
+    def may_need_rows(self) -> bool:
+        return not self.is_kept
+
+    def needs_rows(self, index: int) -> bool:
+        return not self.batches.is_kept(index, self.number)
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Router:
+        return backend.load_routes(np.asarray(self.averages.centers), self.averages.groups, self.discounts)
+
+    def apply(self, backend: Backend, context: Router, block: Block) -> _Total:
+        rows, weights = self.batches.rows(backend, block, self.number)
+        labels, squares = context.nearest_two(rows) if len(weights) else np.empty((2, 0, 2), np.int32)
+        with np.errstate(invalid="ignore"):
+            gaps = np.subtract(squares[:, 1], squares[:, 0], dtype=np.float64)
+        found = _Labelled(
+            rows, block.start + np.arange(len(weights)), weights, labels[:, 0], labels[:, 1], gaps
+        )
+        return _Total([found.where(found.labels != OMITTED)], slice(0, len(self.averages.masses)))
+
+    def merge(self, total: _Total, other: _Total) -> _Total:
+        total.pieces.extend(other.pieces)
+        return total
+
+    def export(self, backend: Backend, total: _Total) -> _Total:
+        total.pieces[:] = [_joined(total.pieces)]
+        return total
+
+    def divisible(self, dtype: np.dtype) -> tuple[int, int]:
+        return len(self.averages.masses), self.batch_bytes
+
+    def part(self, total: _Total, number: int, count: int) -> _Total:
+        start, stop = (total.clusters.stop * each // count for each in (number, number + 1))
+        (whole,) = total.pieces
+        return _Total([whole.where((whole.labels >= start) & (whole.labels < stop))], slice(start, stop))
+
+    def finish(self, backend: Backend, context: Router, total: _Total) -> tuple[Averages, Any]:
+        with ThreadPoolExecutor(backend.threads) as pool:
+            new = self._followed(
+                context, total.clusters, _joined(total.pieces, pool.map), pool.map, backend.threads
+            )
+        split = (
+            self.split[slice(*np.searchsorted(self.split, [total.clusters.start, total.clusters.stop]))]
+            - total.clusters.start
+        )
+        with np.errstate(invalid="ignore"):
+            lengths = np.nan_to_num(np.sqrt(SPLIT_SHARE * new.spreads[split] / new.masses[split]))
+        offsets = (lengths[:, None] * new.axes[split]).astype(new.centers.dtype)
+        far_halves = new.centers[split] + offsets
+        new.centers[split] -= offsets
+        return new._replace(centers=hold(new.centers), axes=hold(new.axes)), hold(far_halves)
+
+    def _followed(
+        self, router: Router, own: slice, batch: _Labelled, map_: Callable, n_threads: int
+    ) -> Averages:
+        from daskkm.kernels.cpu.averages import follow
+
+        centers, axes = np.asarray(self.averages.centers)[own], self.averages.axes[own]
+        new = Averages(
+            np.empty_like(centers), np.empty_like(axes), *(each[own].copy() for each in self.averages[2:])
+        )
+        labels, order = batch.labels - own.start, np.lexsort((batch.places, batch.labels))
+        edges = np.append(0, np.cumsum(np.bincount(labels, minlength=len(centers))))
+
+        def follow_slab(slab: slice) -> None:
+            rows, weights, own_edges = batch.rows, batch.weights, edges[slab.start : slab.stop + 1]
+            in_order = order
+            if is_sparse(rows):
+                chosen = order[own_edges[0] : own_edges[-1]]
+                rows, weights, in_order = dense_rows(rows[chosen]), weights[chosen], np.arange(len(chosen))
+                own_edges = own_edges - own_edges[0]
+            old, outputs = (centers[slab], axes[slab]), tuple(each[slab] for each in new[:5])
+            follow(
+                rows,
+                in_order,
+                weights,
+                own_edges,
+                old,
+                outputs,
+                self.rate,
+                self.batches.preparation.unit_norm,
+            )
+            if self.regroups:
+                new.groups[slab] = router.groups_of(new.centers[slab])
+
+        n_slabs = max(n_threads, is_sparse(batch.rows) * len(order) * centers[0].nbytes // _SLAB_BYTES)
+        cuts = np.unique(np.linspace(0, len(centers), n_slabs + 1).astype(np.int64)).tolist()
+        list(map_(follow_slab, [slice(*pair) for pair in pairwise(cuts)]))
+
+        with np.errstate(over="ignore", invalid="ignore"):  # a row that met one centre alone would cost much
+            losses = np.minimum(batch.weights * np.maximum(batch.gaps, 0), 1e290)[order]
+        new.costs[:] = (1 - self.rate) * new.costs + self.rate * np.bincount(
+            labels[order], losses, len(centers)
+        )
+        has_rows = np.flatnonzero(np.diff(edges))
+        new.heirs[has_rows] = batch.seconds[order[edges[has_rows]]]
+        return new
+
+    def join(self, results: list[tuple[Averages, Any]]) -> tuple[Averages, Any]:
+        if len(results) == 1:
+            return results[0]
+        parts, far_halves = zip(*results, strict=True)
+        centers, axes, *others = zip(*parts, strict=True)
+        return Averages(stacked(centers), stacked(axes), *map(np.concatenate, others)), stacked(far_halves)
