@@ -18,6 +18,7 @@ from daskkm.kernels.cpu.search import ROUNDING_SHARE, Filter
 FEATURES = range(48, 4097)
 FEWEST_CLUSTERS = 256
 SAMPLE_CENTERS, SAMPLE_VALUES, SAMPLE_ROWS = 2048, 2**21, 48
+LISTED_CENTERS = 8192
 HEAD_SHARES = np.arange(1, 13) / 16
 FLOAT_AXES = (0, 12, 48)  # axes that dwarf the rest would drown them in 8 bits
 HEAD_STEP = 12  # whole groups of axes, and whole words
@@ -83,9 +84,11 @@ def choose_head(centers: np.ndarray, rows: np.ndarray, n: int) -> Head | None:
     if not len(rows) or min(len(fitted), len(points)) < 2 * HEAD_STEP:
         return None
     nth = np.full((len(rows), n), np.inf, np.float32)
-    for slab in slabs(centers):
+    # Among very many centres, the list of candidates is full long before a row has met its nearest.
+    met = centers[: max(LISTED_CENTERS, 4 * n, n_clusters // 2)]
+    for slab in slabs(met):
         with np.errstate(all="ignore"):
-            part = near(centers[slab])
+            part = near(met[slab])
         nth = np.partition(np.hstack([nth, _squares(part) - 2 * rows @ part.T]), n - 1, axis=1)[:, :n]
 
     axes, row_norms, norms = _principal_axes(fitted), _squares(rows), _squares(points)

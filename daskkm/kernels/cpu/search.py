@@ -42,7 +42,7 @@ from daskkm.kernels.cpu.vectors import (
 
 TILE_ROWS = 256
 CHUNK = 85 * GROUP  # its heads, its scores and the tile share the second-level cache
-LIST_LENGTH = 2**16  # of candidates; one panel and one chunk can fill half of it
+LIST_LENGTH = 2**17  # of candidates; the longer they wait, the fewer are still under their thresholds
 ROUNDING_SHARE = 2.0**-6  # about the relative error of 8 bits; any value gives a true bound
 
 
@@ -178,6 +178,18 @@ def _threshold(order: ExactOrder, kept: Shortlists, row: int, reach: float) -> f
 
 
 @routine
+def _sift(first: int, stop: int, work: Workspace) -> int:
+    """Drop the listed candidates that are no longer under their thresholds. Returns the list's new end."""
+    count = first
+    for entry in range(first, stop):
+        place, bound = element(work.places, entry), element(work.bounds, entry)
+        at = np.uintp(count)
+        work.places[at], work.centers[at], work.bounds[at] = place, element(work.centers, entry), bound
+        count += bound <= element(work.thresholds, place)
+    return count
+
+
+@routine
 def _measure(
     rows: Any,
     tile: Any,
@@ -189,12 +201,7 @@ def _measure(
     kept: Shortlists,
 ) -> int:
     """Offer the listed candidates that are still under their thresholds. Returns their number."""
-    count = first
-    for entry in range(first, stop):  # first drop the others, so that the centres to fetch are known
-        place, bound = element(work.places, entry), element(work.bounds, entry)
-        at = np.uintp(count)
-        work.places[at], work.centers[at], work.bounds[at] = place, element(work.centers, entry), bound
-        count += bound <= element(work.thresholds, place)
+    count = _sift(first, stop, work)  # first, so that the centres to fetch are known
     for entry in range(first, count):
         place = element(work.places, entry)
         if element(work.bounds, entry) <= element(work.thresholds, place):
@@ -319,8 +326,10 @@ def search(
             n_scores = min(CHUNK, n_clusters - first)
             for panel in range(n_panels):
                 if count + n_scores * height >= len(work.places):
-                    n_measured += _measure(rows, tile, nothing, count, order, reach, work, kept)
-                    count = nothing
+                    count = _sift(nothing, count, work)
+                    if 2 * (count + n_scores * height) >= len(work.places):
+                        n_measured += _measure(rows, tile, nothing, count, order, reach, work, kept)
+                        count = nothing
                 _score_chunk(filter_, first, first + n_scores, work, panel)
                 stop = _list_lowest(first, n_scores, 2 * n - 1, work, panel, count)
                 n_measured += _measure(rows, tile, count, stop, order, reach, work, kept)
