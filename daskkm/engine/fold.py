@@ -49,7 +49,8 @@ class _Visit:
 class Fold:
     """Every thread of the pool reads its own block, but only so many compute, and the others read meanwhile.
 
-    A device computes on the folding thread. So does a single CPU thread, if the block is at hand.
+    A device computes on the folding thread. So does a single CPU thread with no reader, if the block is
+    at hand. Otherwise the pool computes, also while the folding thread waits for a claim's answer.
     """
 
     def __init__(
@@ -110,7 +111,8 @@ class Fold:
         at_hand = runner.loader.is_ready(index) or (
             values.in_memory and (not on_device or getattr(values, "on_device", False))
         )
-        if (at_hand and runner.plan.threads == 1) or runner.layout.n_blocks == 1:
+        is_alone = runner.plan.threads == 1 and (on_device or not runner.plan.readers)
+        if (at_hand and is_alone) or runner.layout.n_blocks == 1:
             self._ready.put(visit)
         else:
             visit.future = runner.pool.submit(copy_context().run, self._in_pool, visit, context)
