@@ -7,7 +7,6 @@ The method is that of Bessa et al. (e-means, arXiv 2611.09501), with rows routed
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,8 +35,11 @@ EPOCHS, MOST_STEPS = 6, 128
 RATE_SCALE, LAST_RATE_SHARE = 1.3, 0.11
 MOVE_EVERY, MOVING_SHARE = 2, 0.8  # of the steps; the rest let the centres settle
 CHEAP_SHARE, MOST_MOVED_SHARE = 0.6, 0.015  # of the median cost, and of the centres
+CLEAR_GAIN = 10  # times its cost; a move that gains so much is not limited
 REGROUP_EVERY = 4
-REPEATED_SHARE = 0.03  # of the seeds; if more are drawn twice, there are few distinct rows for each centre
+# k-means++ is better with few rows, or if so many seeds have a twin: a seed at such a small share of
+# their squared distance to the coarse centres.
+FEWEST_ROWS_A_CENTER, MOST_TWINS, TWIN_SHARE = 8, 0.06, 1e-4
 MOST_PLUSPLUS_WORK = 2**34  # k² d
 
 
@@ -86,10 +88,6 @@ def _affords_plusplus(n_clusters: int, n_features: int) -> bool:
     return n_clusters**2 * n_features <= MOST_PLUSPLUS_WORK
 
 
-def _repeats_much(seeds: np.ndarray) -> bool:
-    return sum(count > 1 for count in Counter(map(bytes, seeds)).values()) > REPEATED_SHARE * len(seeds)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _CoarseCenters(OnPool):
     uniforms: np.ndarray
@@ -102,33 +100,57 @@ class _CoarseCenters(OnPool):
         return lloyd_on_pool(backend, pool, dense_rows(seeds), COARSE_STEPS, self.preparation.unit_norm)[0]
 
 
-class _Seeds(DrawRows):
-    """The coarse centres, and rows drawn by weight × squared distance to them; their claims; their groups."""
+class Seeds(NamedTuple):
+    centers: np.ndarray
+    claims: np.ndarray  # what each one's own row would lose without it
+    groups: np.ndarray
+    n_twins: int
+    n_drawn: int
 
-    def finish(self, backend: Backend, context: object, total: list[Sample]) -> tuple[np.ndarray, ...]:
-        drawn, coarse = smallest(total, self.count), np.asarray(self.centers)
+
+def _gaps(seeds: np.ndarray, own: np.ndarray, near: np.ndarray) -> np.ndarray:
+    """The squared distance from each of the seeds ``own`` to the next. ``near`` may list the seed itself."""
+    others = np.where(near[:, 0] == own, near[:, 1], near[:, 0])
+    parts = np.array_split(np.arange(len(own)), 16)
+    gaps = [np.square(seeds[own[at]] - seeds[others[at]]).sum(axis=1, dtype=np.float64) for at in parts]
+    return np.where(others == OMITTED, np.inf, np.concatenate(gaps))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _DrawSeeds(DrawRows):
+    """The coarse centres, and the first rows of a draw by weight × squared distance to them."""
+
+    n_seeds: int
+
+    def finish(self, backend: Backend, context: object, total: list[Sample]) -> Seeds:
+        drawn, coarse = smallest(total, self.n_seeds), np.asarray(self.centers)
         seeds = np.concatenate([coarse, dense_rows(drawn.rows)])
         found = backend.assign(Rows(backend.upload(seeds)), backend.load_centers(coarse, seeds.dtype))
-        claims = np.append(np.full(len(coarse), np.inf), drawn.weights * drawn.distances)
-        return seeds, claims, backend.download(found.labels)
+        groups, gaps = backend.download(found.labels), drawn.distances
+        if len(gaps):
+            near = backend.load_routes(seeds, groups, np.ones(len(seeds), np.float32)).nearest_two(drawn.rows)
+            with np.errstate(over="ignore"):
+                gaps = np.fmin(gaps, _gaps(seeds, np.arange(len(coarse), len(seeds)), near[0]))
+        claims = np.append(np.full(len(coarse), np.inf), drawn.weights * gaps)
+        n_twins = int(np.count_nonzero(gaps < TWIN_SHARE * drawn.distances))
+        return Seeds(seeds, claims, groups, n_twins, sum(len(piece.keys) for piece in total))
 
 
-def _seeds(data: PreparedData, streams: Streams) -> tuple[np.ndarray, ...]:
+def _seeds(data: PreparedData, streams: Streams, n_counted: int) -> Seeds:
     """About √k coarse centres share k out, so each coarse cluster gets seeds in proportion to its inertia."""
     n_clusters, preparation, n_groups = data.n_clusters, data.preparation, math.isqrt(data.n_clusters)
     uniforms = greedy_uniforms(streams.generator("steps"), n_groups - 1, n_groups)
     count = pool_rows(n_groups, picked_row_bytes(data)) + 1
     coarse = data.reduce(_CoarseCenters(preparation, count, streams.draw_seed("pool"), uniforms=uniforms))
-    return data.reduce(
-        _Seeds(preparation, max(1, n_clusters - len(coarse)), streams.draw_seed("rows"), coarse)
-    )
+    n_seeds, seed = max(1, n_clusters - len(coarse)), streams.draw_seed("rows")
+    return data.reduce(_DrawSeeds(preparation, max(n_seeds, n_counted), seed, coarse, n_seeds=n_seeds))
 
 
 def choose_moves(averages: Averages, claims: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The centres to move, and the sorted clusters that they split. It takes k log k."""
     costs = np.where(averages.masses > 0, averages.costs, claims)
     gains, most = SPLIT_SHARE * averages.spreads, math.ceil(MOST_MOVED_SHARE * len(costs))
-    cheap = np.lexsort((averages.masses, costs))[: 2 * most]
+    cheap = np.lexsort((averages.masses, costs))[: len(costs) // 2]
     cheap = cheap[costs[cheap] <= CHEAP_SHARE * np.median(costs)]
     to_split, is_busy = iter(np.argsort(-gains, kind="stable").tolist()), np.zeros(len(costs), bool)
     is_gone, pairs = is_busy.copy(), list[tuple[int, int]]()
@@ -137,7 +159,7 @@ def choose_moves(averages: Averages, claims: np.ndarray) -> tuple[np.ndarray, np
             continue
         is_busy[moved] = True
         split = next((each for each in to_split if not is_busy[each]), None)
-        if split is None or len(pairs) == most or not costs[moved] < gains[split]:
+        if split is None or not costs[moved] * (1 if len(pairs) < most else CLEAR_GAIN) < gains[split]:
             break
         is_gone[moved] = is_busy[split] = True
         if heir != OMITTED:  # it is about to take rows over, and is then no longer spare
@@ -166,14 +188,14 @@ def hierarchical(data: PreparedData, streams: Streams, start: Start | None) -> S
     schedule = Schedule.of(n_clusters, n_rows, picked_row_bytes(data))
     share = schedule.batch_rows / n_rows
     if start is None:
-        centers, claims, groups = _seeds(data, streams)
+        n_enough = FEWEST_ROWS_A_CENTER * n_clusters * _affords_plusplus(n_clusters, data.n_features)
+        centers, claims, groups, n_twins, n_drawn = _seeds(data, streams, n_enough)
         if n_clusters == 1 or len(centers) < n_clusters:  # then all rows are seeds
             return centers[:n_clusters]
-        # Copies of a row hold a centre fast, so that steps gain little, and choosing rows well gains much.
-        if _affords_plusplus(*centers.shape) and _repeats_much(centers):
+        # Few, much-repeated or far rows hold their centres fast: choosing rows well gains more than steps.
+        if n_enough and (n_drawn < n_enough or n_twins > MOST_TWINS * n_clusters):
             return (yield from kmeans_plusplus(data, streams, None))
-        # A rare far row may be in no batch. Its seed stays if that row alone is worth a centre.
-        claims = claims * share if schedule.n_batches * share < 1 else np.zeros(n_clusters)
+        claims = claims * share  # they stand for the costs of seeds that have met no row yet
         masses, spreads, pulls, costs = np.zeros((4, n_clusters))
         heirs = np.full(n_clusters, OMITTED, np.int32)
         averages = Averages(centers, np.zeros_like(centers), masses, spreads, pulls, costs, heirs, groups)

@@ -17,10 +17,9 @@ import numpy as np
 from daskkm.engine.held import hold, stacked
 from daskkm.passes.batches import Batches
 from daskkm.protocols import OMITTED, Array, Backend, Block, Pass, Router
-from daskkm.protocols.rows import dense_rows, is_sparse, stack_rows
+from daskkm.protocols.rows import is_sparse, stack_rows
 
 SPLIT_SHARE = 2 / np.pi  # of the variance along an axis, that halving a normal cluster across it saves
-_SLAB_BYTES = 2**23  # of sparse rows that are made dense at a time
 
 
 class Averages(NamedTuple):
@@ -147,36 +146,21 @@ class Step(Pass[tuple[Averages, Any]]):
         edges = np.append(0, np.cumsum(np.bincount(labels, minlength=len(centers))))
 
         def follow_slab(slab: slice) -> None:
-            rows, weights, own_edges = batch.rows, batch.weights, edges[slab.start : slab.stop + 1]
-            in_order = order
-            if is_sparse(rows):
-                chosen = order[own_edges[0] : own_edges[-1]]
-                rows, weights, in_order = dense_rows(rows[chosen]), weights[chosen], np.arange(len(chosen))
-                own_edges = own_edges - own_edges[0]
+            own_edges, unit_norm = edges[slab.start : slab.stop + 1], self.batches.preparation.unit_norm
             old, outputs = (centers[slab], axes[slab]), tuple(each[slab] for each in new[:5])
-            follow(
-                rows,
-                in_order,
-                weights,
-                own_edges,
-                old,
-                outputs,
-                self.rate,
-                self.batches.preparation.unit_norm,
-            )
+            follow(batch.rows, order, batch.weights, own_edges, old, outputs, self.rate, unit_norm)
             if self.regroups:
                 new.groups[slab] = router.groups_of(new.centers[slab])
 
-        n_slabs = max(n_threads, is_sparse(batch.rows) * len(order) * centers[0].nbytes // _SLAB_BYTES)
-        cuts = np.unique(np.linspace(0, len(centers), n_slabs + 1).astype(np.int64)).tolist()
+        cuts = np.unique(np.linspace(0, len(centers), n_threads + 1).astype(np.int64)).tolist()
         list(map_(follow_slab, [slice(*pair) for pair in pairwise(cuts)]))
 
         with np.errstate(over="ignore", invalid="ignore"):  # a row that met one centre alone would cost much
             losses = np.minimum(batch.weights * np.maximum(batch.gaps, 0), 1e290)[order]
-        new.costs[:] = (1 - self.rate) * new.costs + self.rate * np.bincount(
-            labels[order], losses, len(centers)
-        )
-        has_rows = np.flatnonzero(np.diff(edges))
+        has_rows, rates = np.flatnonzero(np.diff(edges)), np.full(len(centers), self.rate)
+        # A centre that has one far row meets it once in a round of the batches, and must not forget it.
+        rates[np.diff(edges) == 0] = min(self.rate, 1 / self.batches.count)
+        new.costs[:] = (1 - rates) * new.costs + rates * np.bincount(labels[order], losses, len(centers))
         new.heirs[has_rows] = batch.seconds[order[edges[has_rows]]]
         return new
 

@@ -60,6 +60,33 @@ def test_much_repeated_rows_fare_as_in_scikit_learn(n_clusters):
     assert KMeans(n_clusters, random_state=0).fit(rows).inertia_ < 1.03 * theirs
 
 
+def unequal_blobs():
+    sizes = np.maximum(2000 / np.arange(1, 201), 3).astype(int)
+    return datasets.make_blobs(sizes, 128, random_state=0)[0], 200, None
+
+
+def fill_values():
+    rows = blobs(20_000, 64, 50, dtype=np.float32)
+    rows[np.random.default_rng(0).random(rows.shape) < 0.0015] = -9999
+    return rows, 256, None
+
+
+def one_skewed_feature():
+    return np.random.default_rng(0).lognormal(0, 2, (20_000, 1)), 1000, None
+
+
+def few_rows_with_weight():
+    return spectrum(20_000, 384, 0, 1)[0], 128, np.arange(20_000) % 50 == 0
+
+
+@pytest.mark.parametrize("make", [unequal_blobs, fill_values, one_skewed_feature, few_rows_with_weight])
+def test_uneven_data_fares_as_in_scikit_learn(make):
+    rows, n_clusters, weights = make()
+    ours = KMeans(n_clusters, random_state=0).fit(rows, sample_weight=weights)
+    theirs = cluster.KMeans(n_clusters, random_state=0).fit(rows.astype(float), sample_weight=weights)
+    assert ours.inertia_ < 1.05 * theirs.inertia_
+
+
 def test_many_clusters_take_few_iterations_and_beat_a_converged_kmeans_plusplus():
     rows = spectrum(20_000, 96, 0, 1)[0]
     model = KMeans(256, random_state=0).fit(rows)
@@ -92,10 +119,11 @@ def test_sparse_rows_fare_as_dense_ones():
     assert sparse.inertia_ == pytest.approx(dense.inertia_, rel=0.02)
 
 
-def test_the_seed_of_a_row_that_is_in_no_batch_stays_if_that_row_is_far():
+@pytest.mark.parametrize("n_clusters", [16, 200])
+def test_a_rare_far_row_keeps_its_seed(n_clusters):
     rows = blobs(400_000, 2, 5, dtype=np.float32)
     rows[[7, 200_000, 300_001]] = [[1e4, 0], [0, -1e5], [-3e3, 3e3]]
-    model = KMeans(16, init="hierarchical", max_iter=0, random_state=0).fit(rows)
+    model = KMeans(n_clusters, init="hierarchical", max_iter=0, random_state=1).fit(rows)
     assert sorted(model.cluster_sizes_)[:3] == [1, 1, 1]
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from daskkm.kernels.cpu.compiler import aligned_zeros, inlined, kernel, read_only, round_up
 from daskkm.kernels.cpu.exact import STRIP, strip_zeros
 from daskkm.kernels.cpu.vectors import element, lane_sum, load, load_first, multiply_add, prefetch, store
+from daskkm.protocols import Array
+from daskkm.protocols.rows import is_sparse
 
 _CENTER, _AXIS, _OFFSET, _SUM, _PULL = range(5)  # the rows of the scratch table
 
@@ -32,7 +34,8 @@ def _norm(scratch: Any, row: int) -> float:
 
 @kernel
 def _follow(batch: Any, edges: Any, old: Any, new: Any, rate: float, unit_norm: bool, scratch: Any) -> None:
-    (rows, order, weights), (centers, axes), (new_centers, new_axes, masses, spreads, pulls) = batch, old, new
+    (rows, order, weights, starts, columns, values), (centers, axes) = batch, old
+    (new_centers, new_axes, masses, spreads, pulls), is_dense = new, len(starts) == 0
     zeros, padded, n_features = strip_zeros(), scratch.shape[1], rows.shape[1]
     for cluster in range(len(centers)):
         kept_pull = (1 - rate) * pulls[cluster]
@@ -47,11 +50,15 @@ def _follow(batch: Any, edges: Any, old: Any, new: Any, rate: float, unit_norm: 
             row, ahead = element(order, place), element(order, min(place + 1, len(order) - 1)) * n_features
             along = zeros
             for at in range(0, padded, STRIP):
-                prefetch(rows, ahead + at)
-                offset = _part(rows, row, at) - _part(scratch, _CENTER, at)
+                prefetch(rows, ahead * is_dense + at)
+                offset = _part(rows, row * is_dense, at) - _part(scratch, _CENTER, at)
                 store(scratch, _OFFSET * padded + at, offset)
                 along = multiply_add(offset, _part(scratch, _AXIS, at), along)
             weight, length = rate * element(weights, row), lane_sum(along)
+            if not is_dense:
+                for entry in range(starts[row], starts[row + 1]):
+                    scratch[_OFFSET, columns[entry]] += values[entry]
+                    length += values[entry] * scratch[_AXIS, columns[entry]]
             if not has_axis:  # the first row that is off the centre gives one
                 length = _norm(scratch, _OFFSET)
                 has_axis = length > 0
@@ -82,7 +89,7 @@ def _follow(batch: Any, edges: Any, old: Any, new: Any, rate: float, unit_norm: 
 
 
 def follow(
-    rows: np.ndarray,
+    rows: Array,
     order: np.ndarray,
     weights: np.ndarray,
     edges: np.ndarray,
@@ -97,5 +104,9 @@ def follow(
     the weight, of weight × the squared offset along the axis, and the length of the power step's vector.
     """
     scratch = aligned_zeros((5, round_up(rows.shape[1], STRIP)), np.float64)
-    batch = read_only(rows), read_only(order), read_only(weights)
+    starts, columns, values = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, rows.dtype)
+    if is_sparse(rows):  # a row of zeros, to which the kernel adds each row's values
+        starts, columns, values = rows.indptr.astype(np.int64), rows.indices.astype(np.int64), rows.data
+        rows = np.zeros((1, rows.shape[1]), rows.dtype)
+    batch = tuple(map(read_only, (rows, order, weights, starts, columns, values)))
     _follow(batch, read_only(edges), tuple(map(read_only, old)), new, rate, unit_norm, scratch)
