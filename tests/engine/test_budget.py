@@ -45,7 +45,8 @@ def test_a_store_of_100_000_blocks_is_planned_with_a_task_or_two_a_worker(thread
     n_rows, n_features = scaling.BLOCK_SHAPE
     zarr.create_array(tmp_path, shape=(100_000 * n_rows, n_features), chunks=scaling.BLOCK_SHAPE, dtype="f4")
     client = threaded_client(2)
-    with fitting.open_engine_for(open_data(tmp_path), fitting.Parameters(256), backend="cpu") as engine:
+    dataset = open_data(tmp_path, absent="fill")
+    with fitting.open_engine_for(dataset, fitting.Parameters(256), backend="cpu") as engine:
         assert engine.plan.n_blocks == 100_000
         assert engine.stats.bytes_read == 0
         assert client.cluster.scheduler.n_tasks <= 4

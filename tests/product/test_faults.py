@@ -20,13 +20,13 @@ LONG_FIT = ("-k", "60", "--max-iter", "80", "--tol", "0", "--seed", "3", "--back
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, client):
+def undisturbed(tmp_path_factory):
     """Noise that takes many iterations, and the output of a fit to it on two workers."""
     folder = tmp_path_factory.mktemp("undisturbed")
     data = store(
         folder / "noise.zarr", np.random.default_rng(0).standard_normal((40_000, 8), np.float32), 4096
     )
-    main(["fit", str(data), *LONG_FIT, "-o", str(folder / "out"), "--scheduler", client.scheduler.address])
+    main(["fit", str(data), *LONG_FIT, "-o", str(folder / "out"), "--workers", "2"])
     assert record(folder / "out")["n_iter"] == 80
     return data, folder / "out"
 

@@ -166,7 +166,8 @@ def test_object_storage_in_and_out(on_cluster, s3_server, data, rows, tmp_path):
     assert "already holds" in on_cluster("run", "job.yaml", "--resume").succeeded()
     refusal = on_cluster("run", "job.yaml")
     refusal.refused("--overwrite")
-    public = printed + refusal.err + "".join((tmp_path / "copy" / name).read_text() for name in RESULTS[3:])
+    texts = [(tmp_path / "copy" / name).read_text() for name in ("report.html", "run.json")]
+    public = printed + refusal.err + "".join(texts)
     assert KEY not in public
     assert SECRET not in public
 
