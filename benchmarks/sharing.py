@@ -158,14 +158,17 @@ def traffic(counts):
             centers = np.random.default_rng(0).random(SHAPE, np.float32)
             for _ in range(3):
                 before, sent = Counter(engine.stats.received), engine.stats.bytes_broadcast
+                rows_before = Counter(engine.stats.rows)
                 calls.clear()
                 centers = engine.reduce(TouchEveryCluster(Preparation(), centers)).centers
             busiest = max((Counter(engine.stats.received) - before).values())
             from_client = (engine.stats.bytes_broadcast - sent) / n_workers
-        n_bytes, n_calls = modelled_traffic(n_workers, *SHAPE)
+            n_holders = len(Counter(engine.stats.rows) - rows_before)
+        n_bytes, n_calls = modelled_traffic(n_holders, *SHAPE)
         measured = calls["merged"] + calls["shelved"]
         return (
             n_workers,
+            n_holders,
             f"{busiest / 1e6:.1f}",
             f"{n_bytes / 1e6:.1f}",
             measured,
@@ -181,7 +184,12 @@ def traffic(counts):
 
     peers.ask = counted_ask
     try:
-        header = [f"Workers, at {SHAPE[0]:,} x {SHAPE[1]}", "MB into the busiest", "By the model"]
+        header = [
+            f"Workers, at {SHAPE[0]:,} x {SHAPE[1]}",
+            "With rows",
+            "MB into the busiest",
+            "By the model",
+        ]
         header += ["Calls among workers", "By the model", "kB from the client to each"]
         print_table(header, map(measure, counts))
     finally:
