@@ -85,7 +85,9 @@ def test_a_stopped_fit_resumes_to_the_same_bits(on_cluster, undisturbed, tmp_pat
     assert [name for name in names_in(output) if not name.startswith(".")] == ["checkpoint.npz"]
 
     on_cluster("fit", data, *LONG_FIT, "-o", output).refused("--resume")
-    on_cluster("fit", data, *LONG_FIT, "-o", output, "--resume", "-k", 61).refused("n_clusters", "60", "61")
+    on_cluster("fit", data, "-k", 61, *LONG_FIT[2:], "-o", output, "--resume").refused(
+        "n_clusters", "60", "61"
+    )
     out = on_cluster("fit", data, *LONG_FIT, "-o", output, "--resume").succeeded()
     assert "seeding" not in out
     assert number == signal.SIGKILL or "iterating 2/" not in out
