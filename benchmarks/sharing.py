@@ -133,7 +133,7 @@ class TouchEveryCluster(LloydStep):
     """A real merge and update, of the densest totals that there can be."""
 
     def apply(self, backend, context, block):
-        time.sleep(10 * BLOCK_SECONDS)  # so that each worker keeps its one block
+        time.sleep(BLOCK_SECONDS)
         n_clusters = len(self.centers)
         ones = np.ones(n_clusters)
         return Totals(np.ones(self.centers.shape), ones, ones.astype(np.int64), 1.0, 0, np.ones(1))
