@@ -10,8 +10,9 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import dask
 import numpy as np
-from distributed import Client, get_worker, wait
+from distributed import Client, Worker, get_worker, wait
 
 from benchmarks.scaling import print_table
 from daskkm.engine import open_engine
@@ -24,6 +25,12 @@ from daskkm.protocols import Pass, Preparation, Totals
 BLOCKS_A_WORKER, BLOCK_SECONDS, SLOWNESS = 50, 0.3, 5
 JOIN_SECONDS = 1.0
 SHAPE = (8192, 384)
+# Each worker would watch the whole process, which takes most of the one interpreter that they share.
+NO_MONITORS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+}
 
 
 class Blank:
@@ -67,7 +74,10 @@ class Sleep(Pass):
 def workers_as_threads(n_workers):
     options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "memory_limit": None}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=n_workers, threads_per_worker=1, processes=False, **options) as client:
+    with (
+        dask.config.set(NO_MONITORS),
+        Client(n_workers=n_workers, threads_per_worker=1, processes=False, **options) as client,
+    ):
         yield client
 
 
@@ -133,7 +143,7 @@ class TouchEveryCluster(LloydStep):
     """A real merge and update, of the densest totals that there can be."""
 
     def apply(self, backend, context, block):
-        time.sleep(BLOCK_SECONDS)
+        get_worker().all_have_one.wait(60)  # or a quick worker would take another's block
         n_clusters = len(self.centers)
         ones = np.ones(n_clusters)
         return Totals(np.ones(self.centers.shape), ones, ones.astype(np.int64), 1.0, 0, np.ones(1))
@@ -156,7 +166,8 @@ def traffic(counts):
     def measure(n_workers):
         with workers_as_threads(n_workers), open_engine(Blank(n_workers, SHAPE[1]), backend="cpu") as engine:
             centers = np.random.default_rng(0).random(SHAPE, np.float32)
-            for _ in range(3):
+            Worker.all_have_one = threading.Barrier(n_workers)
+            for _ in range(2):
                 before, sent = Counter(engine.stats.received), engine.stats.bytes_broadcast
                 rows_before = Counter(engine.stats.rows)
                 calls.clear()

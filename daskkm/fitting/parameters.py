@@ -19,7 +19,7 @@ from daskkm.seeding import METHODS, chosen_method
 
 MAX_CLUSTERS = 2**31 - 2  # labels are int32
 USUAL_SHIFT = 1e-4  # scikit-learn's tol
-NEGLIGIBLE_GAIN, SMALL_GAIN = 1e-4, 2e-3
+NEGLIGIBLE_GAIN, SMALL_GAIN = 1e-4, 3e-3
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -34,8 +34,8 @@ FEWEST_BATCHES = 8  # so that a centre has mostly forgotten a row when it meets 
 EPOCHS, MOST_STEPS = 6, 128
 RATE_SCALE, LAST_RATE_SHARE = 1.3, 0.11
 MOVE_EVERY, MOVING_SHARE = 2, 0.8  # of the steps; the rest let the centres settle
-CHEAP_SHARE, MOST_MOVED_SHARE = 0.6, 0.015  # of the median cost, and of the centres
-CLEAR_GAIN = 10  # times its cost; a move that gains so much is not limited
+MOST_MOVED_SHARE = 0.015  # of the centres, at one time
+CLEAR_GAIN = 10  # times its cost. Such moves, and those of light centres, are not limited
 REGROUP_EVERY = 4
 # k-means++ is better with few rows, or if so many seeds have a twin: a seed at such a small share of
 # their squared distance to the coarse centres.
@@ -151,15 +151,15 @@ def choose_moves(averages: Averages, claims: np.ndarray) -> tuple[np.ndarray, np
     costs = np.where(averages.masses > 0, averages.costs, claims)
     gains, most = SPLIT_SHARE * averages.spreads, math.ceil(MOST_MOVED_SHARE * len(costs))
     cheap = np.lexsort((averages.masses, costs))[: len(costs) // 2]
-    cheap = cheap[costs[cheap] <= CHEAP_SHARE * np.median(costs)]
     to_split, is_busy = iter(np.argsort(-gains, kind="stable").tolist()), np.zeros(len(costs), bool)
-    is_gone, pairs = is_busy.copy(), list[tuple[int, int]]()
+    is_gone, is_light, pairs = is_busy.copy(), averages.is_light, list[tuple[int, int]]()
     for moved, heir in zip(cheap.tolist(), averages.heirs[cheap].tolist(), strict=True):
         if is_busy[moved] or (heir != OMITTED and is_gone[heir]):
             continue
         is_busy[moved] = True
         split = next((each for each in to_split if not is_busy[each]), None)
-        if split is None or not costs[moved] * (1 if len(pairs) < most else CLEAR_GAIN) < gains[split]:
+        margin = 1 if len(pairs) < most or is_light[moved] else CLEAR_GAIN
+        if split is None or not margin * costs[moved] < gains[split]:
             break
         is_gone[moved] = is_busy[split] = True
         if heir != OMITTED:  # it is about to take rows over, and is then no longer spare

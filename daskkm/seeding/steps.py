@@ -20,6 +20,7 @@ from daskkm.protocols import OMITTED, Array, Backend, Block, Pass, Router
 from daskkm.protocols.rows import is_sparse, stack_rows
 
 SPLIT_SHARE = 2 / np.pi  # of the variance along an axis, that halving a normal cluster across it saves
+LIGHT_SHARE = 0.1  # of the mean mass
 
 
 class Averages(NamedTuple):
@@ -33,6 +34,10 @@ class Averages(NamedTuple):
     costs: np.ndarray  # by how much the inertia would rise without its centre
     heirs: np.ndarray  # a centre that would take some of its rows, or OMITTED
     groups: np.ndarray
+
+    @property
+    def is_light(self) -> np.ndarray:
+        return self.masses < LIGHT_SHARE * self.masses.mean()
 
 
 class _Labelled(NamedTuple):
@@ -158,8 +163,8 @@ class Step(Pass[tuple[Averages, Any]]):
         with np.errstate(over="ignore", invalid="ignore"):  # a row that met one centre alone would cost much
             losses = np.minimum(batch.weights * np.maximum(batch.gaps, 0), 1e290)[order]
         has_rows, rates = np.flatnonzero(np.diff(edges)), np.full(len(centers), self.rate)
-        # A centre that has one far row meets it once in a round of the batches, and must not forget it.
-        rates[np.diff(edges) == 0] = min(self.rate, 1 / self.batches.count)
+        # A centre that has one far row meets it once in a round of the batches, so its cost spans a round.
+        rates[self.averages.is_light[own]] = min(self.rate, 1 / self.batches.count)
         new.costs[:] = (1 - rates) * new.costs + rates * np.bincount(labels[order], losses, len(centers))
         new.heirs[has_rows] = batch.seconds[order[edges[has_rows]]]
         return new

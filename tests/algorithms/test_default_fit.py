@@ -36,6 +36,16 @@ def test_one_far_row_leaves_the_others_as_well_off_as_without_it():
     assert KMeans(1000, random_state=0).fit(rows).inertia_ < 1.003 * without
 
 
+@pytest.mark.parametrize("n_clusters", [3, 128])
+def test_seeds_that_attract_no_other_row_do_not_stay_alone(n_clusters):
+    # With many features, noise lies twice as far from another row as from a mean.
+    rows = np.random.default_rng(0).standard_normal((50_000, 256), np.float32)
+    model = KMeans(n_clusters, init="hierarchical", random_state=0).fit(rows)
+    assert np.count_nonzero(model.cluster_sizes_ < 10) <= n_clusters // 20
+    by_plusplus = KMeans(n_clusters, init="k-means++", max_iter=20, random_state=0).fit(rows)
+    assert model.inertia_ < 1.001 * by_plusplus.inertia_
+
+
 def test_a_far_row_without_a_centre_of_its_own_does_not_end_a_fit():
     rows, weights = np.random.default_rng(0).random((20_000, 2)), np.ones(20_000)
     start = rows[:8] / 10

@@ -13,18 +13,13 @@ from daskkm.engine.arrays.chunks import Chunked
 from daskkm.engine.blocks import BlockedColumns, Column, divide, is_stored
 from daskkm.engine.cluster.peers import WorkLost
 from daskkm.engine.cluster.scheduler import ChunkKeys
-from daskkm.engine.cluster.workers import WorkerSet
+from daskkm.engine.cluster.workers import WorkerSet, until_done
 from daskkm.engine.stats import Stats
 from daskkm.errors import ClusterError
 from daskkm.kernels.cuda import is_device_array
 
 _SCATTER_BYTES = 2**27  # at a time, since the scheduler holds them on their way
 _EVALUATION_RETRIES = 2
-
-
-async def _until_done(futures: Sequence[Future]) -> None:
-    for future in futures:
-        await future.exception()  # waits without fetching the chunk
 
 
 class _Shipped:
@@ -91,7 +86,7 @@ class _Evaluated:
         futures = [self.futures[chunk] for chunk in chunks]
         try:
             if any(future.status != "finished" for future in futures):
-                self._workers.watch(lambda: _until_done(futures))
+                self._workers.watch(lambda: until_done(futures))
                 for future in futures:
                     if future.status in ("error", "cancelled"):
                         self._workers.gather([future], ())

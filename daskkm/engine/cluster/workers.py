@@ -44,6 +44,11 @@ def too_many_attempts() -> ClusterError:
     )
 
 
+async def until_done(futures: Sequence[Future]) -> None:
+    for future in futures:
+        await future.exception()  # waits without fetching the result
+
+
 @dataclass(eq=False)
 class Member:
     address: str
@@ -258,12 +263,17 @@ class WorkerSet(Shelf):
         return replies
 
     def enrol(self, setup: bytes) -> dict[str, tasks.Reply]:
-        """The replies of the new workers that are ready. Only a job without members waits for them."""
-        for address in self.newcomers():
+        """The replies of the new workers that are ready. Only a job without members waits long for them."""
+        newcomers = self.newcomers()
+        for address in newcomers:
             key = f"{self._key('lease')}@{address}"
             lease = self.client.submit(state.Lease, key, self.job_id, setup, key=key, workers=[address])
             self._leases[address] = lease
             self._introductions[address] = self.submit(tasks.introduce, lease, on=address)
+        if newcomers:
+            introductions = list(self._introductions.values())
+            with suppress(WorkLost):
+                self.watch(lambda: until_done(introductions), interrupt=lambda: True)
         ready = [at for at, future in self._introductions.items() if future.done() or not self.members]
         replies = self.ask_each({address: self._introductions.pop(address) for address in sorted(ready)})
         for address in set(ready) - replies.keys():

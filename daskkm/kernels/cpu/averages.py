@@ -59,12 +59,12 @@ def _follow(batch: Any, edges: Any, old: Any, new: Any, rate: float, unit_norm: 
                 for entry in range(starts[row], starts[row + 1]):
                     scratch[_OFFSET, columns[entry]] += values[entry]
                     length += values[entry] * scratch[_AXIS, columns[entry]]
-            if not has_axis:  # the first row that is off the centre gives one
+            mass, spread = mass + weight, spread + weight * length * length * has_axis
+            if not has_axis:  # the first row that is off the centre gives one, and is no sign of a spread
                 length = _norm(scratch, _OFFSET)
                 has_axis = length > 0
                 for at in range(0, padded if has_axis else 0, STRIP):
                     store(scratch, _AXIS * padded + at, _part(scratch, _OFFSET, at) * (1 / length))
-            mass, spread = mass + weight, spread + weight * length * length
             for at in range(0, padded, STRIP):
                 offset = _part(scratch, _OFFSET, at)
                 store(scratch, _SUM * padded + at, multiply_add(offset, weight, _part(scratch, _SUM, at)))

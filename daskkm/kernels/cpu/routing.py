@@ -7,6 +7,7 @@ A row's result depends on nothing but that row, the centres and the groups.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ from daskkm.kernels.cpu.vectors import (
 from daskkm.protocols import OMITTED
 from daskkm.protocols.stopping import check_stop
 
-N_PROBES = 6
+FEWEST_PROBES, MOST_PROBES = 6, 9  # and between them the root of the number of groups
 PIECE_BYTES = 2**21  # of rows, which are read once for each probe and so should stay in the cache
 CENTRAL_REACH = 3  # a squared distance from the middle, in units of the group's own spread
 _ROWS_AT_ONCE = 8 * GROUP
@@ -182,10 +183,8 @@ class Routes:
             aligned_zeros((GROUP, panels.numbers.shape[1]), dtype),
         )
         n_groups = len(panels.origins)
-        n_probes, step = (
-            min(N_PROBES, n_groups),
-            max(PIECE_BYTES // (n_features * dtype.itemsize), 8 * n_groups),
-        )
+        n_probes = min(max(FEWEST_PROBES, math.isqrt(n_groups)), MOST_PROBES, n_groups)
+        step = max(PIECE_BYTES // (n_features * dtype.itemsize), 8 * n_groups)
         central = empty_codes(min(step, n_rows), n_features, dtype)
         for start in range(0, n_rows, step):
             check_stop()
