@@ -19,7 +19,7 @@ def operands(pattern, n_features, rng):
     if pattern == "one large term":
         values[:, 1:] *= 2.0 ** rng.integers(-14, -9, (len(values), 1))
     rows, centers = np.split(values.astype(np.float16), [TILE_ROWS])
-    # Mirrored about a zero centre, so that the frame shifts nothing and the operands are exact.
+    # Mirrored about a zero centre, so that the scaling shifts nothing and the operands are exact.
     return rows, np.concatenate([centers, -centers, 0 * centers[:1]]).astype(np.float32)
 
 
@@ -32,7 +32,7 @@ def share_of_bound(device, pattern, n_features):
     labeller.rank(scratch, 0, TILE_ROWS)
     found = device.to_host(scratch.scores)[:, 0].reshape(-1, TILE_ROWS).min(axis=0)
 
-    scale = float(device.to_host(loaded.operands.frame)[0])
+    scale = float(device.to_host(loaded.operands.scaling)[0])
     rows, centers = rows.astype(np.float64) * scale, centers.astype(np.float64) * scale
     center_norms = np.linalg.norm(centers, axis=1)
     exact = center_norms**2 / 2 - rows @ centers.T

@@ -95,7 +95,7 @@ def carry_out(name: str, flags: Mapping[str, Flag]) -> None:
     """Run one of ``daskkm.commands.COMMANDS``."""
     with stoppable():
         from daskkm.commands import find_command
-        from daskkm.commands.frame import execute
+        from daskkm.commands.execution import execute
         from daskkm.job import job_from_flags
 
         kind = find_command(name)

@@ -22,7 +22,7 @@ def run(job: str, **flags: Flag) -> None:
     """
     with stoppable():
         from daskkm.commands import find_command, load_job
-        from daskkm.commands.frame import execute
+        from daskkm.commands.execution import execute
 
         name, loaded = load_job(job, flags)
         with chdir(Path(job).expanduser().parent):  # paths in the file are relative to it

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from daskkm.errors import InputError
 
 if TYPE_CHECKING:
-    from daskkm.commands.frame import Command
+    from daskkm.commands.execution import Command
     from daskkm.job import Job
 
 # Named and not imported, so that a command loads only its own code.

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from daskkm import fitting
-from daskkm.commands.frame import Command, CommandRun, open_input
-from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels, output_footprint
+from daskkm.commands.execution import Command, CommandRun, open_input
+from daskkm.commands.label_outputs import RESULTS, LabelOutputs, check_labels, output_footprint
 from daskkm.commands.models import open_model_and_input
 from daskkm.commands.record import describe_data, digest
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError
 from daskkm.files.locations import Location, write_atomic
 from daskkm.fitting import Parameters
-from daskkm.fitting.labelling import locating_bad_rows
 from daskkm.fitting.planning import check_init_shape
+from daskkm.fitting.prediction import locating_bad_rows
 from daskkm.fitting.state import identity_of
 from daskkm.inputs.dataset import open_data
 from daskkm.inputs.paths import path_exists

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm import fitting
-from daskkm.commands.frame import open_input
+from daskkm.commands.execution import open_input
 from daskkm.commands.record import Record, digest
 from daskkm.errors import InputError
 from daskkm.files.locations import Location

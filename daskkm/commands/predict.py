@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from daskkm import fitting
-from daskkm.commands.frame import Command, CommandRun
-from daskkm.commands.labelling import RESULTS, LabelOutputs, check_labels, output_footprint
+from daskkm.commands.execution import Command, CommandRun
+from daskkm.commands.label_outputs import RESULTS, LabelOutputs, check_labels, output_footprint
 from daskkm.commands.models import describe_model, open_model_and_input
 from daskkm.commands.record import describe_data
-from daskkm.fitting.labelling import check_top
+from daskkm.fitting.prediction import check_top
 from daskkm.job import PredictJob
 
 

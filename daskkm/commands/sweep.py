@@ -10,8 +10,8 @@ from functools import partial
 import pyarrow as pa
 
 from daskkm import fitting
+from daskkm.commands.execution import Command, CommandRun, open_input
 from daskkm.commands.fit import parameters_of
-from daskkm.commands.frame import Command, CommandRun, open_input
 from daskkm.commands.record import Record, describe_data
 from daskkm.engine import BaseEngine
 from daskkm.files.locations import write_atomic

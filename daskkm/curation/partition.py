@@ -13,7 +13,7 @@ from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, as_binary, from_binary, key_field, pack_keys, sortable
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.files.locations import Location
-from daskkm.fitting.labelling import check_for, locating_bad_rows, warn_of_zero_rows
+from daskkm.fitting.prediction import check_for, locating_bad_rows, warn_of_zero_rows
 from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.outputs.model import Model

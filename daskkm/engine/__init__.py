@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from daskkm.engine.base import BaseEngine, Options
-from daskkm.engine.blocks import Column
+from daskkm.engine.blocks import RowData
 from daskkm.engine.local import LocalEngine
 from daskkm.engine.memory import format_size
 from daskkm.engine.plan import Plan
@@ -58,8 +58,8 @@ def current_client() -> Client | None:
 
 
 def open_engine(
-    values: Column,
-    weights: Column = None,
+    values: RowData,
+    weights: RowData = None,
     *,
     backend: str = "auto",
     footprints: Sequence[Footprint] = (),

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from daskkm.engine.arrays.lazy import Outputs, map_lazily
-from daskkm.engine.blocks import BlockedColumns, BlockLayout, Column, is_stored
+from daskkm.engine.blocks import BlockedColumns, BlockLayout, RowData, is_stored
 from daskkm.engine.checks import Guard
 from daskkm.engine.memory import Needs
 from daskkm.engine.plan import Plan
@@ -93,7 +93,7 @@ class BaseEngine(ABC):
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None: ...
 
     @abstractmethod
-    def _make_way(self, values: Column, weights: Column, options: Options) -> BaseEngine:
+    def _make_way(self, values: RowData, weights: RowData, options: Options) -> BaseEngine:
         """Give up all caches, and open an engine of the same kind."""
 
     @abstractmethod
@@ -126,7 +126,7 @@ class BaseEngine(ABC):
         self._guard.check(now=blocks is None and self.stats.bytes_read > read_before)
         return result
 
-    def open_subset(self, values: Column, weights: Column) -> BaseEngine:
+    def open_subset(self, values: RowData, weights: RowData) -> BaseEngine:
         """An engine for rows picked from these. It runs on the same workers, in the memory of this one."""
         engine = self._make_way(values, weights, replace(self._options, backend=self.backend_name))
         engine.on_progress, engine.stats.rows = self.on_progress, self.stats.rows

@@ -18,7 +18,7 @@ from daskkm.protocols import Array
 from daskkm.protocols.passes import Footprint
 from daskkm.protocols.rows import is_sparse, row_bytes_of
 
-Column = Any
+RowData = Any
 """The values or the weights of the data: a ``Source``, ``Chunked``, or on a worker ``EvaluatedChunks``."""
 
 VALUES, WEIGHTS = 0, 1
@@ -100,18 +100,18 @@ def divide(sizes: Sequence[int] | np.ndarray, speeds: Sequence[int]) -> np.ndarr
     return np.searchsorted(np.cumsum(speeds) / sum(speeds) * np.sum(sizes), middles)
 
 
-def is_stored(column: Column) -> bool:
+def is_stored(column: RowData) -> bool:
     """Whether each worker opens the column for itself."""
     return column is not None and not column.in_memory and not isinstance(column, Chunked)
 
 
-def lies_on_device(column: Column) -> bool:
+def lies_on_device(column: RowData) -> bool:
     if hasattr(column, "on_device"):
         return column.on_device
     return column.in_memory and is_device_array(column.read(0, min(1, column.shape[0])))
 
 
-def _reads_device_views(column: Column) -> bool:
+def _reads_device_views(column: RowData) -> bool:
     """Whether blocks are views of a device array. Those of a Fortran-ordered one, for example, are copies."""
     if not (column.in_memory and lies_on_device(column)):
         return False
@@ -133,8 +133,8 @@ class BlockedColumns:
 
     def __init__(
         self,
-        values: Column,
-        weights: Column,
+        values: RowData,
+        weights: RowData,
         backend_name: str,
         views: bool,
         footprints: Sequence[Footprint] = (),
@@ -172,14 +172,14 @@ class BlockedColumns:
         if isinstance(weights, Chunked) and n_rows:
             chunks = values.array.chunks[0] if self.placed else tuple(np.diff(edges).tolist())
             weights = Chunked(weights.array.rechunk({0: chunks}))
-        self.columns: tuple[Column, Column] = (values, weights)
+        self.columns: tuple[RowData, RowData] = (values, weights)
 
     @cached_property
     def chunk_of_block(self) -> np.ndarray:
         """The first row of each block's chunk."""
         return self.chunk_edges[np.searchsorted(self.chunk_edges, self.layout.edges[:-1], side="right") - 1]
 
-    def chunk_bytes(self, columns: list[Column]) -> dict[int, int]:
+    def chunk_bytes(self, columns: list[RowData]) -> dict[int, int]:
         row_bytes = sum(map(row_bytes_of, columns))
         sizes = np.diff(self.chunk_edges) * row_bytes
         return dict(zip(self.chunk_edges[:-1].tolist(), sizes.tolist(), strict=True))

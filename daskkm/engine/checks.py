@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from daskkm.engine.blocks import Column
+from daskkm.engine.blocks import RowData
 from daskkm.errors import InputError, StoreError
 from daskkm.files.failures import with_retries
 from daskkm.protocols import Array, Source
@@ -27,7 +27,7 @@ def checked_weights(column: Array, start: int) -> Array:
     return weights
 
 
-def read_rows(column: Column, start: int, stop: int) -> Array:
+def read_rows(column: RowData, start: int, stop: int) -> Array:
     return with_retries(lambda: column.read(start, stop))
 
 

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from daskkm.engine.blocks import VALUES, Column
+from daskkm.engine.blocks import VALUES, RowData
 from daskkm.engine.reader import Loaded
 from daskkm.errors import InputError
 from daskkm.protocols import Pass
@@ -58,7 +58,7 @@ class Fold:
         runner: Runner,
         job: Pass,
         context: Callable[[], object],
-        columns: Sequence[Column],
+        columns: Sequence[RowData],
         subtotal: Subtotal,
     ) -> None:
         self._runner, self._job, self._context, self._columns = runner, job, context, columns

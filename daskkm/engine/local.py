@@ -13,7 +13,7 @@ import numpy as np
 
 from daskkm.engine.arrays.chunks import Chunked, EvaluatedChunks, batches, leading
 from daskkm.engine.base import BaseEngine, Options
-from daskkm.engine.blocks import BlockedColumns, Column
+from daskkm.engine.blocks import BlockedColumns, RowData
 from daskkm.engine.fold import Fold, Subtotal
 from daskkm.engine.plan import Plan
 from daskkm.engine.rows import Fill
@@ -43,7 +43,7 @@ def default_threads() -> int:
 
 
 class LocalEngine(BaseEngine):
-    def __init__(self, values: Column, weights: Column, options: Options) -> None:
+    def __init__(self, values: RowData, weights: RowData, options: Options) -> None:
         backend = options.make_backend()
         try:
             data = BlockedColumns(values, weights, backend.name, not options.transient, options.footprints)
@@ -62,7 +62,7 @@ class LocalEngine(BaseEngine):
         self._stops = dict(pairwise(data.chunk_edges.tolist()))
         self._rows_done = 0
         self._lazy = [column for column in data.columns if isinstance(column, Chunked)]
-        self._kept: dict[Column, dict[int, Array]] = {column: {} for column in self._lazy}
+        self._kept: dict[RowData, dict[int, Array]] = {column: {} for column in self._lazy}
 
     @property
     def plan(self) -> Plan:
@@ -105,7 +105,7 @@ class LocalEngine(BaseEngine):
 
         return supply
 
-    def _batches(self, job: Pass, blocks: Sequence[int]) -> Iterator[tuple[Sequence[int], Sequence[Column]]]:
+    def _batches(self, job: Pass, blocks: Sequence[int]) -> Iterator[tuple[Sequence[int], Sequence[RowData]]]:
         runner = self._runner
         if not self._lazy:
             yield blocks, self._data.columns
@@ -129,7 +129,7 @@ class LocalEngine(BaseEngine):
         get: Any = get_scheduler(collections=[self._lazy[0].array])
         return with_retries(lambda: get(graph, keys))
 
-    def _evaluate(self, column: Column, chunks: list[int], resident: set[int]) -> Column:
+    def _evaluate(self, column: RowData, chunks: list[int], resident: set[int]) -> RowData:
         if not isinstance(column, Chunked):
             return column
         arrays = dict(self._kept[column])
@@ -148,7 +148,7 @@ class LocalEngine(BaseEngine):
     def _fill(self, row_map: RowMap, outputs: tuple[Array, ...]) -> None:
         self.reduce(Fill(row_map, outputs))
 
-    def _make_way(self, values: Column, weights: Column, options: Options) -> LocalEngine:
+    def _make_way(self, values: RowData, weights: RowData, options: Options) -> LocalEngine:
         self._runner.rest()
         for chunks in self._kept.values():
             chunks.clear()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskkm.engine.blocks import VALUES, WEIGHTS, BlockLayout, Column
+from daskkm.engine.blocks import VALUES, WEIGHTS, BlockLayout, RowData
 from daskkm.engine.cache import Cache, Key
 from daskkm.engine.checks import checked_weights
 from daskkm.engine.stats import Stats
@@ -43,7 +43,7 @@ class Loader:
     def is_resident(self, index: int) -> bool:
         return any((index, VALUES) in cache.values for cache in (self.device, self.host))
 
-    def load(self, index: int, columns: Sequence[Column], stop: threading.Event) -> Loaded:
+    def load(self, index: int, columns: Sequence[RowData], stop: threading.Event) -> Loaded:
         """The block, until it is given to ``release``. ``stop`` ends a read that waits."""
         self._reader.stop, was_read = stop, not (self.is_resident(index) or columns[VALUES].in_memory)
         borrowed: list[Array] = []
@@ -88,7 +88,7 @@ class Loader:
         buffers.append(buffer)
         return buffer[:n_rows]
 
-    def _place(self, key: Key, column: Column, borrowed: list[Array], buffers: list[np.ndarray]) -> Array:
+    def _place(self, key: Key, column: RowData, borrowed: list[Array], buffers: list[np.ndarray]) -> Array:
         backend = self._backend
         if (array := self.device.values.get(key)) is not None:
             return array
@@ -117,7 +117,7 @@ class Loader:
             borrowed.append(array)
         return array
 
-    def _read_stored(self, key: Key, column: Column, stays: bool, buffers: list[np.ndarray]) -> Array:
+    def _read_stored(self, key: Key, column: RowData, stays: bool, buffers: list[np.ndarray]) -> Array:
         n_rows = self._edges[key[0] + 1] - self._edges[key[0]]
         if key[1] == WEIGHTS or self._layout.sparse:
             out = None
@@ -130,7 +130,7 @@ class Loader:
             self.host.fill(key, array)
         return array
 
-    def _read(self, key: Key, column: Column, out: np.ndarray | None) -> Array:
+    def _read(self, key: Key, column: RowData, out: np.ndarray | None) -> Array:
         start, stop = self._edges[key[0]], self._edges[key[0] + 1]
         if column.in_memory:
             array = column.read(start, stop)

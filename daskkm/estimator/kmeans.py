@@ -31,8 +31,8 @@ from daskkm.estimator.predictor import Predictor, as_table, open_rows
 from daskkm.fitting import fit, label, open_engine_for
 from daskkm.fitting.frames import label_frame, to_pandas, with_index
 from daskkm.fitting.incremental import add_rows
-from daskkm.fitting.labelling import check_top, warn_of_zero_rows
 from daskkm.fitting.parameters import require_choice
+from daskkm.fitting.prediction import check_top, warn_of_zero_rows
 from daskkm.fitting.summary import summary_table
 from daskkm.inputs.opened import Dataset
 from daskkm.outputs.checkpoint import remove_checkpoint

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.engine import BaseEngine, current_client
-from daskkm.fitting.labelling import check_for
+from daskkm.fitting.prediction import check_for
 from daskkm.inputs.opened import Dataset
 from daskkm.kernels.cuda import device_empty
 from daskkm.outputs.model import Model

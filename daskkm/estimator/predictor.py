@@ -11,7 +11,7 @@ from daskkm.engine.arrays.lazy import Outputs
 from daskkm.engine.cache import NoMemo
 from daskkm.errors import InputError
 from daskkm.fitting import check_features, open_engine_for
-from daskkm.fitting.labelling import check_for, locating_bad_rows
+from daskkm.fitting.prediction import check_for, locating_bad_rows
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.choice import Fitted
 from daskkm.inputs.dataset import open_data

@@ -13,9 +13,9 @@ from daskkm.engine import BaseEngine
 from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location, PathLike
 from daskkm.fitting.incremental import warn_of_input_units
-from daskkm.fitting.labelling import locating_bad_rows, warn_of_zero_rows
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import check_fit
+from daskkm.fitting.prediction import locating_bad_rows, warn_of_zero_rows
 from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.fitting.state import Checkpointer, State, identity_of
 from daskkm.fitting.subsample import draw_sample

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from daskkm.fitting.labelling import check_for, locating_bad_rows, warn_of_zero_rows
+from daskkm.fitting.prediction import check_for, locating_bad_rows, warn_of_zero_rows
 from daskkm.inputs.dataset import Dataset
 from daskkm.outputs.model import Model
 from daskkm.passes.base import Together

@@ -14,9 +14,9 @@ from daskkm.engine import BaseEngine
 from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location
 from daskkm.fitting.driver import MAX_LOSSES, Fit, fit, open_sample
-from daskkm.fitting.labelling import check_for, locating_bad_rows
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import fit_footprints
+from daskkm.fitting.prediction import check_for, locating_bad_rows
 from daskkm.fitting.shared_reads import PassListener, SharedReads
 from daskkm.inputs.dataset import Dataset
 from daskkm.passes.base import centers_footprint

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from daskkm.engine import format_size
-from daskkm.engine.blocks import Column
+from daskkm.engine.blocks import RowData
 from daskkm.engine.rows import Collect
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters, as_centers
@@ -28,7 +28,7 @@ _SAME_INERTIA = 1e-12
 
 
 def train(
-    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
+    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: RowData
 ) -> Run:
     """Continue from the saved state to the best run. ``values`` are the engine's, or None for a sample."""
     tolerance = parameters.tolerance(data.n_features, data.engine.layout.sparse)
@@ -63,7 +63,7 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: Column
+    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: RowData
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):

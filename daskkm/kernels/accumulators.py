@@ -13,11 +13,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from daskkm.kernels.limbs import LIMB_BITS, NOT_FINITE
 from daskkm.protocols import Totals, center_dtype
 
-LIMB_BITS = 40  # bin b has the unit 2 ** (40 b - 1060), so sums from 1e-6 to 1e6 share one
 MAX_TERMS = 2 ** (63 - LIMB_BITS)
-NOT_FINITE = 63  # the top bin of a sum that has met infinity or NaN
 FLOAT64_LIMBS = 3
 _UNIT_ROOTS = np.where(np.arange(64) == NOT_FINITE, np.nan, 2.0 ** (20.0 * np.arange(64) - 530))
 

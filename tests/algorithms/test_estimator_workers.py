@@ -9,7 +9,7 @@ import pytest
 from daskkm import KMeans, open_data, start_cluster
 from daskkm.fitting import label, open_engine_for
 from daskkm.fitting.incremental import add_rows
-from daskkm.fitting.labelling import check_for
+from daskkm.fitting.prediction import check_for
 from daskkm.outputs.model import bare_model
 from daskkm.passes.labelling import NearestCenters
 from tests import oracle

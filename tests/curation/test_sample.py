@@ -11,7 +11,7 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from daskkm.curation import balance
+from daskkm.curation.shares import _SpillRanked, equal_shares
 from tests.curation.helpers import awkward_rows, interrupt_at, saved, sharded, write_shards
 from tests.product.commands import ROOT, labels, names_in, record
 
@@ -20,7 +20,7 @@ from tests.product.commands import ROOT, labels, names_in, record
 def test_shares_are_as_equal_as_the_sizes_allow(sizes, fraction):
     sizes = np.array(sizes)
     total = max(1, round(fraction * sizes.sum()))
-    shares = balance.equal_shares(sizes, total)
+    shares = equal_shares(sizes, total)
     assert shares.sum() == total
     assert ((shares >= 0) & (shares <= sizes)).all()
     assert (shares[shares < sizes] >= shares.max() - 1).all()
@@ -39,7 +39,7 @@ def picked(output="out"):
 def test_picks_by_distance_among_the_rows_that_dedup_keeps(
     command, small_buffers, monkeypatch, pick, label_format
 ):
-    monkeypatch.setattr(balance, "_TASK_BYTES", 2**13)
+    monkeypatch.setattr("daskkm.curation.shares._TASK_BYTES", 2**13)
     rows = awkward_rows(400)
     rows[3] = np.nan
     write_shards("docs", rows)
@@ -52,7 +52,7 @@ def test_picks_by_distance_among_the_rows_that_dedup_keeps(
     eligible = found[pd.read_parquet("dedup/duplicates.parquet").keep & (found.label >= 0)]
     ranked = eligible.sort_values(["label", "distance"], ascending=[True, pick == "nearest"], kind="stable")
     sizes = np.bincount(eligible.label, minlength=8)
-    shares = balance.equal_shares(sizes, 120)
+    shares = equal_shares(sizes, 120)
     assert (shares == sizes).any()  # a small cluster leaves some of its share to the others
     expected = ranked[ranked.groupby("label").cumcount() < shares[ranked.label]].reset_index(drop=True)
     pd.testing.assert_frame_equal(picked()[expected.columns].fillna(""), expected.fillna(""))
@@ -80,7 +80,7 @@ def test_kept_columns_get_their_nulls_and_types_back_from_zarr(command):
 def test_a_random_pick_follows_its_seed_alone(command, monkeypatch):
     rows = np.random.default_rng(0).standard_normal((3000, 12))
     predict(command, sharded(rows), "--label-format", "parquet")
-    done = interrupt_at(monkeypatch, balance._SpillRanked, 0)
+    done = interrupt_at(monkeypatch, _SpillRanked, 0)
     command("sample", "result", "--size", 400, "-o", "out").failed(1, "--resume")
     command("sample", "result", "--size", 400, "-o", "out", "--resume").succeeded()
     assert sorted(done) == list(range(len(done)))

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks.gpu import probe
 from daskkm.kernels.cuda import bounds, few_centers, one_read, products, ranking, sums
 from daskkm.kernels.cuda.backend import CudaBackend
-from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.selfcheck import hard_block
+from daskkm.kernels.cuda.tiers import label_rows
 from daskkm.protocols import Rows
 from tests import oracle
 from tests.emulator import EmulatedDevice

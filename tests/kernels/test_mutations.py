@@ -44,7 +44,7 @@ def whole_step(n_rows, n_features, n_clusters, **preparation):
 
 
 def few_rows_in_doubt(backend):
-    """Rechecks put right a frame or scores that are garbage, so only their number shows it."""
+    """Rechecks put right a scaling or scores that are garbage, so only their number shows it."""
     for seed in range(3):
         assert check_block(backend, *noise(600, 70, 40, scale=1e6, seed=seed)).n_rechecked < 40
 

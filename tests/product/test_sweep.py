@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskkm import fitting, open_data
-from daskkm.commands import frame
+from daskkm.commands import execution
 from daskkm.commands.progress import Display
 from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location
@@ -42,7 +42,7 @@ def uncached(monkeypatch):
     def open_engine_for(*arguments, **options):
         return fitting.open_engine_for(*arguments, **options, _host_cache_bytes=0)
 
-    monkeypatch.setattr(frame, "open_engine_for", open_engine_for)
+    monkeypatch.setattr(execution, "open_engine_for", open_engine_for)
 
 
 def test_nine_values_share_their_reads_and_have_the_bits_of_single_fits(command, uncached, data, rows):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from daskkm.commands.curation.workspace import CommandWorkspace
-from daskkm.commands.frame import Command, CommandRun, open_input
+from daskkm.commands.execution import Command, CommandRun, open_input
 from daskkm.commands.models import describe_model, open_model_and_input
 from daskkm.commands.record import Record, describe_data
 from daskkm.curation.duplicates.corpus import Corpus, open_preferring, open_reference

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from daskkm.commands.curation.workspace import CommandWorkspace
-from daskkm.commands.frame import Command, CommandRun
+from daskkm.commands.execution import Command, CommandRun
 from daskkm.commands.models import describe_model, open_model_and_input
 from daskkm.commands.record import describe_data
 from daskkm.curation.partition import partition

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from daskkm.commands.curation.dedup import DUPLICATES
 from daskkm.commands.curation.workspace import CommandWorkspace
-from daskkm.commands.frame import Command, CommandRun
+from daskkm.commands.execution import Command, CommandRun
 from daskkm.commands.record import Record
-from daskkm.curation.balance import NULL_MARKS, LabelledRows, Pick, balanced_sample
+from daskkm.curation.shares import NULL_MARKS, LabelledRows, Pick, balanced_sample
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.locations import Location

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from daskkm.commands.frame import CommandRun
+from daskkm.commands.execution import CommandRun
 from daskkm.curation.stages import Workspace
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError, StoreError

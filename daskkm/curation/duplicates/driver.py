@@ -22,7 +22,7 @@ from daskkm.curation.runs import sortable
 from daskkm.curation.stages import Workspace
 from daskkm.files.digests import digest
 from daskkm.files.locations import Location
-from daskkm.fitting.labelling import locating_bad_rows
+from daskkm.fitting.prediction import locating_bad_rows
 from daskkm.kernels.pairs import Borders
 from daskkm.protocols.passes import Footprint
 

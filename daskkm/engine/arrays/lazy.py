@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskkm.engine.arrays.chunks import Chunked
-from daskkm.engine.blocks import VALUES, WEIGHTS, BlockedColumns, BlockLayout, Column, is_stored
+from daskkm.engine.blocks import VALUES, WEIGHTS, BlockedColumns, BlockLayout, RowData, is_stored
 from daskkm.engine.cache import NoMemo
 from daskkm.engine.checks import Guard, checked_weights, read_rows
 from daskkm.engine.rows import store
@@ -40,7 +40,7 @@ class _Mapper:
         row_map: RowMap,
         outputs: Outputs,
         layout: BlockLayout,
-        stored: Sequence[Column],
+        stored: Sequence[RowData],
         guard: Guard,
         make_backend: Callable[[], Backend],
     ) -> None:

@@ -20,7 +20,7 @@ from distributed import Client, Future
 
 from daskkm.engine.arrays.chunks import batches, leading
 from daskkm.engine.base import BaseEngine, Options
-from daskkm.engine.blocks import BlockedColumns, Column, divide, is_stored
+from daskkm.engine.blocks import BlockedColumns, RowData, divide, is_stored
 from daskkm.engine.cluster import scheduler, tasks
 from daskkm.engine.cluster.feeds import ChunkFeeds
 from daskkm.engine.cluster.merging import MAX_FAN_IN
@@ -65,7 +65,7 @@ def _agree_on_backend(worker_set: WorkerSet, options: Options) -> str:
 
 class DistributedEngine(BaseEngine):
     def __init__(
-        self, values: Column, weights: Column, options: Options, client: Client, unfit: Collection[str] = ()
+        self, values: RowData, weights: RowData, options: Options, client: Client, unfit: Collection[str] = ()
     ) -> None:
         self.stats = Stats()
         self._workers = worker_set = WorkerSet(client, unfit)
@@ -79,7 +79,7 @@ class DistributedEngine(BaseEngine):
             raise
         worker_set.is_under_way = True
 
-    def _open(self, values: Column, weights: Column, options: Options) -> None:
+    def _open(self, values: RowData, weights: RowData, options: Options) -> None:
         worker_set, client = self._workers, self._workers.client
         backend_name = _agree_on_backend(worker_set, options)
         with client.as_current():
@@ -268,7 +268,7 @@ class DistributedEngine(BaseEngine):
             for start, results in self.reduce(Collect(row_map), np.arange(first, n_blocks, n_rounds)):
                 store(outputs, start, results)
 
-    def _make_way(self, values: Column, weights: Column, options: Options) -> DistributedEngine:
+    def _make_way(self, values: RowData, weights: RowData, options: Options) -> DistributedEngine:
         worker_set = self._workers
         if not self._needs.held:
             self._feeds.drop()

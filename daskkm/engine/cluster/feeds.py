@@ -10,7 +10,7 @@ import numpy as np
 from distributed import Future, futures_of
 
 from daskkm.engine.arrays.chunks import Chunked
-from daskkm.engine.blocks import BlockedColumns, Column, divide, is_stored
+from daskkm.engine.blocks import BlockedColumns, RowData, divide, is_stored
 from daskkm.engine.cluster.peers import WorkLost
 from daskkm.engine.cluster.scheduler import ChunkKeys
 from daskkm.engine.cluster.workers import WorkerSet, until_done
@@ -25,7 +25,7 @@ _EVALUATION_RETRIES = 2
 class _Shipped:
     """Rows of the client's memory, scattered over the workers."""
 
-    def __init__(self, column: Column, data: BlockedColumns, worker_set: WorkerSet) -> None:
+    def __init__(self, column: RowData, data: BlockedColumns, worker_set: WorkerSet) -> None:
         self._column, self._workers = column, worker_set
         self._stops = dict(pairwise(data.chunk_edges.tolist()))
         self.futures: dict[int, Future] = {}

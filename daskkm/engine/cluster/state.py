@@ -20,7 +20,7 @@ from cloudpickle import loads
 from distributed import Status, Worker, get_worker
 
 from daskkm.engine.base import Options
-from daskkm.engine.blocks import Column
+from daskkm.engine.blocks import RowData
 from daskkm.engine.cluster import peers
 from daskkm.engine.cluster.parcels import Parcel
 from daskkm.engine.cluster.peers import WorkLost
@@ -40,7 +40,7 @@ class Setup:
 
     options: Options
     needs: Needs
-    stored: tuple[Column | None, ...]
+    stored: tuple[RowData | None, ...]
     client_pid: int
 
 

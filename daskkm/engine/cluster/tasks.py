@@ -14,7 +14,7 @@ from cloudpickle import loads
 from distributed import get_worker
 
 from daskkm.engine.base import Options
-from daskkm.engine.blocks import Column
+from daskkm.engine.blocks import RowData
 from daskkm.engine.cluster import peers, scheduler
 from daskkm.engine.cluster.fetching import ChunksOnCluster, fetch_spilled
 from daskkm.engine.cluster.ledger import Claim, claim_seconds
@@ -176,7 +176,7 @@ class _Claims:
             self._tell(scheduler.abort, self._claim(None))
 
 
-def _columns(worker_job: WorkerJob, chunks: scheduler.ChunkKeys) -> list[Column]:
+def _columns(worker_job: WorkerJob, chunks: scheduler.ChunkKeys) -> list[RowData]:
     columns = []
     for number, stored in enumerate(worker_job.setup.stored):
         if isinstance(stored, SpilledColumn):

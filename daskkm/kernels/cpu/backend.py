@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.kernels.accumulators import Accumulator
-from daskkm.kernels.cpu import bounds, heads, labelling, neighbours, routing
+from daskkm.kernels.cpu import block_labels, bounds, heads, neighbours, routing
 from daskkm.kernels.cpu.centers import Centers, squared_moves
 from daskkm.kernels.cpu.compiler import CPU_NAME, VECTOR_UNIT
 from daskkm.kernels.cpu.exact import STRIP, fill_pairwise
@@ -17,8 +17,8 @@ from daskkm.kernels.cpu.moments import block_moments
 from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, PIECE_BYTES, gather, pieces
 from daskkm.kernels.cpu.sampling import draw_rows
 from daskkm.kernels.cpu.search import LIST_LENGTH, TILE_ROWS
-from daskkm.kernels.cpu.sweep import TileLabels
 from daskkm.kernels.cpu.tally import Tally, as_totals, empty_tally
+from daskkm.kernels.cpu.tiles import TileLabels
 from daskkm.protocols import Assignment, Draw, Memo, Moments, Router, Rows, Totals, Update, center_dtype
 from daskkm.protocols.rows import dense_rows
 
@@ -100,7 +100,7 @@ class CpuBackend:
     def _label(self, rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -> tuple[TileLabels, int]:
         """Returns the labels, and the number of rows that needed the definition."""
         _check_width(rows, centers)
-        found, n_pairs, n_rechecked = labelling.label_block(rows, centers, tally, memo)
+        found, n_pairs, n_rechecked = block_labels.label_block(rows, centers, tally, memo)
         with self._lock:
             self.pairs_scanned += n_pairs
         return found, n_rechecked
@@ -114,7 +114,7 @@ class CpuBackend:
         _check_width(rows, centers)
         if not 1 <= n <= len(centers.values):
             raise ValueError(f"{n} is not between 1 and the {len(centers.values)} centres")
-        return Assignment(*labelling.rank_block(rows, centers, n))
+        return Assignment(*block_labels.rank_block(rows, centers, n))
 
     def step(self, rows: Rows, centers: Centers, memo: Memo | None = None) -> Totals:
         n_clusters, n_features = centers.values.shape

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from daskkm.kernels.accumulators import LIMB_BITS, NOT_FINITE
 from daskkm.kernels.cpu.compiler import inlined, kernel
 from daskkm.kernels.cpu.vectors import element
+from daskkm.kernels.limbs import LIMB_BITS, NOT_FINITE
 
 _LIMB_MASK = (1 << LIMB_BITS) - 1
 _FRACTION_MASK = (1 << 52) - 1

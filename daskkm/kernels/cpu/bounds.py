@@ -16,7 +16,7 @@ from daskkm.kernels.cpu.centers import Centers
 from daskkm.kernels.cpu.compiler import kernel
 from daskkm.kernels.cpu.quantized import IntegerGrid, part_of, scan_grid
 from daskkm.kernels.cpu.scan import GROUP, Proposals, Targets, difference_targets, scan_panels
-from daskkm.kernels.cpu.sweep import TileLabels
+from daskkm.kernels.cpu.tiles import TileLabels
 from daskkm.protocols import Memo, Preparation, Rows
 
 MEMO_KEY = "cpu-bounds"

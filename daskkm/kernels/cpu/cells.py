@@ -8,7 +8,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import kernel, routine
 from daskkm.kernels.cpu.exact import STRIP, strip_zeros
-from daskkm.kernels.cpu.sweep import TileLabels
+from daskkm.kernels.cpu.tiles import TileLabels
 from daskkm.kernels.cpu.vectors import (
     element,
     fill,

@@ -26,7 +26,7 @@ from daskkm.kernels.cpu.scan import (
 )
 from daskkm.kernels.cpu.search import TILE_ROWS, Filter
 from daskkm.kernels.cpu.shortlist import exact_order
-from daskkm.kernels.cpu.sweep import BY_ROWS, DIFFERENCES, EXPANSION, GRID, HINTS, TileLayout
+from daskkm.kernels.cpu.tiles import BY_ROWS, DIFFERENCES, EXPANSION, GRID, HINTS, TileLayout
 from daskkm.protocols import center_dtype
 
 Form = TypeVar("Form")

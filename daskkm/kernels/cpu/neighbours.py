@@ -14,7 +14,7 @@ import numpy as np
 
 from daskkm.kernels.cpu.compiler import aligned_zeros, inlined, kernel, round_up
 from daskkm.kernels.cpu.scan import Targets, add_square, register_lanes
-from daskkm.kernels.cpu.sweep import TileLabels, TileLayout
+from daskkm.kernels.cpu.tiles import TileLabels, TileLayout
 from daskkm.kernels.cpu.vectors import (
     element,
     fill,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskkm.kernels.cpu.block_labels import probe
 from daskkm.kernels.cpu.centers import Centers, working_dtype
 from daskkm.kernels.cpu.codes import (
     add_six_products,
@@ -23,7 +24,6 @@ from daskkm.kernels.cpu.codes import (
 )
 from daskkm.kernels.cpu.compiler import PANEL_REGISTERS, aligned_zeros, kernel, read_only, round_up
 from daskkm.kernels.cpu.exact import OCTET, octet_zeros
-from daskkm.kernels.cpu.labelling import probe
 from daskkm.kernels.cpu.scan import GROUP, central_point, pack_panel, register_lanes
 from daskkm.kernels.cpu.vectors import (
     element,

@@ -14,10 +14,10 @@ from daskkm.kernels.accumulators import Accumulator, accumulator_bytes
 from daskkm.kernels.cuda import operands, partials, products, ranking, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
-from daskkm.kernels.cuda.labelling import MAX_LOW_DIM_FEATURES, label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import DeviceAccumulator, Partial
 from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
+from daskkm.kernels.cuda.tiers import MAX_LOW_DIM_FEATURES, label_rows
 from daskkm.kernels.cuda.uploads import Uploads
 from daskkm.protocols import (
     Array,

@@ -41,7 +41,7 @@ def label(launcher: Launcher, rows: Array, centers: DeviceCenters, labels: Array
     n_blocks = min(ceil_div(len(rows), BLOCK_ROWS), 12 * device.n_multiprocessors)
     padded = _padded_centers(len(values))
     launcher.kernel("score_few.cu", "score_few", rows.dtype, values.dtype, CENTERS=padded)(
-        n_blocks, THREADS, rows, *rows.shape, prepared.frame, prepared.operands.view(np.uint8), len(values),
+        n_blocks, THREADS, rows, *rows.shape, prepared.scaling, prepared.operands.view(np.uint8), len(values),
         prepared.biases, prepared.extremes, *bounds.product_errors(rows.shape[1], False), labels, capacity,
         doubtful, candidates, for_tiles, counters, shared_bytes=_shared_bytes(*values.shape),
     )  # fmt: skip

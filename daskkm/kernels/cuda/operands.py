@@ -21,7 +21,7 @@ FIRST_SHIFT = 8
 @dataclass(frozen=True, eq=False)
 class CenterOperands:
     halves: bool
-    frame: Array
+    scaling: Array
     extremes: Array
     operands: Array
     biases: Array
@@ -40,14 +40,16 @@ def center_operands(launcher: Launcher, centers: DeviceCenters, halves: bool) ->
     (n_centers, n_features), real = values.shape, values.dtype
     height = TILE_CENTERS if halves else 4
     padded = round_up(n_centers, height)
-    frame, extremes = empty(FIRST_SHIFT + round_up(n_features, 8), real), empty(2, np.int32)
-    launcher.kernel("frame.cu", "find_frame", real=real)(1, THREADS, values, *values.shape, frame, extremes)
+    scaling, extremes = empty(FIRST_SHIFT + round_up(n_features, 8), real), empty(2, np.int32)
+    launcher.kernel("scaling.cu", "find_scaling", real=real)(
+        1, THREADS, values, *values.shape, scaling, extremes
+    )
     operands, biases = empty_operands(launcher, padded, n_features, halves), empty(padded, np.float32)
     launcher.kernel("operands.cu", "make_operands", real, real, HALVES=int(halves))(
-        ceil_div(8 * padded, THREADS), THREADS, values, *values.shape, None, None, frame, height, operands,
+        ceil_div(8 * padded, THREADS), THREADS, values, *values.shape, None, None, scaling, height, operands,
         None, biases, extremes,
     )  # fmt: skip
-    centers.operands = CenterOperands(halves, frame, extremes, operands, biases)
+    centers.operands = CenterOperands(halves, scaling, extremes, operands, biases)
     return centers.operands
 
 

@@ -109,7 +109,7 @@ class ProductLabeller:
             self.rank(scratch, first, count)
             self._launcher.kernel("select.cu", "estimate_two", self._rows.dtype, self._centers.dtype)(
                 ceil_div(32 * count, THREADS), THREADS, self._rows[first:], count, self._n_features,
-                self._centers, self._n_centers, self._prepared.frame, scratch.scores, scratch.indices,
+                self._centers, self._n_centers, self._prepared.scaling, scratch.scores, scratch.indices,
                 self._n_parts, scratch.terms, labels[first:], squares[first:],
             )  # fmt: skip
         return Assignment(labels, squares)
@@ -172,7 +172,7 @@ class ProductLabeller:
         real = self._centers.dtype
         self._launcher.kernel("operands.cu", "make_operands", rows.dtype, real, HALVES=int(self._fused))(
             grid if listed is None else self._launcher.strided_grid(grid), THREADS, rows, count,
-            self._n_features, listed, n_listed, self._prepared.frame, height, operands, terms, None, None,
+            self._n_features, listed, n_listed, self._prepared.scaling, height, operands, terms, None, None,
         )  # fmt: skip
 
     def _score(

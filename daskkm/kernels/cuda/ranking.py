@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.kernels.cuda import bounds, products
-from daskkm.kernels.cuda.labelling import MAX_LOW_DIM_FEATURES
 from daskkm.kernels.cuda.launcher import THREADS, DeviceCenters, Launcher, ceil_div
 from daskkm.kernels.cuda.rows import pairwise
+from daskkm.kernels.cuda.tiers import MAX_LOW_DIM_FEATURES
 from daskkm.protocols import Array, Assignment
 
 ROOT_ROUNDINGS = 4  # the distances are stored as roots, and squared again

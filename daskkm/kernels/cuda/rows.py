@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from daskkm.kernels.cuda import partials
-from daskkm.kernels.cuda.labelling import TILE_SIDE
 from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div, row_lanes
+from daskkm.kernels.cuda.tiers import TILE_SIDE
 from daskkm.protocols import Array, Moments, Preparation, center_dtype
 
 PREPARED_ROWS = 32

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.kernels.cuda import partials, ranking, sums
-from daskkm.kernels.cuda.labelling import label_rows
 from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
+from daskkm.kernels.cuda.tiers import label_rows
 
 OLDEST_ARCHITECTURE = 75
 # Whole tiles of centres: a kernel that mixes up their order must not send a later one out of bounds.

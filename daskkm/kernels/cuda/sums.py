@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from daskkm.kernels.cuda.labelling import label_rows, plan_one_read
 from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher, ceil_div, round_up
 from daskkm.kernels.cuda.partials import Partial, combine_slots
+from daskkm.kernels.cuda.tiers import label_rows, plan_one_read
 from daskkm.protocols import Array, Assignment
 
 MAX_DIGIT_BITS = 12

@@ -13,8 +13,8 @@ constexpr int CENTER_SLAB_BYTES = TILE_CENTERS * SLAB_ROW_BYTES;
 constexpr int MAX_CANDIDATES = 16;
 constexpr float LARGEST_OPERAND = 65504;
 
-// The frame holds the scale and then, aligned and padded with zeros for loads of eight, the shift of each feature.
-enum FrameEntry { SCALE, FIRST_SHIFT = 8 };
+// The scaling holds the scale and then, aligned and padded with zeros for loads of eight, the shift of each feature.
+enum ScalingEntry { SCALE, FIRST_SHIFT = 8 };
 // Over all centres, squared, as the bits of floats.
 enum Extreme { LARGEST_NORM, LARGEST_RESIDUAL };
 

@@ -9,13 +9,13 @@ constexpr int LANES = 8;
 // rounding residual. Centres give `biases` and `extremes` instead, and are negated: a score is bias + product.
 KERNEL(THREADS, 3) make_operands(const Stored* __restrict__ rows, i64 n_given, i64 features,
                                  const int* __restrict__ listed, const int* n_listed,
-                                 const Real* __restrict__ frame, i64 tile_height, void* operands, float* terms,
+                                 const Real* __restrict__ scaling, i64 tile_height, void* operands, float* terms,
                                  float* biases, int* extremes) {
   const int n_features = (int)features, n_slabs = (n_features + SLAB_FEATURES - 1) / SLAB_FEATURES;
   const int n_rows = listed ? *n_listed : (int)n_given, height = (int)tile_height;
   const int padded_rows = (n_rows + height - 1) / height * height;
   const int piece = threadIdx.x % LANES, width = load_width(rows, n_features);
-  const Real scale = biases ? -frame[SCALE] : frame[SCALE];
+  const Real scale = biases ? -scaling[SCALE] : scaling[SCALE];
 
   for (int row = (int)(thread_index() / LANES); row < padded_rows; row += gridDim.x * (THREADS / LANES)) {
     const bool present = row < n_rows;
@@ -28,7 +28,7 @@ KERNEL(THREADS, 3) make_operands(const Stored* __restrict__ rows, i64 n_given, i
       const int offset = slab * SLAB_FEATURES, first = offset + piece * 8, count = length - offset;
       const StoredPiece stored = next;
       next = load_piece(source + offset + SLAB_FEATURES, count - SLAB_FEATURES, width);
-      const Packet<Real, 8> shifts = load_shifts(frame, first, count);
+      const Packet<Real, 8> shifts = load_shifts(scaling, first, count);
       if constexpr (HALVES) {
         *(HalfPiece*)(target + (i64)slab * height * SLAB_ROW_BYTES) = converter.to_halves(stored, shifts, scale);
       } else {

@@ -67,8 +67,8 @@ struct Converter {
   }
 };
 
-__device__ inline Packet<Real, 8> load_shifts(const Real* frame, int first_feature, int count) {
+__device__ inline Packet<Real, 8> load_shifts(const Real* scaling, int first_feature, int count) {
   Packet<Real, 8> shifts = {};
-  if (count > 0) shifts = *(const Packet<Real, 8>*)(frame + FIRST_SHIFT + first_feature);
+  if (count > 0) shifts = *(const Packet<Real, 8>*)(scaling + FIRST_SHIFT + first_feature);
   return shifts;
 }

@@ -45,7 +45,7 @@ __device__ inline void collect(const float (&sums)[4 * TILES], int r, float thre
 
 // Rows in doubt go to `doubtful` with their `candidates`; past its `capacity`, or with no margin, to `for_tiles`.
 KERNEL(THREADS, CENTERS * sizeof(Real) <= 512 ? 3 : 2)
-score_few(const Stored* __restrict__ rows, i64 n_rows, i64 features, const Real* __restrict__ frame,
+score_few(const Stored* __restrict__ rows, i64 n_rows, i64 features, const Real* __restrict__ scaling,
           const u8* __restrict__ centers, i64 n_centers, const float* __restrict__ biases,
           const int* __restrict__ extremes, double sum_error, double underflow, int* labels, i64 capacity,
           int* doubtful, int* candidates, int* for_tiles, int* counters) {
@@ -62,7 +62,7 @@ score_few(const Stored* __restrict__ rows, i64 n_rows, i64 features, const Real*
 
   const int lane = lane_index(), first_feature = lane % 4 * 8, width = load_width(rows, n_features);
   const int stride = gridDim.x * (THREADS / 32) * WARP_ROWS;
-  const Real scale = frame[SCALE];
+  const Real scale = scaling[SCALE];
   StoredPiece next[2];
   const auto fetch = [&](int first_row, int step) {
 #pragma unroll
@@ -85,7 +85,7 @@ score_few(const Stored* __restrict__ rows, i64 n_rows, i64 features, const Real*
 #pragma unroll 1
     for (int step = 0; step < n_steps; ++step) {
       const int feature = step * STEP_FEATURES + first_feature;
-      const Packet<Real, 8> shifts = load_shifts(frame, feature, n_features - feature);
+      const Packet<Real, 8> shifts = load_shifts(scaling, feature, n_features - feature);
       const HalfPiece upper = converters[0].to_halves(next[0], shifts, scale);
       const HalfPiece lower = converters[1].to_halves(next[1], shifts, scale);
       const bool last = step + 1 == n_steps;

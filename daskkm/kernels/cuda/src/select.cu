@@ -41,7 +41,7 @@ KERNEL(THREADS, 2) select_nearest(const Stored* __restrict__ rows, i64 n_rows, i
 // For a start: the best score's centre with its distance, and the runner-up's distance as the scores estimate it.
 // A warp takes a row. The scores and terms are as judge.cu takes them.
 KERNEL(THREADS, 2) estimate_two(const Stored* __restrict__ rows, i64 n_rows, i64 n_features,
-                                const Real* __restrict__ centers, i64 n_centers, const Real* __restrict__ frame,
+                                const Real* __restrict__ centers, i64 n_centers, const Real* __restrict__ scaling,
                                 const float* __restrict__ scores, const int* __restrict__ indices, i64 n_parts,
                                 const float* __restrict__ terms, int* labels, double* squares) {
   const i64 row = thread_index() / 32;
@@ -53,7 +53,7 @@ KERNEL(THREADS, 2) estimate_two(const Stored* __restrict__ rows, i64 n_rows, i64
   const int label = min(ranked.index, (int)n_centers - 1);  // clamped operands can let padding win
   const double nearest = team_sum(distance_share(rows + row * n_features, centers + label * n_features, n_features, 32));
   if (lane_index()) return;
-  const double scale = frame[SCALE], gap = (double)ranked.second - (double)ranked.best;
+  const double scale = scaling[SCALE], gap = (double)ranked.second - (double)ranked.best;
   labels[2 * row] = omitted ? OMITTED : label;
   labels[2 * row + 1] = OMITTED;
   squares[2 * row] = omitted ? not_a_number() : nearest;

@@ -25,7 +25,7 @@ FLOAT64_TINY = float(np.finfo(np.float64).tiny)
 
 
 class TileLayout(NamedTuple):
-    """The centres in the forms that a sweep reads."""
+    """The centres in the forms that the scan of a tile reads."""
 
     order: ExactOrder
     expansion: Targets  # the same as differences where the expansion is of no use
@@ -103,7 +103,7 @@ def _scan(
 
 
 @kernel
-def sweep(
+def label_tiles(
     rows: Any,
     weights: Any,
     layout: TileLayout,

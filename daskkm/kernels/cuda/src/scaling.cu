@@ -21,7 +21,7 @@ __device__ inline T median(const T (&values)[SAMPLES]) {
   return middle;
 }
 
-KERNEL(THREADS) find_frame(const Real* __restrict__ centers, i64 n_centers, i64 n_features, Real* frame,
+KERNEL(THREADS) find_scaling(const Real* __restrict__ centers, i64 n_centers, i64 n_features, Real* scaling,
                            int* extremes) {
   __shared__ double warp_squares[THREADS / 32][SAMPLES + 1];
   double squares[SAMPLES + 1] = {};  // of each sample about the shift, and of the shift itself
@@ -30,7 +30,7 @@ KERNEL(THREADS) find_frame(const Real* __restrict__ centers, i64 n_centers, i64 
 #pragma unroll
     for (int i = 0; i < SAMPLES; ++i) values[i] = centers[i * n_centers / SAMPLES * n_features + feature];
     const double shift = median(values);
-    frame[FIRST_SHIFT + feature] = (Real)shift;
+    scaling[FIRST_SHIFT + feature] = (Real)shift;
 #pragma unroll
     for (int i = 0; i < SAMPLES; ++i) squares[i] += (values[i] - shift) * (values[i] - shift);
     squares[SAMPLES] += shift * shift;
@@ -51,11 +51,11 @@ KERNEL(THREADS) find_frame(const Real* __restrict__ centers, i64 n_centers, i64 
   if (typical == 0) typical = largest;
   // Unshifted, float16 and 8-bit rows become operands with no rounding at all.
   if (shift_norm < typical / 2)
-    for (i64 feature = threadIdx.x; feature < n_features; feature += THREADS) frame[FIRST_SHIFT + feature] = 0;
-  if (threadIdx.x < (8 - n_features % 8) % 8) frame[FIRST_SHIFT + n_features + threadIdx.x] = 0;
+    for (i64 feature = threadIdx.x; feature < n_features; feature += THREADS) scaling[FIRST_SHIFT + feature] = 0;
+  if (threadIdx.x < (8 - n_features % 8) % 8) scaling[FIRST_SHIFT + n_features + threadIdx.x] = 0;
   if (threadIdx.x == 0) {
     const int exponent = typical > 0 && isfinite(typical) ? TYPICAL_NORM_EXPONENT - ilogb(typical) / 2 : 0;
-    frame[SCALE] = (Real)ldexp(1.0, max(-LARGEST_EXPONENT, min(exponent, LARGEST_EXPONENT)));
+    scaling[SCALE] = (Real)ldexp(1.0, max(-LARGEST_EXPONENT, min(exponent, LARGEST_EXPONENT)));
     extremes[LARGEST_NORM] = extremes[LARGEST_RESIDUAL] = 0;
   }
 }

@@ -16,8 +16,8 @@ from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, Piece, pieces
 from daskkm.kernels.cpu.scan import Proposals, empty_proposals
 from daskkm.kernels.cpu.search import CHUNK, Filter, rank_by_scores, search, workspace_for
 from daskkm.kernels.cpu.shortlist import Shortlists, empty_shortlists, fill_shortlists
-from daskkm.kernels.cpu.sweep import BY_ROWS, TileLabels, settle_hints, sweep
 from daskkm.kernels.cpu.tally import Tally, measure_and_add
+from daskkm.kernels.cpu.tiles import BY_ROWS, TileLabels, label_tiles, settle_hints
 from daskkm.protocols import OMITTED, Memo, Rows
 
 CARRIED_REACH = 1.03  # a search leaves bounds this far beyond a row's squared distance, for pruning to use
@@ -63,7 +63,7 @@ def label_block(rows: Rows, centers: Centers, tally: Tally, memo: Memo | None) -
         if hint is not None:
             n_pairs += hint(piece.values, piece.span, found, out)
         if by_tiles:
-            scanned, rechecked = sweep(
+            scanned, rechecked = label_tiles(
                 piece.values,
                 piece.weights,
                 centers.layout,

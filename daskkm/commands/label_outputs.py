@@ -6,7 +6,7 @@ import uuid
 from contextlib import suppress
 from typing import Self
 
-from daskkm.commands.frame import CommandRun
+from daskkm.commands.execution import CommandRun
 from daskkm.commands.receipts import ReceiptFiles
 from daskkm.commands.record import digest
 from daskkm.engine import BaseEngine
