@@ -206,6 +206,8 @@ class FitOptions(DataJob):
 
 class FitJob(FitOptions, LabelJob):
     n_clusters: Count | None = None  # given centres also tell it
+    balance: Annotated[Number, Field(ge=1, allow_inf_nan=False)] | None = None
+    levels: Annotated[tuple[Count, ...], BeforeValidator(_names)] | None = None
 
 
 class SweepJob(FitOptions):

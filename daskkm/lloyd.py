@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,13 +29,16 @@ class Run:
     history: tuple[dict[str, Any], ...] = ()
     converged: bool = False
     score: Score | None = None  # of these very centres, once a pass has measured it
+    prices: np.ndarray | None = None  # of the clusters, if their sizes are bounded
 
 
-def iterate(data: PreparedData, run: Run, max_iter: int, tolerance: Tolerance) -> Iterator[Run]:
+def iterate(
+    data: PreparedData, run: Run, max_iter: int, tolerance: Tolerance, step: Callable = lloyd_step
+) -> Iterator[Run]:
     """Continue ``run`` until the centres settle, and yield it after each iteration."""
     while not run.converged and len(run.history) < max_iter:
         began = time.perf_counter()
-        update = lloyd_step(data, run.centers)
+        update = step(data, run.centers)
         update = relocate_empty_clusters(data, run.centers, update)
         record = {
             "iteration": len(run.history) + 1,

@@ -38,6 +38,8 @@ _label_options = options(
 @output_option
 @value("--init", "NAME|PATH", f"{_STARTS}, a .npy of centres, or an earlier result or model.")
 @_fit_options
+@value("--balance", "B", "Keep each cluster's size within a factor B of the mean; 1 for equal sizes.")
+@value("--levels", "A,B,...", "Coarser levels above the clusters, such as 100,10.")
 @data_options
 @_label_options
 @worker_options

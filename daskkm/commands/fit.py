@@ -121,6 +121,8 @@ class FitCommand(Command):
                     observer=outputs.observer,
                 )
                 model = fit.model
+                if fit.balance:
+                    run.record["balance"] = fit.balance
                 omitted = outputs.finish(model, fit.labelling)
         save_model(model, run.begin() / "model.npz")
         write_atomic(run.begin() / "centers.npy", centers_bytes(model))

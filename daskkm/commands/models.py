@@ -59,4 +59,5 @@ def describe_model(model: Model, job: DataJob) -> Record:
         "metric": model.metric,
         "nan_policy": job.nan_policy or model.nan_policy,
         "standardize": model.standardize,
+        "levels": None if model.ancestors is None else model.parameters["levels"],
     }

@@ -13,13 +13,15 @@ from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, as_binary, from_binary, key_field, pack_keys, sortable
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.files.locations import Location
-from daskkm.fitting.prediction import check_for, locating_bad_rows, warn_of_zero_rows
+from daskkm.fitting.prediction import check_for, locating_bad_rows, pricing_of, warn_of_zero_rows
 from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.outputs.model import Model
-from daskkm.passes.base import centers_footprint, rows_of
-from daskkm.passes.checks import Check, refuse_overflow
+from daskkm.passes.base import centers_footprint
+from daskkm.passes.labelling import AgainstCenters
+from daskkm.passes.prices import pricing_footprint
 from daskkm.protocols import OMITTED, Backend, Block, center_dtype
+from daskkm.protocols.rows import row_bytes_of
 
 LEAST_FILE_BYTES, MOST_FILE_BYTES = 2**25, 2**28
 
@@ -31,9 +33,14 @@ def partition(
     columns, check = dataset.row_columns.avoiding("vector"), check_for(model, dataset, nan_policy)
     dtype, prepared = dataset.values.dtype, not check.preparation.is_identity
     footprint = centers_footprint(len(model.centers), dataset.n_features, dtype, prepared)
+    if model.balance:
+        footprint += pricing_footprint(
+            len(model.centers), dataset.n_features, dtype, row_bytes_of(dataset.values)
+        )
+    labeller = AgainstCenters(check, model.centers, pricing=pricing_of(model, with_moves=True))
     with space.reading(dataset, footprint) as engine, locating_bad_rows(dataset):
         folder = space.folder_for(engine)
-        spill = _SpillLabelled(check, model.centers, columns, space.buffer_bytes)
+        spill = _SpillLabelled(labeller, columns, space.buffer_bytes)
         spilled = space.over_blocks(folder / "labelling", spill, engine)
     columns.fingerprint()
     sizes, n_zero_rows = np.split(spilled.totals, [-1])
@@ -71,22 +78,19 @@ def file_cuts(sizes: np.ndarray, file_rows: int) -> np.ndarray:
 class _SpillLabelled(Work):
     """Rows under the key (label + 1, position). The totals count each label, and then the zero rows."""
 
-    check: Check
-    centers: np.ndarray
+    labeller: AgainstCenters
     columns: RowColumns
     buffer_bytes: int
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
-        return backend.load_centers(self.centers, dtype)
+        return self.labeller.begin(backend, dtype)
 
     def perform(self, backend: Backend, context: Any, block: Block, folder: Location) -> Receipt:
-        assignment = backend.assign(rows_of(block, self.check.preparation), context)
+        assignment = self.labeller.assign(backend, context, block)
         labels, distances = backend.download(assignment.labels), backend.download(assignment.distances)
-        n_zero_rows = 0
-        if not np.isfinite(distances.max()) or self.check.hides_overflow(block):
-            found = self.check.apply(backend, None, block)
-            n_zero_rows = found.n_finite - found.n_valid
-            refuse_overflow(np.nanmax(distances, initial=0.0))
+        n_zero_rows = self.labeller.count_finite(backend, block, distances) - np.count_nonzero(
+            labels != OMITTED
+        )
 
         values, writer = backend.download(block.values), RunWriter(folder, self.buffer_bytes)
         distances = np.sqrt(distances).astype(center_dtype(values.dtype))
@@ -97,7 +101,7 @@ class _SpillLabelled(Work):
             keys = pack_keys(labels[span] - OMITTED, np.arange(start, start + len(table)))
             columns = [keys, distances[span], as_binary(values[span]), *carried.columns]
             writer.add(pa.record_batch(columns, ["key", "distance", "vector", *carried.schema.names]))
-        sizes = np.bincount(labels - OMITTED, minlength=len(self.centers) + 1)
+        sizes = np.bincount(labels - OMITTED, minlength=len(self.labeller.centers) + 1)
         return Receipt(writer.finish(), np.append(sizes, n_zero_rows))
 
 

@@ -34,6 +34,7 @@ class LabelledRows:
     n_clusters: int
     distance_dtype: np.dtype
     verdicts: RowColumns | None  # ``id`` and ``keep`` of the same rows, from dedup
+    ancestors: np.ndarray | None = None  # of each cluster, at each level
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,19 @@ def equal_shares(sizes: np.ndarray, total: int) -> np.ndarray:
     return shares
 
 
+def shares_by_level(sizes: np.ndarray, total: int, ancestors: np.ndarray | None) -> np.ndarray:
+    """Equal shares for the clusters of the top level, of which each shares its own out in the same way."""
+    if ancestors is None or not ancestors.size:
+        return equal_shares(sizes, total)
+    order, shares = np.argsort(ancestors[:, -1], kind="stable"), np.empty_like(sizes)
+    groups = np.split(order, np.flatnonzero(np.diff(ancestors[order, -1])) + 1)
+    for members, share in zip(
+        groups, equal_shares(np.array([sizes[each].sum() for each in groups]), total), strict=True
+    ):
+        shares[members] = shares_by_level(sizes[members], int(share), ancestors[members, :-1])
+    return shares
+
+
 def balanced_sample(
     space: Workspace, labelled: LabelledRows, size: int, pick: Pick, seed: int | None
 ) -> BalancedSample:
@@ -74,7 +88,7 @@ def balanced_sample(
         space.scratch().remove()  # there is nothing to resume
         left = "are labelled and not excluded" if labelled.verdicts else "are labelled"
         raise InputError(f"size is {size:,}, but only {sizes.sum():,} rows {left}")
-    shares = equal_shares(sizes, size)
+    shares = shares_by_level(sizes, size, labelled.ancestors)
 
     runs = space.merged(folder / "ranking", spilled)
     before = np.cumsum([0, *sizes])

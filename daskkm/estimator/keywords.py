@@ -99,6 +99,8 @@ def parameters_of(keywords: Mapping[str, Any]) -> Parameters:
         nan_policy=keywords["nan_policy"],
         standardize=keywords["standardize"],
         sample_size=keywords["sample_size"],
+        balance=keywords["balance"],
+        levels=keywords["levels"],
     )
     if parameters.n_restarts != n_init:
         message = f"Explicit initial center position passed: performing only one init, not n_init={n_init}"

@@ -6,7 +6,7 @@ import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -38,6 +38,7 @@ from daskkm.inputs.opened import Dataset
 from daskkm.outputs.checkpoint import remove_checkpoint
 from daskkm.outputs.model import METRICS, Model, bare_model, read_model, save_model
 from daskkm.passes.labelling import Distances, Labels, NearestCenters
+from daskkm.passes.prices import Pricing
 from daskkm.passes.steps import totals_footprint
 from daskkm.protocols import OMITTED, Array, center_dtype
 from daskkm.seeding import METHODS
@@ -88,6 +89,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         Cluster ``(X - mean_) / scale_``, here and in ``predict``. Centres and distances are in that space.
     sample_size : int, float or None, default=None
         Fit on a uniform sample of so many rows, or of this share of them, and then label every row.
+    balance : float, default=None
+        With m = rows / n_clusters, every cluster gets from ⌊m / balance⌋ to ⌈m × balance⌉ rows. 1 gives equal
+        sizes. ``predict`` then takes the centre with the least squared distance + ``prices_``.
+    levels : sequence of int, default=None
+        The falling numbers of clusters of coarser levels. ``summary()`` has each cluster's ancestors.
     checkpoint : path or URL, default=None
         A file that holds the state of an unfinished fit. ``fit`` resumes from it, and removes it when done.
     algorithm, copy_x, oversampling_factor
@@ -110,6 +116,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     history_ : list of dict
         For each iteration: ``iteration``, ``inertia``, ``shift``, ``seconds`` and ``rechecked_share``.
     mean_, scale_ : ndarray of shape (n_features,), or None without ``standardize``
+    prices_ : ndarray of shape (n_clusters,), or None without ``balance``
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         Only if the input names its features.
@@ -133,6 +140,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         nan_policy: str = "raise",
         standardize: bool = False,
         sample_size: int | float | None = None,
+        balance: float | None = None,
+        levels: Sequence[int] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         algorithm: str = "lloyd",
         copy_x: bool = True,
@@ -150,6 +159,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.nan_policy = nan_policy
         self.standardize = standardize
         self.sample_size = sample_size
+        self.balance = balance
+        self.levels = levels
         self.checkpoint = checkpoint
         self.algorithm = algorithm
         self.copy_x = copy_x
@@ -191,6 +202,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
         ``labels_`` are then those of ``X`` before the centres moved. On an unfitted model this is ``fit``.
         """
+        if self.balance is not None or getattr(self, "prices_", None) is not None:
+            raise InputError("partial_fit cannot keep the bounds of balance; use fit on all rows")
         if not hasattr(self, "cluster_centers_"):
             return self.fit(X, sample_weight=sample_weight)
         model = self._predictor().model
@@ -219,7 +232,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         check_call_keywords(foreign)
         predictor = self._predictor()
         dataset = self._open_like(predictor.model, X)
-        (labels,) = predictor.map(dataset, Labels, LABELS, self.backend)
+        (labels,) = predictor.map(dataset, partial(Labels, pricing=predictor.pricing), LABELS, self.backend)
         _warn_of_zero_rows(predictor.model, dataset, labels)
         return dataset.shape_output(labels, "labels")
 
@@ -245,7 +258,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """
         predictor = self._predictor()
         dataset = self._open_like(predictor.model, X)
-        frame = label_frame(dataset.row_columns, *self._nearest(predictor, dataset, 1))
+        frame = label_frame(dataset.row_columns, *self._nearest(predictor, dataset, 1, predictor.pricing))
         return with_index(frame, dataset.index)
 
     def transform(self, X: Data, **foreign: object) -> Array:
@@ -287,6 +300,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.init_method_ = model.init_method
         self.history_ = model.history
         self.mean_, self.scale_ = model.offset, model.scale
+        self.prices_ = model.prices
         self._n_features_out, self.n_features_in_ = model.centers.shape
         if model.feature_names is None:
             self.__dict__.pop("feature_names_in_", None)
@@ -319,9 +333,13 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             warnings.warn(message, UserWarning, stacklevel=3)
         return dataset
 
-    def _nearest(self, predictor: Predictor, dataset: Dataset, n: int) -> tuple[Array, Array]:
+    def _nearest(
+        self, predictor: Predictor, dataset: Dataset, n: int, pricing: Pricing | None = None
+    ) -> tuple[Array, Array]:
         outputs = [(center_dtype(dataset.values.dtype), (n,)), (np.dtype(np.int32), (n,))]
-        distances, labels = predictor.map(dataset, partial(NearestCenters, n=n), outputs, self.backend, n)
+        distances, labels = predictor.map(
+            dataset, partial(NearestCenters, n=n, pricing=pricing), outputs, self.backend, n
+        )
         _warn_of_zero_rows(predictor.model, dataset, labels[:, 0], stacklevel=5)
         return distances, labels
 
@@ -338,6 +356,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if (fitted := state.get("_fitted")) is not None:
             state["_fitted"] = Model.from_fields(fitted if isinstance(fitted, dict) else vars(fitted))
             state.setdefault("init_method_", state["_fitted"].init_method)
+            state.setdefault("prices_", None)
         super().__setstate__(state)
 
     def __copy__(self) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from daskkm.engine import BaseEngine, current_client
-from daskkm.fitting.prediction import check_for
+from daskkm.fitting.prediction import check_for, pricing_of
 from daskkm.inputs.opened import Dataset
 from daskkm.kernels.cuda import device_empty
 from daskkm.outputs.model import Model
@@ -31,7 +31,12 @@ class KeptLabels:
 
     def collect(self, model: Model, labelling: Labelling) -> Array:
         if self.observer is None:
-            row_map = Labels(check_for(model, self._dataset), model.centers, checked=True)
+            row_map = Labels(
+                check_for(model, self._dataset),
+                model.centers,
+                checked=True,
+                pricing=pricing_of(model, with_moves=True),
+            )
             (labels,) = self._engine.map(row_map, LABELS)
         else:
             labels = np.concatenate(labelling.observed) if self._filled is None else self._filled

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +12,16 @@ from daskkm.engine.arrays.lazy import Outputs
 from daskkm.engine.cache import NoMemo
 from daskkm.errors import InputError
 from daskkm.fitting import check_features, open_engine_for
-from daskkm.fitting.prediction import check_for, locating_bad_rows
+from daskkm.fitting.prediction import check_for, locating_bad_rows, pricing_of
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.choice import Fitted
 from daskkm.inputs.dataset import open_data
 from daskkm.inputs.opened import Dataset
 from daskkm.kernels import create_backend
-from daskkm.outputs.model import Model
+from daskkm.outputs.model import PRICE_ARRAYS, Model
 from daskkm.passes.checks import Check
 from daskkm.passes.labelling import ranking_footprint
-from daskkm.protocols import Array, Backend, Block, RowMap, center_dtype
+from daskkm.protocols import Array, Backend, Block, center_dtype
 from daskkm.protocols.rows import is_sparse
 
 # Up to both limits, one thread is done in about the time that an engine takes to start.
@@ -39,14 +40,18 @@ class Predictor:
             raise InputError(f"cluster_centers_ must have the {fitted.centers.shape[1]} features of the fit")
         if len(centers) != len(fitted.sizes):
             sizes = np.zeros(len(centers), np.int64)
-            fitted = replace(fitted, sizes=sizes, inertia=0.0, weights=None, inertias=None, lengths=None)
+            unknown: dict[str, Any] = dict.fromkeys(
+                ("weights", "inertias", "lengths", "ancestors", *PRICE_ARRAYS)
+            )
+            fitted = replace(fitted, sizes=sizes, inertia=0.0, **unknown)
         self._bytes = bytearray(centers.data)
         copied = np.frombuffer(self._bytes, centers.dtype).reshape(centers.shape)
         # Unlike the metric, the policy is no part of what was learnt, so it may be set after the fit.
         self.model = replace(
             fitted, centers=copied, parameters=fitted.parameters | {"nan_policy": nan_policy}
         )
-        self._loaded: dict[np.dtype, tuple[Backend, object]] = {}
+        self.pricing = pricing_of(self.model)
+        self._loaded: dict[tuple[np.dtype, bool], tuple[Backend, object]] = {}
 
     def is_current(self, centers: np.ndarray, metric: str, nan_policy: str) -> bool:
         """Every byte is compared, since users may edit the centres in place."""
@@ -58,7 +63,7 @@ class Predictor:
     def map(
         self,
         dataset: Dataset,
-        make_row_map: Callable[[Check, np.ndarray], RowMap],
+        make_row_map: Callable[[Check, np.ndarray], Any],
         outputs: Outputs,
         backend: str,
         n_ranked: int = 0,
@@ -83,13 +88,13 @@ class Predictor:
         is_quick = n_rows * self.model.centers.size <= MAX_SMALL_PRODUCTS or n_rows <= FEW_ROWS
         return is_quick and 0 < n_rows * dataset.n_features <= MAX_SMALL_VALUES
 
-    def _map_here(self, dataset: Dataset, row_map: RowMap) -> tuple[np.ndarray, ...]:
+    def _map_here(self, dataset: Dataset, row_map: Any) -> tuple[np.ndarray, ...]:
         check_features(self.model, dataset)
         rows = dataset.values.read(0, dataset.values.shape[0])
-        if rows.dtype not in self._loaded:
+        if (key := (rows.dtype, row_map.pricing is None)) not in self._loaded:
             backend = create_backend("cpu")
-            self._loaded[rows.dtype] = backend, backend.load_centers(self.model.centers, rows.dtype)
-        backend, loaded = self._loaded[rows.dtype]
+            self._loaded[key] = backend, row_map.begin(backend, rows.dtype)
+        backend, loaded = self._loaded[key]
         return row_map.apply(backend, loaded, Block(0, 0, rows, None, NoMemo()))
 
 

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from daskkm.balance.assignment import Placed, assign_within_bounds
+from daskkm.balance.bounds import Bounds
 from daskkm.engine import BaseEngine
 from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location, PathLike
 from daskkm.fitting.incremental import warn_of_input_units
+from daskkm.fitting.levels import find_ancestors
 from daskkm.fitting.parameters import Parameters
 from daskkm.fitting.planning import check_fit
 from daskkm.fitting.prediction import locating_bad_rows, warn_of_zero_rows
 from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.fitting.state import Checkpointer, State, identity_of
 from daskkm.fitting.subsample import draw_sample
-from daskkm.fitting.training import train
+from daskkm.fitting.training import prepared_data, train
 from daskkm.inputs.opened import Dataset
 from daskkm.lloyd import Run
-from daskkm.outputs.model import Model
+from daskkm.outputs.model import PRICE_ARRAYS, Model
 from daskkm.passes.checks import Statistics
 from daskkm.passes.final import label_all
 from daskkm.passes.labelling import Labelling, Observer, OpenWriter
@@ -38,6 +40,7 @@ class Fit:
     labelling: Labelling
     seed: int
     resumed: bool
+    balance: dict[str, float] | None = None  # how the labels keep bounds on the sizes, and at what cost
 
 
 def fit(
@@ -62,23 +65,28 @@ def fit(
     tell = on_progress or ignore
     checkpointer = _checkpointer(engine, dataset, parameters, checkpoint)
     with locating_bad_rows(dataset), checkpointer.saving_on_failure():
-        stored = _prepared_data(engine, Preparation(dataset.nodata), parameters)
+        stored = prepared_data(engine, Preparation(dataset.nodata), parameters)
         stored.statistics = statistics
         data, run = _find_centers(stored, dataset, parameters, checkpointer, tell, sample)
+        placed = None
+        if parameters.balance is not None:
+            tell(Progress("balancing"))
+            placed = assign_within_bounds(data, run.centers, run.prices, parameters.balance, final=True)
         tell(Progress("labelling"))
-        labelling = label_all(data, run.centers, open_writer, observer)
+        labelling = label_all(data, run.centers, open_writer, observer, placed.pricing if placed else None)
     warn_of_zero_rows(labelling.n_zero_rows)
     if run.converged or parameters.max_iter >= Parameters.max_iter:  # whoever caps a fit expects a rough one
         _warn_of_empty_clusters(labelling.sizes)
 
     init_method = checkpointer.began_with or parameters.init_method(engine.shape[1], engine.layout.sparse)
+    seed, levels = checkpointer.state.seed, parameters.levels
     model = Model(
         centers=run.centers.copy(),  # they may lie in a pinned buffer of the device's pool
         sizes=labelling.sizes,
         inertia=float(labelling.inertia),
         converged=run.converged,
         history=list(run.history),
-        parameters=parameters.to_json() | {"seed": checkpointer.state.seed, "init_method": init_method},
+        parameters=parameters.to_json() | {"seed": seed, "init_method": init_method},
         weights=labelling.weights,
         inertias=labelling.inertias,
         lengths=labelling.lengths if parameters.metric == "cosine" else None,
@@ -87,8 +95,27 @@ def fit(
         feature_names=None if dataset.feature_names is None else tuple(dataset.feature_names),
         feature_coords=dataset.feature_coords,
         choice=dataset.choice,
+        ancestors=find_ancestors(run.centers, levels, parameters.metric, seed) if levels else None,
     )
-    return Fit(model, labelling, checkpointer.state.seed, checkpointer.resumed)
+    if placed is None or parameters.balance is None:
+        return Fit(model, labelling, seed, checkpointer.resumed)
+    model = replace(model, **{name: getattr(placed.pricing, name) for name in PRICE_ARRAYS})
+    return Fit(
+        model, labelling, seed, checkpointer.resumed, _describe_balance(labelling, placed, parameters.balance)
+    )
+
+
+def _describe_balance(labelling: Labelling, placed: Placed, balance: float) -> dict[str, float]:
+    sizes, cost = labelling.sizes, labelling.unweighted_inertia
+    lower, upper = Bounds.of(int(sizes.sum()), len(sizes), balance)
+    return {
+        "lower_bound": lower,
+        "upper_bound": upper,
+        "smallest": int(sizes.min()),
+        "largest": int(sizes.max()),
+        "displaced_share": labelling.n_displaced / int(sizes.sum()),
+        "gap": max(1 - placed.least_cost / cost, 0.0) if cost else 0.0,
+    }
 
 
 def _checkpointer(
@@ -108,7 +135,7 @@ def open_sample(
     engine: BaseEngine, dataset: Dataset, parameters: Parameters, seed: int
 ) -> tuple[BaseEngine, Statistics]:
     """The sample's engine, which raises ``StateLost`` if a worker dies, and all rows' statistics."""
-    stored = _prepared_data(engine, Preparation(dataset.nodata), parameters)
+    stored = prepared_data(engine, Preparation(dataset.nodata), parameters)
     with locating_bad_rows(dataset):
         return _open_sample(stored, parameters, seed), stored.measure()
 
@@ -141,12 +168,12 @@ def _find_centers(
             offset, scale = checkpointer.state.scaling or (None, None)
             preparation = replace(preparation, offset=offset, scale=scale)
             warn_of_input_units(parameters.init, preparation)
-        return _prepared_data(engine, preparation, parameters)
+        return prepared_data(engine, preparation, parameters)
 
     def train_on(sample: BaseEngine | None) -> tuple[PreparedData, Run]:
         data = trained = prepared()
         if sample is not None:  # it has no row with the no-data value
-            trained = _prepared_data(sample, replace(data.preparation, nodata=None), parameters, "the sample")
+            trained = prepared_data(sample, replace(data.preparation, nodata=None), parameters, "the sample")
         with checkpointer.fetching_on_failure():  # while a sample's engine still holds its centres
             run = train(trained, parameters, checkpointer, tell, dataset.values if sample is None else None)
         data.summary = data.summary or stored.summary
@@ -173,18 +200,6 @@ def _find_centers(
             losses[reached] += 1
             if losses[reached] == MAX_LOSSES:
                 raise
-
-
-def _prepared_data(
-    engine: BaseEngine, preparation: Preparation, parameters: Parameters, name: str = "the data"
-) -> PreparedData:
-    omit, shift = (
-        parameters.nan_policy == "omit",
-        parameters.tolerance(engine.shape[1], engine.layout.sparse).shift,
-    )
-    return PreparedData(
-        engine, preparation, parameters.n_clusters, omit=omit, needs_variance=0 < shift < math.inf, name=name
-    )
 
 
 def _warn_of_empty_clusters(sizes: np.ndarray) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -69,6 +70,8 @@ class Parameters:
     nan_policy: str = "raise"
     standardize: bool = False
     sample_size: int | float | None = None  # rows, or a share of them
+    balance: float | None = None
+    levels: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         plain: dict[str, Any] = {
@@ -96,6 +99,12 @@ class Parameters:
         plain["standardize"] = bool(self.standardize)
         if self.sample_size is not None:
             plain["sample_size"] = _sample_size(self.sample_size)
+        if self.balance is not None:
+            if not _is_number(self.balance, Real) or not 1 <= self.balance < math.inf:
+                raise InputError(f"balance must be a finite number of at least 1, not {self.balance!r}")
+            plain["balance"] = float(str(self.balance))  # a float32's 1.1 stays 1.1
+        if self.levels is not None:
+            plain["levels"] = _levels(self.levels, plain["n_clusters"]) or None
         for name, value in plain.items():
             object.__setattr__(self, name, value)
 
@@ -124,11 +133,19 @@ class Parameters:
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values["levels"] = self.levels and list(self.levels)
         if isinstance(self.init, np.ndarray):
             values["init"] = "array"
         elif callable(self.init):
             values["init"] = f"callable {getattr(self.init, '__qualname__', type(self.init).__qualname__)}"
         return values
+
+
+def _levels(value: Any, n_clusters: int) -> tuple[int, ...]:
+    levels = tuple(_whole("each of levels", each, 1) for each in (value if np.ndim(value) else [value]))
+    if any(above >= below for below, above in pairwise((n_clusters, *levels))):
+        raise InputError(f"levels must fall, and begin below n_clusters={n_clusters}; these are {levels}")
+    return levels
 
 
 def _sample_size(value: Any) -> int | float:

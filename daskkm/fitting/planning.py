@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from daskkm.balance.assignment import assignment_footprint
 from daskkm.engine import BaseEngine, open_engine
 from daskkm.errors import InputError
 from daskkm.fitting.parameters import Parameters
@@ -17,6 +18,7 @@ from daskkm.inputs.choice import check_same_features
 from daskkm.inputs.opened import Dataset
 from daskkm.outputs.model import Model
 from daskkm.passes.base import centers_footprint
+from daskkm.passes.prices import pricing_footprint
 from daskkm.passes.steps import totals_footprint
 from daskkm.protocols import Engine, center_dtype
 from daskkm.protocols.passes import Footprint
@@ -44,6 +46,8 @@ def open_engine_for(
     prepared = dataset.nodata is not None or task.metric == "cosine" or task.standardize
     n_clusters = len(task.centers) if isinstance(task, Model) else task.n_clusters
     centers = centers_footprint(n_clusters, n_features, values.dtype, prepared)
+    if task.balance is not None:
+        centers += pricing_footprint(n_clusters, n_features, values.dtype, row_bytes_of(values))
     footprints = [centers + Footprint(total=_SUMMARY_BYTES * n_clusters) + labelling, *passes]
     if isinstance(task, Model):
         check_features(task, dataset)
@@ -54,10 +58,17 @@ def open_engine_for(
         n_rows = np.iinfo(np.int64).max if math.isnan(n_rows) else n_rows
         _check_shape(task, n_rows, n_features)  # before the plan can blame memory for too many clusters
         footprints += fit_footprints(task, centers, n_rows, values)
+        if task.balance is not None:
+            footprints.append(centers + assignment_footprint(n_clusters, n_rows))
         if n_sampled := task.sample_rows(n_rows):
             footprints.append(sampling_footprint(n_sampled, row_bytes_of(values), task.nan_policy == "omit"))
     return open_engine(
-        values, dataset.weights, backend=backend, footprints=footprints, transient=prepared, **options
+        values,
+        dataset.weights,
+        backend=backend,
+        footprints=footprints,
+        transient=prepared or bool(task.balance),
+        **options,
     )
 
 

@@ -12,9 +12,10 @@ from daskkm.fitting.parameters import require_choice
 from daskkm.fitting.planning import check_features
 from daskkm.fitting.progress import Listener, Progress, ignore
 from daskkm.inputs.opened import Dataset
-from daskkm.outputs.model import NAN_POLICIES, Model
+from daskkm.outputs.model import NAN_POLICIES, PRICE_ARRAYS, Model
 from daskkm.passes.checks import BadRowError, Check
 from daskkm.passes.labelling import Labelling, LabelRows, Observer, OpenWriter
+from daskkm.passes.prices import Pricing
 from daskkm.protocols import Engine, Preparation
 
 
@@ -34,12 +35,27 @@ def label(
         check_top("top", top, model)
     check_features(model, dataset)
     write, receipts = open_writer() if open_writer else (None, None)
-    job = LabelRows(check_for(model, dataset, nan_policy), model.centers, write, observer, top, receipts)
+    job = LabelRows(
+        check_for(model, dataset, nan_policy),
+        model.centers,
+        write,
+        observer,
+        top,
+        receipts,
+        pricing=pricing_of(model),
+    )
     (on_progress or ignore)(Progress("labelling"))
     with locating_bad_rows(dataset):
         labelling = engine.reduce(job)
     warn_of_zero_rows(labelling.n_zero_rows)
     return labelling
+
+
+def pricing_of(model: Model, *, with_moves: bool = False) -> Pricing | None:
+    """With the moves, the fitted rows get the labels of the fit, and other rows still go by the prices."""
+    if model.prices is None:
+        return None
+    return Pricing(*(getattr(model, name) for name in PRICE_ARRAYS[: None if with_moves else 1]))
 
 
 def check_top(name: str, count: object, model: Model) -> None:

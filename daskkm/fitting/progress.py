@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 class Progress:
     """Sent as a phase begins, and after each iteration or seeding pass."""
 
-    phase: Literal["checking", "sampling", "seeding", "iterating", "labelling"]
+    phase: Literal["checking", "sampling", "seeding", "iterating", "balancing", "labelling"]
     restart: int = 0
     iteration: int = 0  # done so far; while seeding, the centres chosen
     total: int = 0  # max_iter; while seeding, n_clusters

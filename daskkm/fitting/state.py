@@ -69,6 +69,8 @@ def _to_checkpoint(state: State, identity: dict[str, Any], began_with: str | Non
             inertia = None if run.score is None else float(run.score.inertia)
             values[name] = {"history": run.history, "converged": run.converged, "inertia": inertia}
             arrays[f"{name}_centers"] = run.centers
+            if run.prices is not None:
+                arrays[f"{name}_prices"] = run.prices
             if run.score is not None:
                 arrays[f"{name}_sizes"] = run.score.sizes
     if state.start is not None:
@@ -89,7 +91,9 @@ def _from_checkpoint(checkpoint: Checkpoint, shape: tuple[int, int]) -> State:
             raise ValueError(f"its centres are not {shape[0]} x {shape[1]} finite numbers")
         inertia = values["inertia"]
         score = None if inertia is None else Score(inertia, checkpoint.arrays[f"{name}_sizes"])
-        return Run(centers, tuple(values["history"]), values["converged"], score)
+        if (prices := checkpoint.arrays.get(f"{name}_prices")) is not None:
+            prices = np.asarray_chkfinite(prices, np.float64).reshape(shape[0])
+        return Run(centers, tuple(values["history"]), values["converged"], score, prices)
 
     values, arrays, start, scaling = checkpoint.state, checkpoint.arrays, None, None
     if "start" in values:

@@ -18,7 +18,7 @@ _OWN_COLUMNS = ("label", "size", "inertia", "nearest_ids", "farthest_ids")
 def summary_table(
     model: Model, sizes: np.ndarray, inertias: np.ndarray | None, feature_names: Sequence[str] | None
 ) -> pa.Table:
-    """``label``, ``size``, ``inertia`` (NaN if unknown), and the centre in the units of the input."""
+    """``label``, ``size``, ``inertia`` (NaN if unknown), the levels, and the centre in input units."""
     centers = model.in_input_units(model.centers)
     n_clusters, n_features = centers.shape
     columns = {
@@ -26,6 +26,8 @@ def summary_table(
         "size": sizes,
         "inertia": np.full(n_clusters, np.nan) if inertias is None else inertias,
     }
+    if model.ancestors is not None:
+        columns |= {f"level_{number}": labels for number, labels in enumerate(model.ancestors.T, 1)}
     if feature_names is None or n_features > MAX_FEATURE_COLUMNS:
         # Not a fixed-size list, which some Parquet readers refuse. Large offsets, as k × d can pass 2³¹.
         offsets = np.arange(n_clusters + 1) * n_features

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from daskkm.engine import format_size
+from daskkm import lloyd
+from daskkm.balance import iteration as bounded
+from daskkm.balance.steering import PriceSteering
+from daskkm.engine import BaseEngine, format_size
 from daskkm.engine.blocks import RowData
 from daskkm.engine.rows import Collect
 from daskkm.errors import InputError
@@ -15,16 +20,29 @@ from daskkm.fitting.planning import check_init_shape
 from daskkm.fitting.progress import Listener, Progress
 from daskkm.fitting.state import Checkpointer
 from daskkm.inputs.arrays import ArraySource
-from daskkm.lloyd import Run, iterate
+from daskkm.lloyd import Run
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.labelling import PreparedRows
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.steps import score
+from daskkm.passes.steps import lloyd_step, score
+from daskkm.protocols import Preparation
 from daskkm.protocols.rows import is_sparse, stack_rows
-from daskkm.seeding import Start, Streams, seed_centers
+from daskkm.seeding import Start, Steering, Streams, seed_centers
 
 # Restarts that find the same clusters in another order differ in inertia by rounding alone.
 _SAME_INERTIA = 1e-12
+
+
+def prepared_data(
+    engine: BaseEngine, preparation: Preparation, parameters: Parameters, name: str = "the data"
+) -> PreparedData:
+    omit, shift = (
+        parameters.nan_policy == "omit",
+        parameters.tolerance(engine.shape[1], engine.layout.sparse).shift,
+    )
+    return PreparedData(
+        engine, preparation, parameters.n_clusters, omit=omit, needs_variance=0 < shift < math.inf, name=name
+    )
 
 
 def train(
@@ -32,10 +50,14 @@ def train(
 ) -> Run:
     """Continue from the saved state to the best run. ``values`` are the engine's, or None for a sample."""
     tolerance = parameters.tolerance(data.n_features, data.engine.layout.sparse)
+    balance = parameters.balance
+    iterate = lloyd.iterate if balance is None else partial(bounded.iterate, balance=balance)
     while (state := checkpointer.state).restart < parameters.n_restarts:
         run = state.run
         if run is None:
-            run = Run(_initial_centers(data, parameters, checkpointer, tell, values))
+            steering = Steering() if balance is None else PriceSteering(parameters.n_clusters, balance)
+            centers = _initial_centers(data, parameters, checkpointer, tell, values, steering)
+            run = Run(centers, prices=steering.arrays.get("prices"))
             state = replace(state, start=None)
             # Unchecked data may yet be refused, and its checkpoint would then block the corrected data.
             if data.summary is not None:
@@ -47,7 +69,8 @@ def train(
             tell(Progress("iterating", state.restart, total=parameters.max_iter, **run.history[-1]))
 
         if parameters.n_restarts > 1 and run.score is None:
-            run = replace(run, score=score(data, run.centers))
+            step = lloyd_step if balance is None else bounded.BoundedStep(balance, run.prices)
+            run = replace(run, score=score(data, run.centers, step))
         best = _better(state.best, replace(run, centers=np.asarray(run.centers)))
         checkpointer.advance(replace(state, restart=state.restart + 1, run=None, best=best), milestone=True)
     assert state.best is not None
@@ -63,7 +86,12 @@ def _better(best: Run | None, run: Run) -> Run:
 
 
 def _initial_centers(
-    data: PreparedData, parameters: Parameters, checkpointer: Checkpointer, tell: Listener, values: RowData
+    data: PreparedData,
+    parameters: Parameters,
+    checkpointer: Checkpointer,
+    tell: Listener,
+    values: RowData,
+    steering: Steering,
 ) -> np.ndarray:
     init, n_clusters = parameters.init, parameters.n_clusters
     if isinstance(init, np.ndarray):
@@ -78,7 +106,7 @@ def _initial_centers(
 
     tell(Progress("seeding", state.restart, state.start.n_chosen if state.start else 0, n_clusters))
     if isinstance(init, str):
-        return seed_centers(data, init, streams, state.start, on_step)
+        return seed_centers(data, init, streams, state.start, on_step, steering)
 
     data.measure()  # the user's function must not be the one to trip over a bad row
     if isinstance(values, ArraySource) and data.preparation.is_identity:

@@ -15,12 +15,13 @@ from daskkm.inputs.choice import Choice, Fitted
 from daskkm.outputs import earlier
 from daskkm.outputs.archive import pack, unpack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only for a model with prices, with which a reader of version 1 would mislabel
 METRICS = ("euclidean", "cosine")
 NAN_POLICIES = ("raise", "omit")
 _CLUSTER_ARRAYS = ("weights", "inertias", "lengths")
+PRICE_ARRAYS = ("prices", "moved_rows", "moved_labels", "moved_costs")
 # A reader skips arrays that it does not know, so adding one needs no new format version.
-_OPTIONAL_ARRAYS = ("offset", "scale", *_CLUSTER_ARRAYS)
+_OPTIONAL_ARRAYS = ("offset", "scale", *_CLUSTER_ARRAYS, "ancestors", *PRICE_ARRAYS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,12 @@ class Model:
     feature_coords: tuple[str, ...] | None = None  # labels that are no names, such as wavelengths
     choice: Choice = Choice()  # noqa: RUF009 (it is immutable)
     earlier_metadata: dict[str, Any] | None = None  # which the last two were made from
+    ancestors: np.ndarray | None = None  # (n_clusters, n_levels) int32
+    # With bounds on the sizes, as in ``Pricing``
+    prices: np.ndarray | None = None
+    moved_rows: np.ndarray | None = None
+    moved_labels: np.ndarray | None = None
+    moved_costs: np.ndarray | None = None
 
     @property
     def features(self) -> Fitted:
@@ -73,6 +80,10 @@ class Model:
     @property
     def standardize(self) -> bool:
         return self.offset is not None
+
+    @property
+    def balance(self) -> float | None:
+        return None if self.prices is None else self.parameters["balance"]
 
     @property
     def init_method(self) -> str | None:
@@ -116,7 +127,7 @@ def model_bytes(model: Model) -> bytes:
         "choice": model.choice != Choice() and model.choice.to_json(),
     }
     metadata |= model.earlier_metadata or {key: value for key, value in reading.items() if value}
-    return pack("model", FORMAT_VERSION, metadata, arrays)
+    return pack("model", 1 if model.prices is None else FORMAT_VERSION, metadata, arrays)
 
 
 def centers_bytes(model: Model) -> bytes:
@@ -175,12 +186,20 @@ def _verify(model: Model) -> None:
     n_clusters, n_features = centers.shape
     if model.sizes.shape != (n_clusters,):
         raise ValueError(f"there are {model.sizes.size} sizes for {n_clusters} centres")
-    for name in _CLUSTER_ARRAYS:
+    for name in (*_CLUSTER_ARRAYS, "prices"):
         values = getattr(model, name)
         if values is not None and not (
             values.shape == (n_clusters,) and values.dtype == np.float64 and (values >= 0).all()
         ):
             raise ValueError(f"the {name} are not one float64 of at least 0 for each cluster")
+    for name in ("ancestors", "moved_labels"):
+        labels = getattr(model, name)
+        if labels is not None and (labels.dtype != np.int32 or ((labels < 0) | (labels >= n_clusters)).any()):
+            raise ValueError(f"the {name} are not labels")
+    if model.ancestors is not None and model.ancestors.shape != (n_clusters, len(model.parameters["levels"])):
+        raise ValueError("the ancestors are not one for each cluster and level")
+    if model.balance and len({getattr(model, name).shape for name in PRICE_ARRAYS[1:]}) > 1:
+        raise ValueError("the moves differ in length")
     if model.feature_names is not None and len(model.feature_names) != n_features:
         raise ValueError(f"there are {len(model.feature_names)} names for {n_features} features")
     if model.metric not in METRICS or model.nan_policy not in NAN_POLICIES:

@@ -14,6 +14,7 @@ from daskkm.passes.base import SummingPass, rows_of
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.labelling import Labelling, LabelRows, Observer, OpenWriter
 from daskkm.passes.prepared import PreparedData
+from daskkm.passes.prices import Pricing
 from daskkm.protocols import Array, Backend, Block, Rows, Totals
 
 if TYPE_CHECKING:
@@ -54,14 +55,20 @@ class _TallyOnDevice(SummingPass[Totals]):
 
 
 def label_all(
-    data: PreparedData, centers: np.ndarray, open_writer: OpenWriter | None, observer: Observer | None
+    data: PreparedData,
+    centers: np.ndarray,
+    open_writer: OpenWriter | None,
+    observer: Observer | None,
+    pricing: Pricing | None = None,
 ) -> Labelling:
     """Label and score all rows, and check them if no pass has."""
     engine, checked = data.engine, data.summary
     write, receipts = open_writer() if open_writer else (None, None)
-    needs_host = write is not None or not isinstance(observer, FillLabels | None)
+    needs_host = write is not None or pricing is not None or not isinstance(observer, FillLabels | None)
     if engine.backend_name != "cuda" or checked is None or needs_host:
-        return engine.reduce(LabelRows(data.check, centers, write, observer, receipts=receipts))
+        return engine.reduce(
+            LabelRows(data.check, centers, write, observer, receipts=receipts, pricing=pricing)
+        )
     totals = engine.reduce(_TallyOnDevice(data.preparation, centers, cast("FillLabels | None", observer)))
     inertias, n_labelled = totals.sums[:, 0].copy(), int(totals.counts.sum())
     with np.errstate(over="ignore"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
@@ -15,6 +15,7 @@ from daskkm.kernels.accumulators import BinnedSums
 from daskkm.passes.base import SummingPass, host_weights, rows_of
 from daskkm.passes.checks import Check, refuse_overflow
 from daskkm.passes.extremes import Extremes, extremes_bytes
+from daskkm.passes.prices import Pricing
 from daskkm.protocols import OMITTED, Array, Assignment, Backend, Block, Pass, Preparation, Rows
 from daskkm.protocols.passes import Footprint
 
@@ -40,14 +41,23 @@ def writing_footprint(n_clusters: int, top: int = 0) -> Footprint:
 
 
 @dataclass(frozen=True, eq=False)
-class _AgainstCenters:
+class AgainstCenters:
     check: Check
     centers: np.ndarray
+    pricing: Pricing | None = field(default=None, kw_only=True)
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
+        if self.pricing:
+            return self.pricing.load(backend, self.centers, dtype)
         return backend.load_centers(self.centers, dtype)
 
-    def _count_finite(self, backend: Backend, block: Block, distances: np.ndarray) -> int:
+    def assign(self, backend: Backend, context: Any, block: Block) -> Assignment:
+        rows = rows_of(block, self.check.preparation)
+        if self.pricing:
+            return self.pricing.assign(backend, rows, context, block)
+        return backend.assign(rows, context, block.memo)
+
+    def count_finite(self, backend: Backend, block: Block, distances: np.ndarray) -> int:
         """Check the block. Finite distances prove nearly every block sound without another look."""
         if np.isfinite(distances.max()) and not self.check.hides_overflow(block):
             return len(distances)
@@ -57,38 +67,38 @@ class _AgainstCenters:
 
 
 @dataclass(frozen=True, eq=False)
-class Labels(_AgainstCenters):
+class Labels(AgainstCenters):
     """Row map: the exact labels."""
 
     checked: bool = False  # a fit has been over these very rows
 
     def apply(self, backend: Backend, context: Any, block: Block) -> tuple[Array]:
-        assignment: Assignment = backend.assign(rows_of(block, self.check.preparation), context)
+        assignment = self.assign(backend, context, block)
         if self.checked:
             pass
         elif backend.on_device:  # cheaper than bringing a distance for each row to the host
             self.check.apply(backend, None, block)
         else:
-            self._count_finite(backend, block, assignment.distances)
+            self.count_finite(backend, block, assignment.distances)
         return (assignment.labels,)
 
 
 @dataclass(frozen=True, eq=False)
-class NearestCenters(_AgainstCenters):
+class NearestCenters(AgainstCenters):
     """Row map: the distances (not squared) and labels of the ``n`` nearest centres, nearest first."""
 
     n: int = 1
 
     def apply(self, backend: Backend, context: Any, block: Block) -> tuple[Array, Array]:
         rows = rows_of(block, self.check.preparation)
-        found = backend.assign(rows, context) if self.n == 1 else backend.rank(rows, context, self.n)
+        found = self.assign(backend, context, block) if self.n == 1 else backend.rank(rows, context, self.n)
         distances = backend.download(found.distances).reshape(-1, self.n)
-        self._count_finite(backend, block, distances[:, 0])
+        self.count_finite(backend, block, distances[:, 0])
         return np.sqrt(distances), backend.download(found.labels).reshape(-1, self.n)
 
 
 @dataclass(frozen=True, eq=False)
-class Distances(_AgainstCenters):
+class Distances(AgainstCenters):
     """Row map: the distance to every centre."""
 
     def apply(self, backend: Backend, context: Any, block: Block) -> tuple[Array]:
@@ -123,6 +133,9 @@ class Labelling:
     inertias: np.ndarray  # (n_clusters,) float64
     nearest: Extremes | None = None  # only if the labels were written
     farthest: Extremes | None = None
+    _: KW_ONLY
+    n_displaced: int = 0  # these two only for a fit with bounds: the rows that have a nearer centre
+    unweighted_inertia: float = 0.0
 
     @property
     def lengths(self) -> np.ndarray:
@@ -135,7 +148,7 @@ class BlockLabelling:
     """The same for one block. It lists only the clusters that have rows there, so it stays small."""
 
     clusters: np.ndarray  # sorted labels
-    sums: np.ndarray  # (len(clusters), 3) float64: rows, weight and inertia
+    sums: np.ndarray  # float64, by cluster: rows, weight, inertia, and with bounds the last two of Labelling
     inertia: float
     n_omitted: int
     n_zero_rows: int
@@ -157,7 +170,7 @@ OpenWriter: TypeAlias = Callable[[], tuple[Writer | None, Receipts | None]]
 
 @dataclass(eq=False)
 class _LabelTotals:
-    sums: BinnedSums  # a row for each cluster: its rows, weight and inertia
+    sums: BinnedSums  # a row for each cluster
     overall: BinnedSums  # one row: the inertia, the omitted rows and the zero rows
     observed: dict[int, list[Any]]  # by block
     extremes: tuple[Extremes, ...]
@@ -175,7 +188,7 @@ def _joined(first: tuple[Extremes, ...], second: tuple[Extremes, ...]) -> tuple[
 
 
 @dataclass(frozen=True, eq=False)
-class LabelRows(_AgainstCenters, Pass[Labelling]):
+class LabelRows(AgainstCenters, Pass[Labelling]):
     """Check, label, write and score in one read."""
 
     write: Writer | None = None
@@ -185,22 +198,30 @@ class LabelRows(_AgainstCenters, Pass[Labelling]):
 
     @cached_property
     def _digest(self) -> str:
-        return hashlib.sha256(np.ascontiguousarray(self.centers).data).hexdigest()
+        digest = hashlib.sha256(np.ascontiguousarray(self.centers).data)
+        if self.pricing:
+            digest.update(self.pricing.prices.data)
+        return digest.hexdigest()
+
+    @property
+    def _is_bounded(self) -> bool:
+        return self.pricing is not None and self.pricing.moved_rows is not None
 
     def recall(self, index: int) -> BlockLabelling | None:
         return self.receipts.load(index, self._digest) if self.receipts else None
 
     def apply(self, backend: Backend, context: Any, block: Block) -> BlockLabelling:
         rows = rows_of(block, self.check.preparation)
-        found = (
-            backend.rank(rows, context, self.top) if self.top else backend.assign(rows, context, block.memo)
-        )
-        labels, distances = backend.download(found.labels), backend.download(found.distances)
-        ranked = {}
+        plain, ranked = context.plain if self.pricing else context, {}
         if self.top:
+            found = backend.rank(rows, plain, self.top)
+            labels, distances = backend.download(found.labels), backend.download(found.distances)
             ranked = {"top_labels": labels, "top_distances": np.sqrt(distances)}
             labels, distances = labels[:, 0].copy(), distances[:, 0].copy()
-        n_finite = self._count_finite(backend, block, distances)
+        if self.pricing or not self.top:
+            found = self.assign(backend, context, block)
+            labels, distances = backend.download(found.labels), backend.download(found.distances)
+        n_finite = self.count_finite(backend, block, distances)
         extremes: tuple[Extremes, ...] = ()
         if self.write is not None:
             columns = self.write(block.start, labels, np.sqrt(distances), **ranked)
@@ -219,7 +240,10 @@ class LabelRows(_AgainstCenters, Pass[Labelling]):
         with np.errstate(over="ignore"):
             costs = distances if weights is None else distances * weights
             inertia = float(np.nansum(costs) if n_omitted else costs.sum())
-        by_bin = counts, counts if weights is None else np.bincount(bins, weights), np.bincount(bins, costs)
+        by_bin = [counts, counts if weights is None else np.bincount(bins, weights), np.bincount(bins, costs)]
+        if self._is_bounded:
+            is_displaced = distances > backend.download(backend.assign(rows, plain).distances) * (1 + 1e-12)
+            by_bin += [np.bincount(bins, is_displaced), np.bincount(bins, distances)]
         sums = np.stack([each[clusters - OMITTED] for each in by_bin], axis=1)
         n_zero_rows = n_omitted - (len(labels) - n_finite)
         labelling = BlockLabelling(clusters, sums, inertia, n_omitted, n_zero_rows, observed, extremes)
@@ -228,7 +252,8 @@ class LabelRows(_AgainstCenters, Pass[Labelling]):
         return labelling
 
     def add(self, backend: Backend, total: _LabelTotals | None, index: int, value: BlockLabelling) -> Any:
-        total = total or _LabelTotals(BinnedSums.zeros(len(self.centers), 3), BinnedSums.zeros(1, 3), {}, ())
+        shape = len(self.centers), value.sums.shape[1]
+        total = total or _LabelTotals(BinnedSums.zeros(*shape), BinnedSums.zeros(1, 3), {}, ())
         total.sums.add(value.sums, value.clusters)
         total.overall.add(np.array([value.inertia, value.n_omitted, value.n_zero_rows]))
         total.observed[index], total.extremes = value.observed, _joined(total.extremes, value.extremes)
@@ -237,10 +262,15 @@ class LabelRows(_AgainstCenters, Pass[Labelling]):
     def finish(self, backend: Backend, context: Any, total: _LabelTotals) -> Labelling:
         inertia, n_omitted, n_zero_rows = total.overall.rounded()[0].tolist()
         refuse_overflow(inertia)
-        sizes, weights, inertias = total.sums.rounded().T.copy()
+        sizes, weights, inertias, *bounded = total.sums.rounded().T.copy()
         observed = [each for index in sorted(total.observed) for each in total.observed[index]]
         counts = sizes.astype(np.int64), int(n_omitted), int(n_zero_rows)
-        return Labelling(inertia, *counts, observed, weights, inertias, *total.extremes)
+        labelling = Labelling(inertia, *counts, observed, weights, inertias, *total.extremes)
+        if bounded:
+            return replace(
+                labelling, n_displaced=int(bounded[0].sum()), unweighted_inertia=float(bounded[1].sum())
+            )
+        return labelling
 
 
 class SumRows(SummingPass[np.ndarray]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,8 +91,8 @@ def lloyd_step(data: PreparedData, centers: np.ndarray) -> Update:
     return update
 
 
-def score(data: PreparedData, centers: np.ndarray) -> Score:
-    update = lloyd_step(data, centers)
+def score(data: PreparedData, centers: np.ndarray, step: Callable = lloyd_step) -> Score:
+    update = step(data, centers)
     return Score(update.inertia, update.counts)
 
 

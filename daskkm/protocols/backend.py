@@ -76,6 +76,12 @@ class Labeller(Protocol):
     def rank(self, rows: Rows, centers: Any, n: int) -> Assignment:
         """The ``n`` nearest centres of each row, exactly, and in order of index in a tie. ``n`` ≤ k."""
 
+    def measure(self, rows: Rows, centers: Any, labels: Array) -> Array:
+        """As ``assign``'s distances, but to the centres of given labels."""
+
+    def widen(self, rows: Rows, n_features: int) -> Rows:
+        """The same rows once they are prepared, with zeros up to so many features, in ``center_dtype``."""
+
     def pairwise(self, rows: Rows, centers: Any) -> Array:
         """(n_rows, n_clusters) distances, not squared, in the rows' ``center_dtype``. NaN if omitted."""
 
@@ -90,6 +96,9 @@ class Summer(Protocol):
 
         ``inertia`` and ``peaks`` come from direct differences in the centres' precision or better.
         """
+
+    def total(self, rows: Rows, centers: Any, labels: Array) -> Any:
+        """As ``step``, but by given labels."""
 
     def accumulate(self, accumulator: Any | None, block: int, partial: Any, n_limbs: int) -> Any:
         """Add a block's partial to an ``Accumulator``, or its like on the device. None stands for zeros."""

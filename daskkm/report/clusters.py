@@ -82,16 +82,16 @@ def leading_features(center: np.ndarray, mean: np.ndarray, names: Sequence[str] 
 
 def show_cluster(label: int, color: str, labelling: Labelling, features: list[str]) -> ShownCluster:
     seen: set[tuple[str, str]] = set()
-    typical = list(islice(_new_examples(labelling.nearest, label, seen), TYPICAL_ROWS))
+    typical = list(islice(new_examples(labelling.nearest, label, seen), TYPICAL_ROWS))
     # The outlier is the farthest row or none: a nearer one would not deserve the name.
-    outlier = next(_new_examples(labelling.farthest, label, {key for key in seen if key[0] == "id"}, 1), None)
+    outlier = next(new_examples(labelling.farthest, label, {key for key in seen if key[0] == "id"}, 1), None)
     size, weight = int(labelling.sizes[label]), labelling.weights[label]
     spread = float(np.sqrt(labelling.inertias[label] / weight)) if weight else 0.0
     share = size / (int(labelling.sizes.sum()) or 1)
     return ShownCluster(label, color, size, share, spread, features, typical, outlier)
 
 
-def _new_examples(
+def new_examples(
     extremes: Extremes | None, label: int, seen: set[tuple[str, str]], limit: int | None = None
 ) -> Iterator[Example]:
     """The cluster's rows, without those whose id or text is in ``seen``, to which it adds."""

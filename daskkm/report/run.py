@@ -12,7 +12,7 @@ from daskkm.inputs.opened import Dataset
 from daskkm.outputs.model import Model
 from daskkm.passes.labelling import Labelling
 from daskkm.protocols.rows import dense_rows, is_sparse
-from daskkm.report import charts, clusters
+from daskkm.report import charts, clusters, levels
 from daskkm.report.document import Figure, counted, render_template, rounded
 from daskkm.report.maps import draw_map, grid_of
 from daskkm.report.projection import Projection
@@ -65,6 +65,7 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
         record,
         _figures(record, model, labelling),
         clusters=shown,
+        levels=levels.describe(model, labelling),
         selection=selection,
         heat_map=heat_map,
         shows_cards=has_text or heat_map is None,
@@ -106,6 +107,16 @@ def _figures(record: Mapping[str, Any], model: Model, labelling: Labelling) -> l
         now, fitted = labelling.inertia / weight, model.inertia / fitted_weight
         change = f" ({now / fitted - 1:+.1%})" if fitted else ""
         figures.append(Figure("Inertia a row", rounded(now), f"against {rounded(fitted)} in the fit{change}"))
+    if balance := record.get("balance"):
+        sizes, bounds = (
+            f"{balance[low]:,} to {balance[high]:,}"
+            for low, high in (("smallest", "largest"), ("lower_bound", "upper_bound"))
+        )
+        figures += [
+            Figure("Rows in a cluster", sizes, f"the bounds are {bounds}"),
+            Figure("Not at the nearest centre", f"{balance['displaced_share']:.1%}", "of the rows"),
+            Figure("Gap", f"{balance['gap']:.3%}", "at most, to the best labels for these centres"),
+        ]
     n_labelled = int(labelling.sizes.sum())
     labelled = f"{n_labelled:,}" if n_labelled < 10**6 else charts.short_number(n_labelled)
     return [*figures, Figure("Labelled rows", labelled, f"{labelling.n_omitted:,} omitted")]

@@ -19,6 +19,7 @@ from daskkm.seeding.plusplus import kmeans_plusplus
 from daskkm.seeding.pool import pool_rows
 from daskkm.seeding.random_rows import random_rows
 from daskkm.seeding.start import Start, Steps
+from daskkm.seeding.steps import Steering
 from daskkm.seeding.streams import Streams
 from daskkm.seeding.swaps import improve_by_swaps
 
@@ -34,9 +35,7 @@ def chosen_method(init: str, n_clusters: int, n_features: int, sparse: bool = Fa
     return "k-means++" if is_cheap else "hierarchical"
 
 
-def _automatic(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
-    if chosen_method("auto", data.n_clusters, data.n_features, data.engine.layout.sparse) == "hierarchical":
-        return (yield from hierarchical(data, streams, start))
+def _swapped_plusplus(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
     centers = yield from kmeans_plusplus(data, streams, start)
     return (
         improve_by_swaps(data, dense_rows(centers), streams) if len(centers) == data.n_clusters else centers
@@ -44,7 +43,7 @@ def _automatic(data: PreparedData, streams: Streams, start: Start | None) -> Ste
 
 
 METHODS: dict[str, Callable[[PreparedData, Streams, Start | None], Steps]] = {
-    "auto": _automatic,
+    "auto": _swapped_plusplus,  # unless it stands for the next
     "hierarchical": hierarchical,
     "k-means++": kmeans_plusplus,
     "k-means||": kmeans_parallel,
@@ -58,9 +57,13 @@ def seed_centers(
     streams: Streams,
     start: Start | None,
     on_step: Callable[[Start], object],
+    steering: Steering | None = None,
 ) -> np.ndarray:
     """``data.n_clusters`` centres."""
-    steps = METHODS[method](data, streams, start)
+    if chosen_method(method, data.n_clusters, data.n_features, data.engine.layout.sparse) == "hierarchical":
+        steps = hierarchical(data, streams, start, steering)
+    else:
+        steps = METHODS[method](data, streams, start)
     try:
         while True:
             on_step(next(steps))

@@ -23,7 +23,7 @@ from daskkm.protocols.rows import dense_rows
 from daskkm.seeding.plusplus import kmeans_plusplus
 from daskkm.seeding.pool import OnPool, greedy_uniforms, lloyd_on_pool, picked_row_bytes, pool_rows
 from daskkm.seeding.start import Start, Steps
-from daskkm.seeding.steps import SPLIT_SHARE, Averages, Step
+from daskkm.seeding.steps import SPLIT_SHARE, Averages, Steering, Step
 from daskkm.seeding.streams import Streams
 
 # All but the first were chosen by measurement on embeddings.
@@ -146,10 +146,12 @@ def _seeds(data: PreparedData, streams: Streams, n_counted: int) -> Seeds:
     return data.reduce(_DrawSeeds(preparation, max(n_seeds, n_counted), seed, coarse, n_seeds=n_seeds))
 
 
-def choose_moves(averages: Averages, claims: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def choose_moves(
+    averages: Averages, claims: np.ndarray, rents: np.ndarray | float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
     """The centres to move, and the sorted clusters that they split. It takes k log k."""
-    costs = np.where(averages.masses > 0, averages.costs, claims)
-    gains, most = SPLIT_SHARE * averages.spreads, math.ceil(MOST_MOVED_SHARE * len(costs))
+    costs = np.where(averages.masses > 0, averages.costs, claims) + rents
+    gains, most = SPLIT_SHARE * averages.spreads + rents, math.ceil(MOST_MOVED_SHARE * len(costs))
     cheap = np.lexsort((averages.masses, costs))[: len(costs) // 2]
     to_split, is_busy = iter(np.argsort(-gains, kind="stable").tolist()), np.zeros(len(costs), bool)
     is_gone, is_light, pairs = is_busy.copy(), averages.is_light, list[tuple[int, int]]()
@@ -159,7 +161,7 @@ def choose_moves(averages: Averages, claims: np.ndarray) -> tuple[np.ndarray, np
         is_busy[moved] = True
         split = next((each for each in to_split if not is_busy[each]), None)
         margin = 1 if len(pairs) < most or is_light[moved] else CLEAR_GAIN
-        if split is None or not margin * costs[moved] < gains[split]:
+        if split is None or not max(costs[moved], margin * costs[moved]) < gains[split]:
             break
         is_gone[moved] = is_busy[split] = True
         if heir != OMITTED:  # it is about to take rows over, and is then no longer spare
@@ -183,7 +185,10 @@ def _after_moves(
     return averages._replace(centers=patched(averages.centers, moved, far_halves))
 
 
-def hierarchical(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
+def hierarchical(
+    data: PreparedData, streams: Streams, start: Start | None, steering: Steering | None = None
+) -> Steps:
+    steering = steering or Steering()
     n_clusters, (n_rows, _) = data.n_clusters, data.engine.shape
     schedule = Schedule.of(n_clusters, n_rows, picked_row_bytes(data))
     share = schedule.batch_rows / n_rows
@@ -202,17 +207,22 @@ def hierarchical(data: PreparedData, streams: Streams, start: Start | None) -> S
     elif not start.arrays:
         return (yield from kmeans_plusplus(data, streams, start))
     else:
-        claims = start.arrays["claims"]
+        claims, steering.arrays = (
+            start.arrays["claims"],
+            {name: start.arrays[name] for name in steering.arrays},
+        )
         averages = Averages(start.rows, *(start.arrays[name] for name in Averages._fields[1:]))
 
     first_step, batch_bytes = start.step if start else 0, schedule.batch_rows * picked_row_bytes(data)
     batches = Batches(data.preparation, schedule.n_batches, share, streams.draw_seed("batches"), open_spill())
     for step in range(first_step, schedule.n_steps):
         centers, *others = averages
-        arrays = dict(zip(Averages._fields[1:], others, strict=True), claims=claims)
+        arrays = dict(zip(Averages._fields[1:], others, strict=True), claims=claims, **steering.arrays)
         yield Start(centers, step, n_clusters * step // schedule.n_steps, arrays)
         moved, split = (
-            choose_moves(averages, claims) if schedule.moves_at(step) else np.empty((2, 0), np.int64)
+            choose_moves(averages, claims, steering.rents(averages))
+            if schedule.moves_at(step)
+            else np.empty((2, 0), np.int64)
         )
         regroups = step % REGROUP_EVERY == 0
         job = Step(
@@ -226,7 +236,7 @@ def hierarchical(data: PreparedData, streams: Streams, start: Start | None) -> S
             regroups,
             step > first_step,
         )
-        averages, far_halves = data.reduce(job)
+        averages, far_halves = steering.take(data, job, moved)
         if len(moved):
             averages = _after_moves(averages, moved, split, far_halves)
     return np.asarray(averages.centers)

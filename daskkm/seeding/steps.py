@@ -16,6 +16,7 @@ import numpy as np
 
 from daskkm.engine.held import hold, stacked
 from daskkm.passes.batches import Batches
+from daskkm.passes.prepared import PreparedData
 from daskkm.protocols import OMITTED, Array, Backend, Block, Pass, Router
 from daskkm.protocols.rows import is_sparse, stack_rows
 
@@ -175,3 +176,17 @@ class Step(Pass[tuple[Averages, Any]]):
         parts, far_halves = zip(*results, strict=True)
         centers, axes, *others = zip(*parts, strict=True)
         return Averages(stacked(centers), stacked(axes), *map(np.concatenate, others)), stacked(far_halves)
+
+
+class Steering:
+    """Through this a fit with bounds on the sizes takes part in the steps. A free fit does nothing."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, np.ndarray] = {}  # its state, which checkpoints keep
+
+    def rents(self, averages: Averages) -> np.ndarray | float:
+        """What each centre is worth beside the inertia that it saves."""
+        return 0.0
+
+    def take(self, data: PreparedData, step: Step, moved: np.ndarray) -> tuple[Averages, Any]:
+        return data.reduce(step)

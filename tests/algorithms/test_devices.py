@@ -34,6 +34,7 @@ def on_device(request):
         *({"init": init} for init in SEEDINGS),
         {"init": np.concatenate([ROWS[:4], np.full((2, 5), 1e3)]), "tol": 0},
         {"metric": "cosine", "standardize": True, "n_init": 2},
+        {"balance": 1, "standardize": True},
         {"init": lambda rows, k, random_state: rows[1 : k + 1], "metric": "cosine"},
     ],
 )

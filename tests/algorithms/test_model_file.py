@@ -87,7 +87,7 @@ def altered(path, metadata=None, **arrays):
         (lambda path: path.write_bytes(VERSION_1.read_bytes()[:-30]), "not a daskkm model"),
         (lambda path: path.write_bytes(pickle.dumps(KMeans())), "not a daskkm model"),
         (lambda path: np.savez(path, centers=np.eye(2)), "lacks 'metadata'"),
-        (lambda path: altered(path, {"format_version": 2}), "version 2; upgrade"),
+        (lambda path: altered(path, {"format_version": 3}), "version 3; upgrade"),
         (lambda path: altered(path, {"feature_names": ["x"]}), "1 names for 2 features"),
         (lambda path: altered(path, centers=np.array([{}, {}])), "not a daskkm model"),
         (lambda path: altered(path, centers=np.full((2, 2), np.nan)), "NaN"),

@@ -51,7 +51,12 @@ class SampleCommand(Command):
         verdicts = None if job.exclude is None else _open_verdicts(job.locate(job.exclude), n_rows)
         distance_dtype = center_dtype(record["input"]["dtype"])
         self._labelled = LabelledRows(
-            labels, kept, record["parameters"]["n_clusters"], distance_dtype, verdicts
+            labels,
+            kept,
+            record["parameters"]["n_clusters"],
+            distance_dtype,
+            verdicts,
+            _read_ancestors(result, record["parameters"].get("levels") or ()),
         )
 
         self.inputs = [job.locate(path) for path in (job.result, job.exclude) if path]
@@ -118,6 +123,14 @@ def _open_labels(result: Location, asked_for: Collection[str]) -> tuple[Dataset,
             if name not in marks
         ]
     raise InputError(f"{result} holds neither labels.parquet nor labels.zarr")
+
+
+def _read_ancestors(result: Location, levels: Collection[int]) -> np.ndarray | None:
+    if not levels:
+        return None
+    clusters = pq.ParquetFile(pa.BufferReader((result / "clusters.parquet").read_bytes()))
+    names = [f"level_{number + 1}" for number in range(len(levels))]
+    return np.column_stack(clusters.read(names).columns)
 
 
 def _column_names(folder: Location) -> list[str]:

@@ -17,7 +17,7 @@ from daskkm.kernels.cpu.moments import block_moments
 from daskkm.kernels.cpu.pieces import MOST_PIECE_ROWS, PIECE_BYTES, gather, pieces
 from daskkm.kernels.cpu.sampling import draw_rows
 from daskkm.kernels.cpu.search import LIST_LENGTH, TILE_ROWS
-from daskkm.kernels.cpu.tally import Tally, as_totals, empty_tally
+from daskkm.kernels.cpu.tally import Tally, as_totals, empty_tally, measure_and_add
 from daskkm.kernels.cpu.tiles import TileLabels
 from daskkm.protocols import Assignment, Draw, Memo, Moments, Router, Rows, Totals, Update, center_dtype
 from daskkm.protocols.rows import dense_rows
@@ -123,6 +123,28 @@ class CpuBackend:
         if memo is not None and self.prune:
             self._remember(memo, rows, centers, found)
         return as_totals(tally, n_features, n_rechecked)
+
+    def _by_labels(self, rows: Rows, centers: Centers, labels: np.ndarray, tally: Tally) -> np.ndarray:
+        _check_width(rows, centers)
+        labels, distances = labels.copy(), np.empty(len(labels))
+        for span, values, weights in pieces(rows, centers.dtype, centers.piece_rows):
+            measure_and_add(values, weights, centers.order.points, labels[span], distances[span], tally)
+        return distances
+
+    def measure(self, rows: Rows, centers: Centers, labels: np.ndarray) -> np.ndarray:
+        return self._by_labels(rows, centers, labels, empty_tally(0, 0, 0))
+
+    def total(self, rows: Rows, centers: Centers, labels: np.ndarray) -> Totals:
+        n_clusters, n_features = centers.values.shape
+        tally = empty_tally(n_clusters, n_features, len(labels))
+        self._by_labels(rows, centers, labels, tally)
+        return as_totals(tally, n_features, 0)
+
+    def widen(self, rows: Rows, n_features: int) -> Rows:
+        wide = np.empty((len(rows.values), n_features), center_dtype(rows.values.dtype))
+        for span, values, _ in pieces(rows, wide.dtype):
+            wide[span, : values.shape[1]], wide[span, values.shape[1] :] = values, 0
+        return Rows(wide, rows.weights)
 
     def _remember(self, memo: Memo, rows: Rows, centers: Centers, found: TileLabels) -> None:
         with self._lock:

@@ -14,7 +14,7 @@ from daskkm.kernels.accumulators import Accumulator, accumulator_bytes
 from daskkm.kernels.cuda import operands, partials, products, ranking, seeding, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
-from daskkm.kernels.cuda.launcher import DeviceCenters, Launcher
+from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import DeviceAccumulator, Partial
 from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
 from daskkm.kernels.cuda.tiers import MAX_LOW_DIM_FEATURES, label_rows
@@ -146,6 +146,19 @@ class CudaBackend:
         return Assignment(
             labels, row_kernels.measure(self._launcher, values, centers.values, labels, previous)
         )
+
+    def measure(self, rows: Rows, centers: DeviceCenters, labels: Array) -> Array:
+        return row_kernels.measure(self._launcher, self._prepared(rows), centers.values, labels, None)
+
+    def total(self, rows: Rows, centers: DeviceCenters, labels: Array) -> Partial:
+        values, counters = self._prepared(rows), self._device.zeros(N_BLOCK_COUNTERS, np.int32)
+        return sums.sum_by_label(self._launcher, values, rows.weights, centers.values, labels, counters)
+
+    def widen(self, rows: Rows, n_features: int) -> Rows:
+        values = self._prepared(rows)
+        wide = self._device.zeros((len(values), n_features), center_dtype(values.dtype))
+        wide[:, : values.shape[1]] = values
+        return Rows(wide, rows.weights)
 
     def _check_ranking(self) -> None:
         with _checking:

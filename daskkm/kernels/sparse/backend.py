@@ -14,6 +14,7 @@ from daskkm.kernels.sparse.centers import copy_csr, empty_csr, index_bytes, inde
 from daskkm.kernels.sparse.loops import (
     CenterIndex,
     Csr,
+    fill_distances,
     fill_squares,
     prepare_values,
     rank_centers,
@@ -87,6 +88,29 @@ def _sum_by_label(rows: Csr, weights: np.ndarray, labels: np.ndarray, shape: tup
     for array in (out.indices, out.data):
         array.resize(int(out.indptr[-1]), refcheck=False)
     return out
+
+
+def _partial(
+    csr: Csr, weights: np.ndarray, found: Assignment, shape: tuple[int, int], n_rechecked: int
+) -> SparsePartial:
+    labels, distances, n_clusters = found.labels, np.where(weights > 0, found.distances, 0), shape[0]
+    with np.errstate(over="ignore"):
+        inertia = float((weights * distances).sum())
+    others = Totals(
+        np.empty((n_clusters, 0)),
+        np.bincount(labels + 1, weights, n_clusters + 1)[1:],
+        np.bincount(labels + 1, minlength=n_clusters + 1)[1:],
+        inertia,
+        n_rechecked,
+        np.array([distances.max()]),
+    )
+    return SparsePartial(_sum_by_label(csr, weights, labels, shape), shape[1], others)
+
+
+def _measure(csr: Csr, index: CenterIndex, labels: np.ndarray) -> np.ndarray:
+    distances = np.empty(len(labels))
+    fill_distances(csr, index, np.ascontiguousarray(labels), distances)
+    return distances
 
 
 def _positions(sums: Csr, n_features: int) -> np.ndarray:
@@ -167,23 +191,23 @@ class SparseBackend(CpuBackend):
     def step(  # type: ignore[override]
         self, rows: Rows, centers: SparseCenters, memo: Memo | None = None
     ) -> SparsePartial:
-        n_clusters, n_features = centers.values.shape
-        csr, valid = _prepared(rows, n_features)
+        csr, valid = _prepared(rows, centers.values.shape[1])
         first, n_rechecked = _rank(csr, valid, centers.index, 1, decide=True)
-        labels, weights = first.labels[:, 0], _weights(rows, valid)
-        distances = np.where(weights > 0, first.distances[:, 0], 0)
-        with np.errstate(over="ignore"):
-            inertia = float((weights * distances).sum())
-        others = Totals(
-            np.empty((n_clusters, 0)),
-            np.bincount(labels + 1, weights, n_clusters + 1)[1:],
-            np.bincount(labels + 1, minlength=n_clusters + 1)[1:],
-            inertia,
-            n_rechecked,
-            np.array([distances.max()]),
-        )
-        return SparsePartial(
-            _sum_by_label(csr, weights, labels, (n_clusters, n_features)), n_features, others
+        found = Assignment(first.labels[:, 0], first.distances[:, 0])
+        return _partial(csr, _weights(rows, valid), found, centers.values.shape, n_rechecked)
+
+    def measure(self, rows: Rows, centers: SparseCenters, labels: np.ndarray) -> np.ndarray:  # type: ignore[override]
+        return _measure(_prepared(rows, centers.values.shape[1])[0], centers.index, labels)
+
+    def total(self, rows: Rows, centers: SparseCenters, labels: np.ndarray) -> SparsePartial:  # type: ignore[override]
+        csr, valid = _prepared(rows, centers.values.shape[1])
+        found = Assignment(labels, _measure(csr, centers.index, labels))
+        return _partial(csr, _weights(rows, valid), found, centers.values.shape, 0)
+
+    def widen(self, rows: Rows, n_features: int) -> Rows:
+        values = _sparse(rows.values)
+        return replace(
+            rows, values=csr_rows(values.data, values.indices, values.indptr, n_features, values.dtype)
         )
 
     def accumulate(  # type: ignore[override]

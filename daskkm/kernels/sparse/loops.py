@@ -261,6 +261,12 @@ def fill_squares(rows: Csr, valid: Any, index: CenterIndex, out: Any) -> None:
 
 
 @kernel
+def fill_distances(rows: Csr, index: CenterIndex, labels: Any, out: Any) -> None:
+    for row in range(len(labels)):
+        out[row] = np.nan if labels[row] == OMITTED else _distance(rows, row, index, np.int64(labels[row]))
+
+
+@kernel
 def sum_groups(rows: Csr, weights: Any, members: Any, ends: Any, sums: Any, seen: Any, out: Csr) -> None:
     """Add up weighted rows by group, in the order of ``members``. The result's indices are unsorted.
 

@@ -1,0 +1,61 @@
+"""Lloyd's algorithm with labels within bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from daskkm import lloyd
+from daskkm.balance.assignment import assign_within_bounds
+from daskkm.passes.base import rows_of
+from daskkm.passes.checks import refuse_overflow
+from daskkm.passes.prepared import PreparedData
+from daskkm.passes.prices import BothCenters, Pricing
+from daskkm.passes.steps import LloydStep
+from daskkm.protocols import Backend, Block, Update
+
+PATIENCE = 3  # iterations without a new least inertia. With weights, or nearly best labels, it may rise
+
+
+@dataclass(frozen=True, eq=False)
+class _PricedStep(LloydStep):
+    pricing: Pricing
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> BothCenters:
+        return self.pricing.load(backend, np.asarray(self.centers), dtype)
+
+    def apply(self, backend: Backend, context: Any, block: Block) -> object:
+        rows = rows_of(block, self.preparation)
+        return backend.total(rows, context.plain, self.pricing.labels(backend, rows, context, block))
+
+    def finish(self, backend: Backend, context: Any, total: object) -> Update:
+        return super().finish(backend, context.plain, total)
+
+
+@dataclass(eq=False)
+class BoundedStep:
+    """It takes the place of ``lloyd_step``, and carries the prices from one iteration to the next."""
+
+    balance: float
+    prices: np.ndarray | None
+
+    def __call__(self, data: PreparedData, centers: np.ndarray) -> Update:
+        placed = assign_within_bounds(data, centers, self.prices, self.balance, final=False)
+        update = data.engine.reduce(_PricedStep(data.preparation, centers, placed.pricing))
+        refuse_overflow(update.inertia, update.shift)
+        self.prices = placed.prices
+        return replace(update, totals=None)  # a cluster without weight keeps its centre
+
+
+def iterate(
+    data: PreparedData, run: lloyd.Run, max_iter: int, tolerance: lloyd.Tolerance, balance: float
+) -> Iterator[lloyd.Run]:
+    step = BoundedStep(balance, run.prices)
+    for each in lloyd.iterate(data, run, max_iter, tolerance, step):
+        is_stale = len(each.history) - np.argmin([record["inertia"] for record in each.history]) > PATIENCE
+        yield replace(each, prices=step.prices, converged=each.converged or bool(is_stale))
+        if is_stale:
+            return

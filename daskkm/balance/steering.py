@@ -1,0 +1,77 @@
+"""Prices that are learnt in the steps of the hierarchical start, so that it ends near the bounds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskkm.passes.prepared import PreparedData
+from daskkm.passes.prices import priced_centers, priced_width
+from daskkm.protocols import Array, Backend, Pass, Router
+from daskkm.protocols.rows import is_sparse
+from daskkm.seeding.steps import Averages, Steering, Step
+
+PRICE_RATE = 1.0
+RENT = 1.0
+
+
+class _PricedRouter(NamedTuple):
+    router: Router
+
+    def nearest_two(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
+        n_rows, n_features = rows.shape
+        if is_sparse(rows):
+            rows = rows.copy()
+            rows.resize((n_rows, priced_width(n_features)))
+            return self.router.nearest_two(rows)
+        return self.router.nearest_two(priced_centers(rows, np.zeros(n_rows)))
+
+    def groups_of(self, centers: np.ndarray) -> np.ndarray:
+        return self.router.groups_of(priced_centers(centers, np.zeros(len(centers))))
+
+
+@dataclass(frozen=True, eq=False)
+class _PricedStep(Step):
+    """Its result also counts each cluster's rows in the batch."""
+
+    prices: np.ndarray
+
+    def begin(self, backend: Backend, dtype: np.dtype) -> Router:
+        centers = priced_centers(np.asarray(self.averages.centers), self.prices - self.prices.min())
+        return _PricedRouter(backend.load_routes(centers, self.averages.groups, self.discounts))
+
+    def finish(self, backend: Backend, context: Router, total: Any) -> Any:
+        labels = np.concatenate([piece.labels for piece in total.pieces])
+        counts = np.bincount(labels, minlength=len(self.prices))[total.clusters]
+        return super().finish(backend, context, total), counts
+
+    def join(self, results: list[Any]) -> Any:
+        steps, counts = zip(*results, strict=True)
+        return super().join(list(steps)), np.concatenate(counts)
+
+
+class PriceSteering(Steering):
+    def __init__(self, n_clusters: int, balance: float) -> None:
+        self.arrays, self._balance = {"prices": np.zeros(n_clusters)}, balance
+
+    def rents(self, averages: Averages) -> np.ndarray:
+        """A centre is worth the price of each place that it adds."""
+        return RENT * self.arrays["prices"] * averages.masses.mean()
+
+    def take(self, data: PreparedData, step: Step, moved: np.ndarray) -> tuple[Averages, Any]:
+        prices = self.arrays["prices"]
+        job: Pass[Any] = _PricedStep(**vars(step), prices=prices)
+        (averages, far_halves), counts = data.reduce(job)
+        if counts.any():
+            # Rows lie about this much farther from their second centre, so such a price would send most away.
+            has_rows = averages.masses > 0
+            rate = PRICE_RATE * step.rate * np.median(averages.costs[has_rows] / averages.masses[has_rows])
+            sizes = np.minimum(counts / counts.mean(), self._balance + 3)
+            prices = np.clip(
+                0.0, prices + rate * (sizes - self._balance), prices + rate * (sizes - 1 / self._balance)
+            )
+            prices[moved] = prices[step.split]
+            self.arrays = {"prices": prices}
+        return averages, far_halves

@@ -1,0 +1,146 @@
+"""The loops of a transport problem, in which items go to nodes along arcs, and each node has a price."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskkm.kernels.cpu.compiler import inlined, kernel, routine
+
+
+class Arcs(NamedTuple):
+    """Where each item may go, item by item."""
+
+    starts: np.ndarray  # of each item's arcs, and then the end
+    targets: np.ndarray
+    costs: np.ndarray
+
+
+class _Search(NamedTuple):
+    node_starts: np.ndarray  # into the next
+    by_node: np.ndarray  # the arcs, in order of target
+    items: np.ndarray  # of each arc
+    lengths: np.ndarray  # of the cheapest path to each node
+    leaving: np.ndarray  # the arc that the path's last move empties
+    entering: np.ndarray  # and the one that it fills
+    heap: np.ndarray  # open nodes from the front, settled ones from the back
+    places: np.ndarray  # of each node in the heap
+
+
+_UNSEEN, _CLOSED = -1, -2
+
+
+@kernel
+def cheapest_arcs(arcs: Arcs, prices: Any, best: Any, slacks: Any) -> None:
+    """Each item's arc with the least cost + price, and how much dearer its next is."""
+    for item in range(len(best)):
+        least = second = np.inf
+        best[item] = arcs.starts[item]
+        for arc in range(arcs.starts[item], arcs.starts[item + 1]):
+            value = arcs.costs[arc] + prices[arcs.targets[arc]]
+            second = min(second, max(least, value))
+            if value < least:
+                least, best[item] = value, arc
+        slacks[item] = second - least
+
+
+@inlined
+def _put(search: _Search, node: int, place: int) -> None:
+    search.heap[place], search.places[node] = node, place
+
+
+@routine
+def _rise(search: _Search, node: int, place: int) -> None:
+    while place and search.lengths[search.heap[(place - 1) // 2]] > search.lengths[node]:
+        _put(search, search.heap[(place - 1) // 2], place)
+        place = (place - 1) // 2
+    _put(search, node, place)
+
+
+@routine
+def _pop(search: _Search, size: int) -> int:
+    heap, lengths, nearest, place = search.heap, search.lengths, search.heap[0], np.int64(0)
+    while 2 * place + 2 < size:
+        child = 2 * place + 1
+        if child + 2 < size and lengths[heap[child + 1]] < lengths[heap[child]]:
+            child += 1
+        _put(search, heap[child], place)
+        place = child
+    _rise(search, heap[size - 1], place)
+    return nearest
+
+
+@routine
+def _find_room(source: int, arcs: Arcs, flows: Any, prices: Any, excess: Any, search: _Search) -> int:
+    """Dijkstra's search for a node with room. Prices rise so that the path to it costs nothing.
+
+    If there is none, all that the source reaches stays closed.
+    """
+    heap, lengths, places = search.heap, search.lengths, search.places
+    size, first_settled, sink, limit = np.int64(1), len(heap), np.int64(-1), np.inf
+    lengths[source] = 0.0
+    _put(search, source, 0)
+    while size and lengths[heap[0]] < limit:
+        node = _pop(search, size)
+        size, first_settled = size - 1, first_settled - 1
+        heap[first_settled], places[node] = node, _CLOSED
+        for at in range(search.node_starts[node], search.node_starts[node + 1]):
+            own = search.by_node[at]
+            if flows[own] == 0:
+                continue
+            item, here = search.items[own], arcs.costs[own] + prices[node]
+            for arc in range(arcs.starts[item], arcs.starts[item + 1]):
+                target = np.int64(arcs.targets[arc])
+                length = lengths[node] + max(arcs.costs[arc] + prices[target] - here, 0.0)
+                place = places[target]
+                if length >= limit or place == _CLOSED:
+                    continue
+                if place == _UNSEEN:
+                    place, size = size, size + 1
+                elif length >= lengths[target]:
+                    continue
+                lengths[target], search.leaving[target], search.entering[target] = length, own, arc
+                _rise(search, target, place)
+                if excess[target] < 0:
+                    sink, limit = target, length
+    if sink >= 0:
+        for at in range(size):
+            places[heap[at]] = _UNSEEN
+        for at in range(first_settled, len(heap)):
+            prices[heap[at]] += limit - lengths[heap[at]]
+            places[heap[at]] = _UNSEEN
+    return int(sink)
+
+
+@kernel
+def _augment(arcs: Arcs, flows: Any, prices: Any, excess: Any, search: _Search) -> None:
+    for source in range(len(excess)):
+        while excess[source] > 0 and search.places[source] != _CLOSED:
+            node = sink = _find_room(source, arcs, flows, prices, excess, search)
+            if sink < 0:
+                break
+            amount = min(excess[source], -excess[sink])
+            while node != source:
+                amount, node = min(amount, flows[search.leaving[node]]), arcs.targets[search.leaving[node]]
+            node = sink
+            while node != source:
+                flows[search.entering[node]] += amount
+                flows[search.leaving[node]] -= amount
+                node = arcs.targets[search.leaving[node]]
+            excess[source] -= amount
+            excess[sink] += amount
+
+
+def augment(arcs: Arcs, flows: np.ndarray, prices: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """Move the nodes' excess along cheapest paths, in place. Only cheapest arcs may have a flow at first.
+
+    Returns which nodes are stuck: their excess has no path to room.
+    """
+    n_nodes = len(prices)
+    node_starts = np.append(0, np.cumsum(np.bincount(arcs.targets, minlength=n_nodes)))
+    items = np.repeat(np.arange(len(arcs.starts) - 1), np.diff(arcs.starts))
+    by_node, others = np.argsort(arcs.targets, kind="stable"), np.full((4, n_nodes), _UNSEEN)
+    search = _Search(node_starts, by_node, items, np.empty(n_nodes), *others)
+    _augment(arcs, flows, prices, excess, search)
+    return search.places == _CLOSED
