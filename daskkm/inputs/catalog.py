@@ -5,39 +5,24 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.inputs.boxes import Shape
+from daskkm.inputs.choice import Choice, Dialect
+from daskkm.inputs.cubes import Cube
 from daskkm.inputs.sources.base import Absent, ColumnReader, Values
 
-if TYPE_CHECKING:
-    import pandas as pd
-    import pyarrow as pa
-
-    from daskkm.inputs.choice import Choice
-    from daskkm.inputs.cubes import Cube
-
 ID_NAMES = ("id", "ids")
-SERIES = "vectors"
-"""The name of a column that is given by itself."""
+SERIES = "vectors"  # the name of a column that is given by itself
+FILE = "file"  # a kept column with each row's file, unless the input has one of that name
 
 Use: TypeAlias = Literal["features", "weights", "ids", "keep"]
 Role: TypeAlias = Literal["data", "member", "index", "coordinate", "inherited"]
 """A member lies in a struct column, and an inherited coordinate in a group above the input."""
-
-
-class Dialect(NamedTuple):
-    """What the user says of delimited text. None is for the reader to find out."""
-
-    delimiter: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
-    encoding: str | None = None
 
 
 class Hints(NamedTuple):
@@ -58,8 +43,8 @@ class Field:
 
     name: str
     dtype: np.dtype | None  # of one value; None unless that is a number, text or a time
-    open: Callable[[], Any]  # gives what its kind of catalog reads: a column, grid, source or Dask array
     shape: Shape = ()  # of an array
+    open: Callable[[], Any] = tuple  # gives an array as a grid, a Dask array, or a source of its rows
     named_dims: tuple[str, ...] | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
     role: Role = "data"
@@ -72,44 +57,34 @@ class Field:
         return self.named_dims or tuple(f"dim_{axis}" for axis in range(len(self.shape)))
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return dict(zip(self.dims, self.shape, strict=True))
-
-    @property
     def is_characters(self) -> bool:
         """NetCDF may store text as rows of characters."""
         return self.dtype == "S1" and len(self.shape) == 2
 
     @property
-    def cell_shape(self) -> Shape:
-        return self.shape[:1] if self.is_characters else self.shape
+    def sizes(self) -> dict[str, int]:
+        """A row of characters counts as one value."""
+        return dict(zip(self.dims, self.shape[: 1 if self.is_characters else None], strict=False))
 
 
-@dataclass(frozen=True, eq=False)
-class Features:
-    """The chosen fields, side by side as rows."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Rows:
+    """Opened fields: the features side by side, or one column of weights or ids."""
 
     values: Values
     description: str
-    names: tuple[str, ...] | None = None
-    coordinates: tuple[str, ...] | None = None  # labels that are no names, such as wavelengths or dates
+    feature_names: tuple[str, ...] | None = None
+    feature_coords: tuple[str, ...] | None = None  # labels that are no names, such as wavelengths or dates
     nodata: float | None = None  # left to the kernels, so that integer blocks stay narrow
-    cube: Cube | None = None  # where the rows lie
-    keeps_shape: bool = False  # whether per-row output takes the cube's shape
     absent: Absent = Absent()  # noqa: RUF009 (it is immutable)
-
-
-class PerRow(NamedTuple):
-    """Weights or ids: a source of one column, or a 1-D Dask array."""
-
-    values: Values
-    cube: Cube | None = None  # if they have a shape or coordinates of their own
-    arrow_type: pa.DataType | None = None  # if their NumPy type does not say it all
+    place: Cube | None = None  # where the rows lie, which weights and ids must match
+    keeps_shape: bool = False  # whether per-row output takes that shape
+    id_type: Any = None  # Arrow's, where the NumPy type of ids or a kept column does not say it all
 
 
 @dataclass(eq=False)
 class Catalog(ABC):
-    """All the fields of an input, and the way to open those that were chosen."""
+    """All the fields of an input, and the way to open those that were chosen. It holds no file open."""
 
     subject: str  # names the input in messages
     fields: Mapping[str, Field]
@@ -119,33 +94,30 @@ class Catalog(ABC):
     pinned: str | None = None  # the field or group that a path or an object points at
     tables: tuple[Catalog, ...] = ()  # with a row for each of these rows: annotations, and metadata
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
-    index: pd.Index | None = None  # of a pandas frame, so that per-row frames align with it
+    index: Any = None  # of a pandas frame, so that per-row frames align with it
     has_own_order: bool = False  # a Dask collection whose rows nothing outside it can be matched to
     is_text: bool = False
-    other_names: tuple[str, ...] = ()  # of annotations that were not asked for, and so not described
-
-    @property
-    def n_rows(self) -> int:
-        raise InputError(f"{self.subject} is not a table, so it cannot be metadata")
 
     @property
     def names(self) -> tuple[str, ...]:
         """All that weights, ids and kept columns may be."""
-        beside = (name for table in self.tables for name in table.fields)
-        return tuple(dict.fromkeys(filter(None, (*self.fields, *self.other_names, *beside))))
+        return tuple(dict.fromkeys(name for each in (self, *self.tables) for name in each.fields if name))
 
     def owner(self, name: str) -> Catalog:
         return next(each for each in (self, *self.tables) if name in each.fields)
 
-    @abstractmethod
-    def open_features(self, choice: Choice) -> Features: ...
+    def count_rows(self) -> int:
+        raise InputError(f"{self.subject} is not a table, so it cannot be metadata")
 
     @abstractmethod
-    def open_per_row(self, name: str, use: Use, choice: Choice) -> PerRow:
+    def open_features(self, choice: Choice) -> Rows: ...
+
+    @abstractmethod
+    def open_per_row(self, name: str, use: Use, choice: Choice) -> Rows:
         """One value for each row of the choice's features or, if it has none, in the field's own shape."""
 
-    @abstractmethod
-    def open_kept(self, names: Sequence[str], choice: Choice) -> Sequence[ColumnReader]: ...
+    def open_kept(self, names: Sequence[str], choice: Choice) -> Sequence[ColumnReader]:
+        from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
 
-    def close(self) -> None:  # noqa: B027 (few catalogs hold a file open)
-        """Give up open files. A field that is opened later opens them again."""
+        opened = {name: self.open_per_row(name, "keep", choice) for name in names}
+        return [ArrayColumn(name, rows.values, rows.id_type) for name, rows in opened.items()]

@@ -4,13 +4,32 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from daskkm.errors import InputError
 
 _WORD = re.compile(r"(?<!\S)[^\W\d]\S*")
+_SAVED: dict[str, Callable[[Any], Any]] = {
+    "features": lambda names: tuple(map(str, names)),
+    "was_named": bool,
+    "feature_dim": str,
+    "positions": lambda cut: slice(*(part and int(part) for part in cut)),
+    "nodata": float,
+    "decode": bool,
+    "decimal": str,
+}
+
+
+class Dialect(NamedTuple):
+    """What the user says of delimited text. None is for the reader to find out."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,7 @@ class Request:
     nodata: float | None = None
     decode: bool | None = None
     absent: str | None = None
+    dialect: Dialect = Dialect()  # noqa: RUF009 (it is immutable)
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,7 @@ class Choice:
     positions: slice | None = None
     nodata: float | None = None
     decode: bool | None = None
+    decimal: str | None = None  # the mark, in delimited text
     # The rest concerns one input only, so a model does not keep it.
     labels: tuple[str, ...] | None = None  # the genes, say, to take from a matrix
     weights: str | None = None
@@ -50,27 +71,13 @@ class Choice:
 
     def to_json(self) -> dict[str, Any]:
         cut = self.positions
-        return {
-            "features": list(self.features),
-            "was_named": self.was_named,
-            "feature_dim": self.feature_dim,
-            "positions": cut and [cut.start, cut.stop, cut.step],
-            "nodata": self.nodata,
-            "decode": self.decode,
-        }
+        saved = {name: getattr(self, name) for name in _SAVED if name != "decimal" or self.decimal}
+        return saved | {"features": list(self.features), "positions": cut and [cut.start, cut.stop, cut.step]}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Choice:
-        dim, cut, nodata, decode = (
-            saved.get(key) for key in ("feature_dim", "positions", "nodata", "decode")
-        )
         return cls(
-            tuple(map(str, saved.get("features", ()))),
-            bool(saved.get("was_named")),
-            dim and str(dim),
-            cut and slice(*(part and int(part) for part in cut)),
-            None if nodata is None else float(nodata),
-            None if decode is None else bool(decode),
+            **{name: read(saved[name]) for name, read in _SAVED.items() if saved.get(name) is not None}
         )
 
 

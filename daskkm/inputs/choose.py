@@ -11,7 +11,7 @@ from dataclasses import replace
 from math import isfinite, prod
 
 from daskkm.errors import InputError
-from daskkm.inputs.catalog import ID_NAMES, SERIES, Catalog, Field
+from daskkm.inputs.catalog import FILE, ID_NAMES, SERIES, Catalog, Field
 from daskkm.inputs.choice import Choice, Fitted, Request
 from daskkm.inputs.messages import check_known, check_rows_shape, listed, option
 from daskkm.inputs.values import is_numeric
@@ -37,6 +37,7 @@ def choose(catalog: Catalog, request: Request, fitted: Fitted | None = None) -> 
         positions=request.positions,
         nodata=nodata if nodata is not None and isfinite(nodata) else None,
         decode=fitted.choice.decode if request.decode is None else request.decode,
+        decimal=(request.dialect.decimal or fitted.choice.decimal) if catalog.is_text else None,
         absent=request.absent,
     )
     if catalog.kind in ("array", "arrays"):
@@ -48,11 +49,10 @@ def choose(catalog: Catalog, request: Request, fitted: Fitted | None = None) -> 
         defaults = (_default_ids(catalog, choice), *(table.default_ids for table in catalog.tables))
         ids = catalog.default_ids or next(filter(None, defaults), None)
     keep = [_find_beside(catalog, name, choice) or name for name in _rejoined(request.keep, catalog.names)]
-    if keep and not catalog.names:
+    known = (*catalog.names, FILE) if catalog.locations else catalog.names
+    if keep and not catalog.names and keep != list(known):
         raise InputError(f"'keep' does not apply to {catalog.subject}, unless {option('metadata')} is given")
-    check_known(
-        keep, catalog.names, "column" if catalog.other_names else _UNITS[catalog.kind], catalog.subject
-    )
+    check_known(keep, known, "column" if catalog.tables else _UNITS[catalog.kind], catalog.subject)
     return replace(choice, weights=_find_beside(catalog, request.weights, choice), ids=ids, keep=tuple(keep))
 
 
@@ -305,11 +305,8 @@ def _default_ids(catalog: Catalog, choice: Choice) -> str | None:
     first = catalog.fields[choice.features[0]]
     folder, slash, _ = first.name.rpartition("/")
     shape = tuple(length for dim, length in first.sizes.items() if dim != choice.feature_dim)
-    for name in (
-        *(folder + slash + leaf for leaf in ID_NAMES),
-        *(dim for dim in first.dims if dim in ID_NAMES),
-    ):
+    for name in [folder + slash + leaf for leaf in ID_NAMES] + [dim for dim in first.dims if dim in ID_NAMES]:
         found = catalog.fields.get(name)
-        if found and name not in choice.features and prod(found.cell_shape) == prod(shape):
+        if found and name not in choice.features and prod(found.sizes.values()) == prod(shape):
             return name
     return None

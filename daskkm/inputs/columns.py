@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from daskkm.errors import InputError
-from daskkm.inputs.arrays import unmasked
 from daskkm.inputs.messages import option
-from daskkm.inputs.values import cast_exactly
+from daskkm.inputs.values import cast_exactly, is_instance
 from daskkm.protocols import center_dtype
 
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
-
 Path = tuple[str, ...]
-Cells: TypeAlias = "np.ndarray | pa.Array | pa.ChunkedArray"
-"""Part of one column. NumPy's numbers and vectors stay as they are, and all else is Arrow's."""
+Cells: TypeAlias = Any
+"""Part of one column: Arrow's, NumPy's plain numbers, or whatever ``to_arrow`` takes."""
 
 Refusal = Callable[[int, str], Exception]
 """Makes the error for a row of some cells and its fault."""
@@ -30,8 +27,9 @@ Refusal = Callable[[int, str], Exception]
 class Column:
     """A column, or a field of a struct column."""
 
-    path: Path
-    type: pa.DataType | np.dtype
+    name: str
+    path: Path  # as it is stored
+    type: pa.DataType
     dtype: np.dtype | None  # of one value; None unless that is a number, text or a time
     is_list: bool = False
     width: int | None = 1  # None until a row has shown it
@@ -39,36 +37,28 @@ class Column:
     is_blank: bool = False  # all null, so that its type means nothing
     is_index: bool = False
     implied: range | pa.Scalar | None = None  # its values, if the file holds them only as metadata
-    alias: str | None = None  # its name, if the file has it under another
     fault: str | None = None  # why it cannot be read, in words that follow its name
-    text_cell: str | None = None  # in a column of delimited text, a cell that is no number, and the way out
+    text_cell: str = ""  # in a column of delimited text, a cell that is no number, and the way out
     row_bytes: int = 0  # of a mean cell where its cells are longest; 0 if that is not known
     page_bytes: int = 0  # the most that reading it from a file holds
 
-    @property
-    def name(self) -> str:
-        return self.alias or ".".join(self.path)
-
-    @property
-    def is_numeric(self) -> bool:
-        return self.dtype is not None and self.dtype.kind in "iuf"
-
-    def check(self, use: str, part: object) -> None:
-        """Refuse a column whose type does not suit its use."""
+    def checked(self, use: str, part: str) -> Column:
+        """Refuse a column that does not suit its use."""
         subject = f"column {self.name!r} of {part}"
         if self.fault:
             raise InputError(f"{subject} {self.fault}")
-        usable = self.is_numeric or (use == "ids" and self.dtype is not None)
+        if use == "ids" and (self.has_nulls or self.is_blank):
+            raise InputError(f"{part} has a null in column {self.name!r}")
+        usable = self.dtype is not None and (use == "ids" or self.dtype.kind in "iuf")
         if use != "keep" and not self.is_blank and (not usable or (self.is_list and use != "features")):
             hint = f"; choose others with {option('columns')}" if use == "features" else ""
-            raise InputError(
-                f"{subject} holds {self.type}, which cannot be {use}{self.text_cell or ''}{hint}"
-            )
+            raise InputError(f"{subject} holds {self.type}, which cannot be {use}{self.text_cell}{hint}")
+        return self
 
 
 def common_dtype(columns: Sequence[Column], use: str) -> np.dtype:
     """The type of rows made of these columns. Integers become floats where a null must become NaN."""
-    if use == "ids" and any(_is_decimal(column.type) or column.type == pa.string() for column in columns):
+    if use == "ids" and any(_is_digits(_plain(column.type)) for column in columns):
         return np.dtype(object)  # such a key may have leading zeros, or more digits than float64
     dtypes = {column.dtype for column in columns if column.dtype is not None and not column.is_blank}
     dtype = np.result_type(*dtypes or [np.int8])
@@ -96,26 +86,20 @@ def describe_schema(schema: pa.Schema) -> dict[str, Column]:
 
 def describe_type(path: Path, declared: pa.DataType, is_index: bool = False) -> Column:
     kind = _plain(declared)
-    if is_spark_vector(kind):
-        kind = kind.field("values").type
+    kind = kind.field("values").type if _is_spark_vector(kind) else kind
     is_list = hasattr(kind, "value_field")
     is_period = getattr(declared, "extension_name", None) == "pandas.period"  # stored as an integer
-    return Column(
-        path,
-        declared,
-        None if is_period else _numpy_type(kind.value_type if is_list else kind),
-        is_list,
-        getattr(kind, "list_size", None) if is_list else 1,
-        is_blank=pa.types.is_null(kind),
-        # Other libraries take the index that pandas or Dask saved for a plain column.
-        is_index=is_index or path[0].startswith(("__index_level_", "__null_dask_index__")),
-    )
+    dtype = None if is_period else _numpy_type(kind.value_type if is_list else kind)
+    width = getattr(kind, "list_size", None) if is_list else 1
+    # Other libraries take the index that pandas or Dask saved for a plain column.
+    is_index = is_index or path[0].startswith(("__index_level_", "__null_dask_index__"))
+    return Column(".".join(path), path, declared, dtype, is_list, width, None, kind == pa.null(), is_index)
 
 
 def _fields(fields: Iterable[pa.Field], parent: Path) -> Iterator[tuple[Path, pa.DataType]]:
     for field in fields:
         yield (*parent, field.name), field.type
-        if pa.types.is_struct(field.type) and not is_spark_vector(field.type):
+        if pa.types.is_struct(field.type) and not _is_spark_vector(field.type):
             yield from _fields(field.type, (*parent, field.name))
 
 
@@ -126,8 +110,12 @@ def cells_at(table: pa.Table | pa.RecordBatch, path: Path) -> pa.Array | pa.Chun
     return cells
 
 
-def is_spark_vector(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR
+def _is_spark_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and kind.names == ["type", "size", "indices", "values"]
+
+
+def _is_digits(kind: pa.DataType) -> bool:
+    return pa.types.is_decimal(kind) or pa.types.is_string(kind)
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -140,137 +128,125 @@ def kept_type(kind: pa.DataType) -> pa.DataType:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(kept_type(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        item = kind.value_field.with_type(kept_type(kind.value_type))
-        return (
-            pa.large_list(item)
-            if pa.types.is_large_list(kind)
-            else pa.list_(item, getattr(kind, "list_size", -1))
-        )
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind):
+        item, size = kind.value_field.with_type(kept_type(kind.value_type)), getattr(kind, "list_size", -1)
+        return pa.large_list(item) if pa.types.is_large_list(kind) else pa.list_(item, size)
     return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
-def _is_decimal(kind: pa.DataType | np.dtype) -> bool:
-    return isinstance(kind, pa.DataType) and pa.types.is_decimal(_plain(kind))
+def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    try:
+        return pa.unify_schemas(list(schemas), promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise InputError(f"the shards differ in a kept column: {error}") from None
 
 
 def _numpy_type(kind: pa.DataType) -> np.dtype | None:
     types = pa.types
-    if types.is_boolean(kind):
-        return np.dtype(np.uint8)
-    if types.is_decimal(kind):
-        return np.dtype(np.float64)
     if types.is_integer(kind) or types.is_floating(kind):
         letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
         return np.dtype(f"{letter}{kind.byte_width}")
     if types.is_timestamp(kind) or types.is_duration(kind):
         return np.dtype(f"{'M' if types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
-    if types.is_date(kind):
-        return np.dtype("M8[D]")
-    is_text = str(kind).removeprefix("large_").startswith(("string", "binary", "fixed_size_binary"))
-    return np.dtype(object) if is_text else None
+    name = str(kind).removeprefix("large_").removeprefix("fixed_size_")
+    others = {"bool": "u1", "decimal": "f8", "date": "M8[D]", "string": "O", "binary": "O"}
+    return next((np.dtype(dtype) for start, dtype in others.items() if name.startswith(start)), None)
 
 
-def refusal(column: Column, subject: object, first_row: int) -> Refusal:
-    return lambda row, fault: InputError(
-        f"row {first_row + row} of {subject} {fault} in column {column.name!r}"
-    )
+def to_arrow(cells: Cells, kind: pa.DataType | None = None) -> pa.Array | pa.ChunkedArray:
+    """A pandas column or NumPy array in Arrow's form. Objects that Arrow has no type for become text."""
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return cells
+    if is_instance(cells.dtype, "pandas", "SparseDtype"):
+        cells = np.asarray(cells)
+    elif is_instance(getattr(cells.dtype, "categories", None), "pandas", "IntervalIndex", "PeriodIndex"):
+        cells = cells.astype(object)  # as from pandas.cut; Arrow cannot decode such categories
+    # Arrow takes neither the masks of NumPy's arrays nor another byte order, and reads whole seconds as 0.
+    kinds = {each.__name__ for each in set(map(type, cells))} if cells.dtype == object else set()
+    is_plain = not kinds & {"MaskedArray", "Timedelta"} and ("ndarray" not in kinds or _are_native(cells))
+    for form in (cells, map(_as_python, cells))[not is_plain :]:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(form, kind, from_pandas=True)
+    import pandas as pd
+
+    texts = [None if pd.isna(cell) is True else str(cell) for cell in cells]
+    return pa.array(texts, pa.string()).cast(kind or pa.string())
+
+
+def _are_native(cells: Cells) -> bool:
+    return all(cell.dtype.isnative for cell in cells if isinstance(cell, np.ndarray))
+
+
+def _as_python(cell: Any) -> Any:
+    if getattr(cell, "unit", None) in ("s", "ms"):
+        return cell.as_unit("us")
+    return cell.tolist() if isinstance(cell, np.ndarray) else cell
 
 
 def fill_rows(
-    out: np.ndarray, columns: Sequence[Column], parts: Iterable[np.ndarray], subject: object
+    out: np.ndarray, columns: Sequence[Column], piece: Iterable[Cells], use: str, subject: str, first_row: int
 ) -> None:
-    """Put each column's values side by side."""
+    """Put each column's values side by side. Errors count the rows of ``subject`` from ``first_row``."""
     at = 0
-    for column, values in zip(columns, parts, strict=True):
+    for column, cells in zip(columns, piece, strict=True):
+        values, width = cell_rows(cells, column, use, subject, first_row), column.width or 0
         if not np.can_cast(values.dtype, out.dtype):
             values = cast_exactly(values, out.dtype, f"column {column.name!r} of {subject}")
-        width = column.width or 0
         out[:, at : at + width] = values
         at += width
 
 
-def cell_rows(cells: Cells, width: int | None, use: str, refuse: Refusal) -> np.ndarray:
+def cell_rows(cells: Cells, column: Column, use: str, subject: str, first_row: int) -> np.ndarray:
     """The cells as a 2-D array. Among features, a null number or vector is NaN."""
-    if not isinstance(cells, np.ndarray):
-        return _arrow_rows(cells, width, use, refuse)
-    if cells.dtype != object:
-        if width != 1 and not np.isnan(cells).all():
-            raise refuse(0, "is not a vector")
+
+    def refuse(row: int, fault: str) -> InputError:
+        return InputError(f"row {first_row + row} of {subject} {fault} in column {column.name!r}")
+
+    if isinstance(cells, np.ndarray) and cells.dtype != object and column.width == 1:
         return cells[:, None]
-    import pandas as pd
-
-    present = ~pd.isna(cells)
-    return with_gaps(present, width, refuse, partial(_stacked, cells[present], width))
+    return _arrow_rows(to_arrow(cells), column.width, use, refuse)
 
 
-def _stacked(cells: np.ndarray, width: int | None, refuse: Refusal) -> np.ndarray:
-    vectors = [unmasked(cell) for cell in cells]
-    for row, vector in enumerate(vectors):
-        if vector.ndim != 1 or vector.dtype.kind in "SUTcMm":
-            raise refuse(row, "is not a vector of numbers")
-    common_length(np.array([len(vector) for vector in vectors]), width, refuse)
-    rows = np.array(vectors)
-    return rows.astype(np.float64) if rows.dtype == object else rows  # None becomes NaN
-
-
-def _arrow_rows(
-    cells: pa.Array | pa.ChunkedArray, width: int | None, use: str, refuse: Refusal
-) -> np.ndarray:
+def _arrow_rows(cells: Cells, width: int | None, use: str, refuse: Refusal) -> np.ndarray:
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if (axes := getattr(cells.type, "permutation", None)) and axes != sorted(axes):
-        return _arrow_rows(cells.storage, width, use, refuse)[:, _tensor_order(cells.type, refuse)]
+    # pyarrow and Arrow's definition disagree on what a permutation means. Axes of length 1 do not matter.
+    if axes := getattr(cells.type, "permutation", None):
+        stored = np.arange(cells.type.storage_type.list_size).reshape(cells.type.shape)
+        if not np.array_equal(stored.transpose(np.argsort(axes)).ravel(), stored.ravel()):
+            raise refuse(0, "has a tensor that is not in C order (use numpy.ascontiguousarray)")
     cells = getattr(cells, "storage", cells)
-    if hasattr(cells, "dictionary_decode"):
-        cells = cells.dictionary_decode()
+    cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
     if cells.null_count:
-        present = cells.is_valid().to_numpy(zero_copy_only=False)
-        if use != "features":
-            raise refuse(int(present.argmin()), "has a null")
-        return with_gaps(
-            present, width, refuse, lambda refuse: _arrow_rows(cells.drop_null(), width, use, refuse)
-        )
-    if is_spark_vector(cells.type):
+        return _with_gaps(cells, width, use, refuse)
+    if _is_spark_vector(cells.type):
         return _spark_rows(cells, width, refuse)
     if hasattr(cells, "value_lengths"):
-        width = common_length(_values(cells.value_lengths()), width, refuse)
+        width = _common_length(_values(cells.value_lengths()), width, refuse)
         return _arrow_rows(cells.flatten(), 1, use, refuse).reshape(len(cells), width)
-    if pa.types.is_decimal(cells.type) or pa.types.is_string(cells.type):
+    if width not in (None, 1) and len(cells):
+        raise refuse(0, "or a later row is not a vector")
+    if _is_digits(cells.type):
         cells = cells.cast(pa.string())  # Arrow's direct cast does not give the nearest float
         cells = cells if use == "ids" else cells.cast(pa.float64())
-    if width not in (None, 1) and len(cells):
-        raise refuse(0, "is not a vector")
     return _values(cells)[:, None]
 
 
-def _tensor_order(kind: pa.FixedShapeTensorType, refuse: Refusal) -> np.ndarray:
-    """Where a tensor's values are stored. pyarrow inverts the permutation that Arrow defines."""
-    stored = np.arange(kind.storage_type.list_size).reshape(kind.shape)
-    defined, written = (
-        stored.transpose(axes).ravel() for axes in (kind.permutation, np.argsort(kind.permutation))
-    )
-    if not (np.array_equal(written, defined) or np.array_equal(written, stored.ravel())):
-        raise refuse(0, "has a tensor whose order of axes is ambiguous (use numpy.ascontiguousarray)")
-    return written
-
-
-def with_gaps(
-    present: np.ndarray, width: int | None, refuse: Refusal, read_present: Callable[[Refusal], np.ndarray]
-) -> np.ndarray:
-    """The rows that are present, with rows of NaN for the others."""
+def _with_gaps(cells: pa.Array, width: int | None, use: str, refuse: Refusal) -> np.ndarray:
+    present = cells.is_valid().to_numpy(zero_copy_only=False)
+    if use != "features":
+        raise refuse(int(present.argmin()), "has a null")
     if not present.any():
-        return np.full((len(present), width or 0), np.nan, np.float16)
-    values = read_present(lambda row, fault: refuse(int(np.flatnonzero(present)[row]), fault))
-    if present.all():
-        return values
+        return np.full((len(cells), width or 0), np.nan, np.float16)
+    places = np.flatnonzero(present)
+    values = _arrow_rows(cells.drop_null(), width, use, lambda row, fault: refuse(int(places[row]), fault))
     dtype = values.dtype if values.dtype.kind == "f" else center_dtype(values.dtype)
-    rows = np.full((len(present), values.shape[1]), np.nan, dtype)
-    rows[present] = values
+    rows = np.full((len(cells), values.shape[1]), np.nan, dtype)
+    rows[places] = values
     return rows
 
 
-def common_length(lengths: np.ndarray, width: int | None, refuse: Refusal) -> int:
+def _common_length(lengths: np.ndarray, width: int | None, refuse: Refusal) -> int:
     if width is None:
         width = int(lengths[(lengths > 0).argmax()]) if len(lengths) else 0
     if (odd := np.flatnonzero(lengths != width)).size:
@@ -282,7 +258,7 @@ def _spark_rows(cells: pa.Array, width: int | None, refuse: Refusal) -> np.ndarr
     """Spark ML stores each vector densely (type 1) or sparsely (type 0), whichever is smaller."""
     kinds, sizes, indices, values = cells.flatten()
     is_dense, counts = _values(kinds) == 1, _values(values.value_lengths())
-    width = common_length(np.where(is_dense, counts, _values(sizes.fill_null(0))), width, refuse)
+    width = _common_length(np.where(is_dense, counts, _values(sizes.fill_null(0))), width, refuse)
     rows = np.zeros((len(cells), width))
     numbers, in_dense_row = _values(values.flatten()), np.repeat(is_dense, counts)
     rows[is_dense] = numbers[in_dense_row].reshape(-1, width)

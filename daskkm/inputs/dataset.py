@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from numbers import Integral, Real
 from typing import Any
 
 from daskkm.errors import InputError, StoreError
-from daskkm.inputs.catalog import Catalog, Dialect, Hints, PerRow
-from daskkm.inputs.choice import Choice, Fitted, Request
+from daskkm.inputs.catalog import FILE, Catalog, Hints, Rows
+from daskkm.inputs.choice import Choice, Dialect, Fitted, Request
 from daskkm.inputs.choose import choose
-from daskkm.inputs.describe import with_catalog
-from daskkm.inputs.messages import check_rows_shape, listed, option
-from daskkm.inputs.opened import Dataset, check_count
-from daskkm.inputs.paths import check_same_order
+from daskkm.inputs.messages import check_count, check_rows_shape, listed, option
+from daskkm.inputs.opened import Dataset
+from daskkm.inputs.paths import check_same_order, is_path, with_catalog
+from daskkm.inputs.per_row import Apart
+from daskkm.inputs.sources.base import ColumnReader, Values
+from daskkm.inputs.sources.shards import FileNames, ShardSource
 from daskkm.inputs.values import counted, with_features
 from daskkm.protocols.rows import is_sparse
+
+_ALTERNATIVES = {
+    "decode": (True, False),
+    "header": (True, False),
+    "absent": ("fill", "omit"),
+    "decimal": (".", ","),
+}
 
 
 def open_data(
@@ -82,159 +90,131 @@ def open_data(
     """
     if nodata is not None and not isinstance(nodata, Real):
         raise InputError(f"nodata must be a number, not {nodata!r}")
-    for name, value, allowed in (
-        ("decode", decode, (True, False)),
-        ("header", header, (True, False)),
-        ("absent", absent, ("fill", "omit")),
-        ("decimal", decimal, (".", ",")),
-    ):
-        if value not in (None, *allowed):
-            raise InputError(f"{name} must be {allowed[0]!r}, {allowed[1]!r} or None, not {value!r}")
-    wants_ids, ids = ids is not False, None if ids is False else ids
+    given = {"decode": decode, "header": header, "absent": absent, "decimal": decimal}
+    for name, (one, other) in _ALTERNATIVES.items():
+        if given[name] not in (None, one, other):
+            raise InputError(f"{name} must be {one!r}, {other!r} or None, not {given[name]!r}")
     request = Request(
         array=array,
         columns=None if isinstance(columns, slice) else _names(columns, "columns"),
         positions=_checked_slice(columns) if isinstance(columns, slice) else None,
         variables=_names(variables, "variables"),
         feature_dim=feature_dim,
-        weights=weights if isinstance(weights, str) else None,
-        ids=str(ids) if isinstance(ids, str | Integral) else None,  # a frame's columns may be numbered
-        wants_default_ids=wants_ids and ids is None,
         keep=() if keep is None or not len(keep) else _names(keep, "keep") or (),
         nodata=None if nodata is None else float(nodata),
         decode=decode,
         absent=absent,
+        dialect=Dialect(delimiter, decimal, header, skip_rows, encoding),
     )
-    dialect = Dialect(delimiter, decimal, header, skip_rows, encoding)
+    apart = Apart(weights, None if ids is False else ids, storage_options, request.dialect)
     if isinstance(data, Dataset):
-        if (
-            replace(request, weights=None, ids=None, wants_default_ids=True) != Request()
-            or metadata is not None
-            or dialect != Dialect()
-        ):
+        if request != Request() or metadata is not None:
             raise InputError("only 'weights' and 'ids' apply to an opened dataset")
-        dataset = data if _fitted is None else data.like(_fitted)
-        return dataset.with_apart("weights", weights, storage_options).with_apart("ids", ids, storage_options)
-    return _Opening(data, metadata, weights, ids, request, dialect, storage_options).open(_fitted)
+        return (data if _fitted is None else data.like(_fitted)).with_apart(apart)
+    request = replace(
+        request,
+        weights=weights if isinstance(weights, str) else None,
+        ids=str(ids) if isinstance(apart.ids, str | Integral) else None,  # a frame's columns may be numbered
+        wants_default_ids=ids is None,
+    )
+    hints = _hints(request, _fitted)
 
-
-@dataclass(frozen=True)
-class _Opening:
-    """The arguments of ``open_data``."""
-
-    data: Any
-    metadata: Any
-    weights: Any
-    ids: Any
-    request: Request
-    dialect: Dialect
-    storage_options: Mapping[str, Any] | None
-
-    def open(self, fitted: Fitted | None) -> Dataset:
-        request = self.request
-        features = (request.array,) if request.array else request.variables or request.columns
-        if features is None and fitted is not None:
-            features = (*fitted.choice.features, *(fitted.names or ()))
-        beside = tuple(name for name in (request.weights, request.ids, *request.keep) if name)
-        hints = Hints(tuple(filter(None, features or ())), beside, request.ids, dialect=self.dialect)
-
-        def assemble(catalog: Catalog) -> Dataset:
-            if self.metadata is None:
-                return self._assemble(fitted, catalog)
-            return with_catalog(
-                self.metadata, hints, self.storage_options, partial(self._assemble, fitted, catalog)
-            )
-
-        return with_catalog(self.data, hints, self.storage_options, assemble)
-
-    def _assemble(self, fitted: Fitted | None, catalog: Catalog, metadata: Catalog | None = None) -> Dataset:
-        shards = catalog.locations
+    def assemble(catalog: Catalog) -> Dataset:
         if metadata is not None:
-            n_beside = metadata.n_rows
-            check_same_order(shards, metadata.locations, "metadata")
-            catalog.tables, catalog.locations = (
-                (*catalog.tables, metadata),
-                catalog.locations + metadata.locations,
-            )
-        self._check_options(catalog)
-        choice = choose(catalog, self.request, fitted)
-        dataset = replace(_with_features(catalog, choice, fitted), shards=shards)
-        if metadata is not None:
-            check_count(f"rows in {metadata.subject}", n_beside, counted(dataset.values).shape[0])
-        if choice.weights is not None:
-            weights = catalog.owner(choice.weights).open_per_row(choice.weights, "weights", choice)
-            dataset = replace(dataset, weights=weights.values)
-        if choice.ids is not None:
-            ids = _open_ids(catalog.owner(choice.ids), choice.ids, choice, is_default=self.ids is None)
-            dataset = replace(dataset, ids=ids.values, id_type=ids.arrow_type)
-        runs = groupby(choice.keep, catalog.owner)
-        kept = tuple(reader for owner, names in runs for reader in owner.open_kept(list(names), choice))
-        dataset = replace(dataset, kept=kept, reopen=partial(self._reopen, catalog, dataset.features))
-        dataset = dataset.with_apart(
-            "weights", None if choice.weights else self.weights, self.storage_options
-        )
-        return dataset.with_apart("ids", None if choice.ids else self.ids, self.storage_options)
+            catalog.tables += (with_catalog(metadata, hints, storage_options, lambda table: table),)
+        return _assemble(catalog, request, apart, _fitted, metadata is not None)
 
-    def _check_options(self, catalog: Catalog) -> None:
-        every = (catalog, *catalog.tables)
-        given = [name for name, value in self.dialect._asdict().items() if value is not None]
-        if given and not any(each.is_text for each in every):
-            raise InputError(
-                f"{listed(given)} is for delimited text, and does not apply to {catalog.subject}"
-            )
-        if catalog.tables and any(each.has_own_order for each in every):
-            raise InputError(
-                "a Dask frame with no fixed order cannot have or be metadata; persist() it first"
-            )
-        if isinstance(number := self.weights, Integral) and str(number) in catalog.fields:
-            remedy = f"pass weights='{number}' or weights={number}.0"
-            raise InputError(f"weights={number} may be a column or one weight for all rows; {remedy}")
-
-    def _reopen(self, catalog: Catalog, own: Fitted, fitted: Fitted) -> Dataset | None:
-        """None if the fit's choice would change nothing."""
-        wanted = choose(catalog, self.request, fitted)
-        is_same = own.choice == replace(wanted, was_named=own.choice.was_named, labels=own.choice.labels)
-        if (
-            is_same
-            and wanted.labels in (own.choice.labels, own.names)
-            and own.n_features == fitted.n_features
-        ):
-            return None
-        return self.open(fitted)
+    return with_catalog(data, hints, storage_options, assemble)
 
 
-def _with_features(catalog: Catalog, choice: Choice, fitted: Fitted | None) -> Dataset:
-    features = catalog.open_features(choice)
-    values, names, coordinates = features.values, features.names, features.coordinates
-    if choice.positions is None and fitted is not None and values.shape[1] > fitted.n_features:
+def _hints(request: Request, fitted: Fitted | None) -> Hints:
+    features = (request.array,) if request.array else request.variables or request.columns
+    dialect = request.dialect
+    if fitted is not None:
+        features = features or (*fitted.choice.features, *(fitted.names or ()))
+        dialect = dialect._replace(decimal=dialect.decimal or fitted.choice.decimal)
+    beside = tuple(filter(None, (request.weights, request.ids, *request.keep)))
+    return Hints(tuple(filter(None, features or ())), beside, request.ids, dialect=dialect)
+
+
+def _assemble(
+    catalog: Catalog, request: Request, apart: Apart, fitted: Fitted | None, beside: bool
+) -> Dataset:
+    """With ``beside``, the last of the catalog's tables is the metadata."""
+    every = (catalog, *catalog.tables)
+    _check_options(every, request, apart)
+    choice = choose(catalog, request, fitted)
+    rows = catalog.open_features(choice)
+    if beside:
+        check_count(f"rows in {every[-1].subject}", every[-1].count_rows(), counted(rows.values).shape[0])
+        check_same_order(catalog.locations, every[-1].locations, "metadata")
+    kept = tuple(_open_kept(catalog, choice, rows.values))
+    if choice.positions is None and fitted is not None and rows.values.shape[1] > fitted.n_features:
         choice = replace(choice, positions=fitted.choice.positions)
-    if (cut := choice.positions) is not None:
-        check_rows_shape((1, len(range(values.shape[1])[cut])), f"the slice of {features.description}")
-        values = with_features(values, cut)
-        names, coordinates = names and names[cut], coordinates and coordinates[cut]
-    if features.nodata == 0 and is_sparse(values):
+    dataset = Dataset(
+        **vars(rows if choice.positions is None else _cut(rows, choice.positions)),
+        choice=choice,
+        kept=kept,
+        index=catalog.index,
+        locations=tuple(location for each in every for location in each.locations),
+        shards=catalog.locations,
+        field_names=catalog.names,
+        has_own_order=catalog.has_own_order,
+    )
+    if dataset.nodata == 0 and is_sparse(dataset.values):
         raise InputError(
             "nodata cannot be 0 for sparse rows: it would omit every row that is not full. "
             "To set a model's nodata aside, give NaN as nodata"
         )
-    return Dataset(
-        values,
-        features.description,
-        choice,
-        names,
-        coordinates,
-        features.nodata,
-        features.absent,
-        place=features.cube,
-        keeps_shape=features.keeps_shape,
-        index=catalog.index,
-        locations=catalog.locations,
-        field_names=catalog.names,
-        has_own_order=catalog.has_own_order,
-    )
+    if choice.weights is not None:
+        weights = catalog.owner(choice.weights).open_per_row(choice.weights, "weights", choice)
+        dataset, apart = replace(dataset, weights=weights.values), apart._replace(weights=None)
+    if choice.ids is not None:
+        ids = _open_ids(catalog.owner(choice.ids), choice.ids, choice, request.wants_default_ids)
+        dataset, apart = replace(dataset, ids=ids.values, id_type=ids.id_type), apart._replace(ids=None)
+
+    def reopen(model: Fitted) -> Dataset | None:
+        """None if the model's choice would change nothing."""
+        wanted = choose(catalog, request, model)
+        is_same = choice == replace(wanted, was_named=choice.was_named, labels=choice.labels)
+        is_same &= wanted.labels in (choice.labels, dataset.feature_names)
+        is_same &= dataset.n_features == model.n_features
+        return None if is_same else _assemble(catalog, request, apart, model, beside)
+
+    return replace(dataset, reopen=reopen).with_apart(apart)
 
 
-def _open_ids(catalog: Catalog, name: str, choice: Choice, is_default: bool) -> PerRow:
+def _check_options(catalogs: Sequence[Catalog], request: Request, apart: Apart) -> None:
+    given = [name for name, value in request.dialect._asdict().items() if value is not None]
+    if given and not any(each.is_text for each in catalogs) and not any(map(is_path, apart[:2])):
+        raise InputError(
+            f"{listed(given)} is for delimited text, and does not apply to {catalogs[0].subject}"
+        )
+    if catalogs[1:] and any(each.has_own_order for each in catalogs):
+        raise InputError("a Dask frame with no fixed order cannot have or be metadata; persist() it first")
+    if isinstance(number := apart.weights, Integral) and str(number) in catalogs[0].fields:
+        remedy = f"pass weights='{number}' or weights={number}.0"
+        raise InputError(f"weights={number} may be a column or one weight for all rows; {remedy}")
+
+
+def _cut(rows: Rows, cut: slice) -> Rows:
+    check_rows_shape((1, len(range(rows.values.shape[1])[cut])), f"the slice of {rows.description}")
+    names, coords = (labels and labels[cut] for labels in (rows.feature_names, rows.feature_coords))
+    return replace(rows, values=with_features(rows.values, cut), feature_names=names, feature_coords=coords)
+
+
+def _open_kept(catalog: Catalog, choice: Choice, values: Values) -> Iterator[ColumnReader]:
+    for owner, names in groupby(choice.keep, lambda name: name in catalog.names and catalog.owner(name)):
+        if owner:
+            yield from owner.open_kept(list(names), choice)
+        else:
+            from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
+
+            one = FileNames([catalog.subject], values.shape[:1])
+            yield ArrayColumn(FILE, values.file_names() if isinstance(values, ShardSource) else one)
+
+
+def _open_ids(catalog: Catalog, name: str, choice: Choice, is_default: bool) -> Rows:
     try:
         return catalog.open_per_row(name, "ids", choice)
     except InputError as error:

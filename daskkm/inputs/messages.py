@@ -49,6 +49,12 @@ def check_known(wanted: Sequence[str], known: Collection[str], kind: str, subjec
         seen.add(name)
 
 
+def check_count(what: str, count: float, n_rows: float) -> None:
+    """Dask may not know either yet."""
+    if count != n_rows and not np.isnan(count + n_rows):
+        raise InputError(f"there are {count} {what} for {n_rows} rows")
+
+
 def check_rows_shape(shape: tuple[int, ...], subject: str) -> None:
     # The wording is scikit-learn's where its estimator checks look for it.
     if len(shape) != 2:

@@ -1,24 +1,28 @@
-"""Telling from a path what it holds, and asking that format for its catalog."""
+"""Telling what a path or an object holds, and asking that format for its catalog."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from daskkm.errors import InputError
 from daskkm.files.connections import SMALL_REQUESTS
-from daskkm.files.failures import for_each
+from daskkm.files.damage import one_line
+from daskkm.files.failures import for_each, with_retries
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileList, FileSet, is_hidden, natural_order
 from daskkm.inputs.catalog import Catalog, Hints
-from daskkm.inputs.formats import FORMATS, Format, format_by_name, rank_of
+from daskkm.inputs.formats import FORMATS, Format, describe_object, format_by_name, rank_of
 from daskkm.inputs.messages import listed
-from daskkm.inputs.stacked_catalog import StackedCatalog
+from daskkm.inputs.stacks import StackedCatalog
 
 _WILDCARD = re.compile(r"[*?\[]")
 _CONTAINER = re.compile(r"\.(h5|hdf5?|h5ad|he5|nc4?|loom)$", re.I)  # remote files that a path may lead into
+
+Result = TypeVar("Result")
 
 
 class _Found(NamedTuple):
@@ -27,12 +31,31 @@ class _Found(NamedTuple):
     inner: str = ""
 
 
+def is_path(data: object) -> bool:
+    return isinstance(data, str | os.PathLike | Location)
+
+
+def with_catalog(
+    data: Any, hints: Hints, storage_options: Mapping[str, Any] | None, use: Callable[[Catalog], Result]
+) -> Result:
+    """What ``use`` makes of the input's catalog. Both are tried again if a read fails."""
+    paths = data if isinstance(data, list | tuple) else [data]
+    if not paths or not all(map(is_path, paths)):
+        return use(describe_object(data, hints))
+    locations = [Location(each, storage_options) for each in paths]
+    try:
+        return with_retries(lambda: use(_describe_paths(locations, hints)))
+    except OSError as error:
+        reason = one_line(error).removeprefix(f"{locations[0]}: ")
+        raise InputError(f"cannot read {locations[0]}: {reason}") from None
+
+
 def path_exists(location: Location) -> bool:
     """Whether this is a path at all, to tell it from a mistyped name."""
     return not location.is_local or location.exists() or bool(_split_glob(location) or _file_above(location))
 
 
-def describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
+def _describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
     """Several paths are shards, in the order given."""
     locations = [each for each in locations if not _is_marker(each.name)] or locations
     found = for_each(_identify, locations, 1 if locations[0].is_local else SMALL_REQUESTS)
@@ -45,21 +68,21 @@ def describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
             )
     sets = [each.place for each in found if isinstance(each.place, FileSet)]
     if first.format.joins_files and len(sets) == len(found):
-        return first.format.load().describe(FileList(sets) if sets[1:] else sets[0], hints)
+        return _describe(first._replace(place=FileList(sets) if sets[1:] else sets[0]), hints)
     parts: list[Catalog] = []
-    for kind, place, inner in found:
-        places: list[FileSet | Location] = [place]
-        if isinstance(place, FileSet) and not (place.is_one_file or kind.joins_files):
-            places = [FileSet(place[at]) for at in range(len(place))]
-        for each in places:
-            if parts:
-                parts[-1].close()
-            parts.append(kind.load().describe(each, hints._replace(inner=inner)))
-    if len(parts) == 1:
-        return parts[0]
-    return StackedCatalog(
-        f"{first.place} and {len(found) - 1} more" if found[1:] else str(first.place), parts
-    )
+    for each in found:
+        files = each.place if isinstance(each.place, FileSet) and not each.place.is_one_file else ()
+        places: list[FileSet | Location] = [FileSet(files[at]) for at in range(len(files))]
+        parts += [_describe(each._replace(place=place), hints) for place in places or [each.place]]
+    subject = f"{first.place} and {len(found) - 1} more" if found[1:] else str(first.place)
+    return StackedCatalog(subject, parts) if parts[1:] else parts[0]
+
+
+def _describe(found: _Found, hints: Hints) -> Catalog:
+    catalog = found.format.load().describe(found.place, hints._replace(inner=found.inner))
+    own = found.place.locations if isinstance(found.place, FileSet) else (found.place,)
+    catalog.locations = catalog.locations or own
+    return catalog
 
 
 def _is_marker(name: str) -> bool:
@@ -140,7 +163,7 @@ def _by_signature(files: FileSet) -> Format | None:
 def _inside(file: Location, location: Location) -> _Found:
     below = itertools.takewhile(lambda each: each.path != file.path, (location, *location.ancestors()))
     kind = format_by_name(file.name) or _by_signature(FileSet(file))
-    if kind is None or not kind.has_paths:
+    if kind is None or kind.joins_files:
         raise InputError(f"{location} does not exist: {file} is a file with no arrays by name")
     return _Found(kind, FileSet(file), "/".join(reversed([each.name for each in below])))
 

@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from daskkm.errors import StoreError
 from daskkm.files.digests import digest
+from daskkm.inputs.columns import to_arrow
 from daskkm.inputs.sources.base import ColumnReader, Values
-from daskkm.inputs.values import cast_exactly, counted, is_dask, is_instance, is_on_device, row_dtype
+from daskkm.inputs.values import cast_exactly, counted, is_dask, is_on_device, row_dtype
 
 _MEASURED_ROWS = 64
 _OUR_NAMES = ("id", "label", "distance")
@@ -89,17 +90,15 @@ class ArrayColumn:
 
     row_bytes = held_bytes = 0
 
-    def __init__(self, name: str, column: Values, kind: pa.DataType | None = None) -> None:
+    def __init__(self, name: str, column: Values, kind: pa.DataType | np.dtype | None = None) -> None:
         self._column = counted(column)
         self.n_rows = self._column.shape[0]
-        # Only the values can tell text from bytes or numbers.
-        if kind is None and column.dtype.kind in "OSTU":
+        if kind is None and column.dtype.kind in "OSTU":  # only the values tell text from bytes or numbers
             with closing(self):
-                kind = to_arrow(
-                    self._values(0, self.n_rows if not is_dask(column) and column.in_memory else 1).ravel()
-                ).type
-        elif kind is None:
-            kind = pa.from_numpy_dtype(row_dtype(column.dtype, name, text=True))
+                count = self.n_rows if not is_dask(column) and column.in_memory else 1
+                kind = to_arrow(self._values(0, count).ravel()).type
+        kind = row_dtype(column.dtype, name, text=True) if kind is None else kind
+        kind = pa.from_numpy_dtype(kind) if isinstance(kind, np.dtype) else kind
         self._kind = pa.string() if pa.types.is_null(kind) else kind
         self._width = column.shape[1] if column.shape[1:] not in ((), (1,)) else None
         self.schema = pa.schema([(name, pa.list_(self._kind, self._width) if self._width else self._kind)])
@@ -132,55 +131,16 @@ class ArrayColumn:
 def _as_declared(cells: np.ndarray, field: pa.Field) -> pa.Array:
     """Dask does not hold a partition to its declared type, and Arrow would cut 0.5 to 0 without a word."""
     own = to_arrow(cells)
-    if own.type == field.type:
-        return own
     with suppress(pa.ArrowException):
-        declared = to_arrow(cells, field.type)
-        if _is_unchanged(declared, own):
+        declared = own if own.type == field.type else to_arrow(cells, field.type)
+        with suppress(pa.ArrowException):  # the declared type may be the finer one, as with nanoseconds
+            declared = declared if declared.cast(own.type).equals(own) else None
+        if declared is not None:
             return declared
     raise StoreError(
         f"a Dask chunk of {field.name!r} holds {own.type} values that its declared type, {field.type}, "
         "cannot hold; declare or convert it with astype"
     )
-
-
-def _is_unchanged(declared: pa.Array, own: pa.Array) -> bool:
-    try:
-        return declared.cast(own.type).equals(own)
-    except pa.ArrowException:  # the declared type is the finer one, as with nanoseconds
-        return True
-
-
-def to_arrow(cells: Any, kind: pa.DataType | None = None) -> pa.Array | pa.ChunkedArray:
-    """A pandas column or NumPy array in Arrow's form. Objects that Arrow has no type for become text."""
-    if isinstance(cells, pa.Array | pa.ChunkedArray):
-        return cells
-    if hasattr(cells, "sparse"):
-        cells = cells.sparse.to_dense()
-    dtype = getattr(cells, "dtype", None)
-    if is_instance(getattr(dtype, "categories", None), "pandas", "IntervalIndex", "PeriodIndex"):
-        cells = cells.astype(object)  # as from pandas.cut; Arrow cannot decode such categories
-    if isinstance(dtype, np.dtype) and not dtype.isnative:  # as from FITS or HDF5; Arrow refuses these
-        cells = cells.astype(dtype.newbyteorder("="))
-    if isinstance(dtype, np.dtype) and dtype.hasobject:
-        cells = _fit_for_arrow(cells)
-    try:
-        return pa.array(cells, kind, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
-        import pandas as pd
-
-        texts = [None if pd.isna(cell) is True else str(cell) for cell in cells]
-        return pa.array(texts, pa.string()).cast(kind or pa.string())
-
-
-def _fit_for_arrow(cells: Any) -> Any:
-    """Arrow drops the masks of DuckDB's lists, and reads a ``Timedelta`` in seconds as 0."""
-    kinds = {kind.__name__ for kind in set(map(type, cells))}
-    if "MaskedArray" in kinds:
-        return [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
-    if "Timedelta" in kinds:
-        return [cell.as_unit("us") if getattr(cell, "unit", "") in ("s", "ms") else cell for cell in cells]
-    return cells
 
 
 def _compute_here(array: Values) -> Any:

@@ -184,7 +184,7 @@ def test_masked_rows_keep_their_masks(hold):
 @pytest.mark.parametrize("ids", [[2**60, 2**60 + 1], ["01", "1"]])
 def test_ids_in_a_masked_array_keep_their_values(ids):
     assert open_data(X[:2], ids=np.ma.array(ids)).row_columns.read(0, 2)["id"].to_pylist() == ids
-    with pytest.raises(InputError, match="masked values"):
+    with pytest.raises(InputError, match="has a null in column 'ids'"):
         open_data(X[:2], ids=np.ma.array(ids, mask=[False, True]))
 
 

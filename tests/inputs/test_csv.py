@@ -16,7 +16,7 @@ from daskkm import KMeans, open_data
 from daskkm.errors import InputError, StoreError
 from tests import oracle
 from tests.inputs.helpers import read_all, table
-from tests.product.commands import centers
+from tests.product.commands import centers, labels
 
 CLEAN = 'id,town,age,income\n007,Zürich,31,1.5\n12,"Bern, BE",45,-2.25\n3,NA,27,1e3\n'
 SEMICOLONS = "id;town;age;income\n007;Zürich;31;1,5\n12;Bern, BE;45;-2,25\n3;NA;27;1e3\n"
@@ -136,9 +136,14 @@ def test_the_commands_read_it_and_a_model_chooses_its_columns(command, tmp_path)
     frame.to_csv("x.csv", sep=";", decimal=",", index=False)
     frame.assign(note="x")[["c", "note", "a", "b"]].to_csv("later.csv", index=False)
     command("fit", "x.csv", "-k", 3, "--decimal", ",", "-o", "fit").succeeded()
-    command("predict", "fit", "later.csv", "--label-format", "parquet", "-o", "out").succeeded()
+    command("predict", "fit", "later.csv", "-o", "out").refused("--decimal .")
+    command(
+        "predict", "fit", "later.csv", "--decimal", ".", "--label-format=parquet", "-o", "out"
+    ).succeeded()
+    command("predict", "fit", "x.csv", "-o", "again").succeeded()
     expected = oracle.assign(frame.to_numpy(), centers("fit"))[0]
     np.testing.assert_array_equal(pd.read_parquet("out/labels.parquet")["label"], expected)
+    np.testing.assert_array_equal(labels("again"), expected)
     np.save("x.npy", frame)
     command("fit", "x.npy", "-k", 3, "--skip-rows", 1, "-o", "other").refused("is for delimited text")
 
@@ -228,6 +233,31 @@ def test_ids_are_as_they_were_written(tmp_path, ids):
 )
 def test_only_the_features_are_read_as_features(tmp_path, content, options, rows):
     assert read_all(open_data(saved(tmp_path, content), **options).values).tolist() == rows
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ["doc-1", "doc-2", "doc-3"],
+        ["a red fox, 1.png", "a grey owl, 2.png", "an old dog, 3.png"],
+        ['"x" 1', "y; 2", "z\t3"],
+        ["007", "12", "3"],
+        [0, 1, 2],
+    ],
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_txt_of_ids_has_one_on_each_line(tmp_path, ids, end):
+    path = saved(tmp_path, "".join(f"{each}{end}" for each in ids), "ids.txt")
+    assert open_data(table(3), ids=path).row_columns.read(0, 3)["id"].to_pylist() == ids
+    with pytest.raises(InputError, match=r"3 ids in .*ids\.txt.* for 2 rows"):
+        open_data(table(2), ids=path)
+
+
+def test_a_csv_of_ids_without_a_header_names_the_option(tmp_path):
+    path = saved(tmp_path, "a\nb\nc\n")
+    with pytest.raises(InputError, match=r"2 ids in .*--no-header.* for 3 rows"):
+        open_data(table(3), ids=path)
+    assert open_data(table(3), ids=path, header=False).ids.read(0, 3)[:, 0].tolist() == ["a", "b", "c"]
 
 
 def test_one_column_of_words_is_not_cut_at_its_spaces(tmp_path):

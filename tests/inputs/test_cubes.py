@@ -181,16 +181,15 @@ def test_a_file_of_floats_is_decoded_unless_told_otherwise(tmp_path):
     np.testing.assert_array_equal(rows_of(open_data(tmp_path, decode=False)), table())
 
 
-def test_each_band_has_its_own_scale_and_nodata_value(hold):
-    cube = image_cube("int16").assign_attrs(
-        scale_factor=[1, 0.5, 4], add_offset=[0, 0, 1], nodatavals=[0, 7, 8]
-    )
-    cube[:, 0, :3] = [0, 7, 8]
-    expected = np.where(pixels(cube) == [0, 7, 8], np.nan, pixels(cube) * [1, 0.5, 4] + [0, 0, 1])
-    np.testing.assert_array_equal(with_nan(open_data(hold(cube), decode=True)), expected)
-    np.testing.assert_array_equal(with_nan(open_data(cube.chunk(band=1), decode=True)), expected)
-    with pytest.raises(InputError, match="scale_factor has 3 values for 2 features"):
-        open_data(hold(cube[:2]), decode=True)
+@pytest.mark.parametrize("name", ["scale_factor", "add_offset", "nodatavals"])
+def test_an_attribute_that_differs_by_band_is_refused(hold, name):
+    cube = image_cube("int16")
+    with pytest.raises(InputError, match=f"other {name} for each band"):
+        open_data(hold(cube.assign_attrs({name: [1, 7, 4]})), decode=True)
+    expected = with_nan(open_data(hold(cube.assign_attrs({name: 7})), decode=True))
+    assert not np.array_equal(expected, pixels(cube))
+    found = with_nan(open_data(hold(cube.assign_attrs({name: [7, 7, 7]})), decode=True))
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_nodata_attribute_that_is_no_number_is_ignored(tmp_path):

@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from daskkm import KMeans
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.dataset import open_data
 from tests.inputs.helpers import image_cube, pixels, read_all, table, write_labels
@@ -131,28 +130,17 @@ def test_a_name_in_the_root_and_beside_the_features_must_be_given_in_full(tmp_pa
 @pytest.mark.filterwarnings(
     "ignore::pandas.errors.PerformanceWarning", "ignore:serializing objects with pickle"
 )
-def test_a_pandas_frame_is_read_by_its_names(tmp_path):
-    frame = pd.DataFrame(X[:, :3], columns=["a", "b", "c"])
-    frames = {"fit": frame, "turned": frame[["c", "a", "b"]]}
-    for name, each in frames.items():
-        each.to_hdf(tmp_path / f"{name}.h5", key="rows")
-    fitted = KMeans(3, random_state=0).fit(tmp_path / "fit.h5")
-    np.testing.assert_array_equal(fitted.predict(tmp_path / "turned.h5"), fitted.labels_)
-
-
-@pytest.mark.filterwarnings(
-    "ignore::pandas.errors.PerformanceWarning", "ignore:serializing objects with pickle"
-)
 @pytest.mark.parametrize(
     "frame",
     [
         pd.DataFrame({"a": X[:, 0], "vector": list(X)}),
+        pd.DataFrame(X, columns=list("abcdef")),
         pd.DataFrame({"a": X[:, 0], "n": range(100)}),
         pd.DataFrame({"lap": np.ones(3, "m8[s]")}),
         pd.DataFrame(X, columns=pd.MultiIndex.from_product([["a", "b"], [7, 8, 9]])),
     ],
 )
-def test_a_pandas_frame_that_is_not_one_array_is_refused(tmp_path, frame):
+def test_a_pandas_frame_is_refused(tmp_path, frame):
     frame.to_hdf(tmp_path / "x.h5", key="rows")
     with pytest.raises(InputError, match=r"pandas\.read_hdf"):
         open_data(tmp_path / "x.h5", array="rows/block0_values")
@@ -164,7 +152,7 @@ def test_an_h5py_object_whose_name_now_means_another_file(tmp_path, monkeypatch)
     save(tmp_path / "next/x.h5")
     with h5py.File(save("x.h5")) as file:
         monkeypatch.chdir("next")
-        with pytest.raises(InputError, match="is now another file"):
+        with pytest.raises(InputError, match="would not find this h5py object"):
             open_data(file["train/x"])
 
 

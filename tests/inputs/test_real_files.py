@@ -139,9 +139,15 @@ def test_a_column_of_vectors_in_memory():
         np.testing.assert_array_equal(read_all(dataset.values), X, strict=True)
         assert dataset.feature_names is None
     assert open_data(frame).values.fingerprint() != open_data(frame.vector + 1).values.fingerprint()
-    for odd in ([1.0], 3.0):
-        with pytest.raises(InputError, match="row 1 of the input is not a vector of 2 values"):
-            open_data(pd.Series([[1.0, 2.0], odd]))
+    for odd, message in (([1.0], "row 1 of .* has 1 values instead of 2"), (3.0, "not a vector|cannot be")):
+        with pytest.raises(InputError, match=message):
+            read_all(open_data(pd.Series([[1.0, 2.0], odd])).values)
+
+
+@pytest.mark.parametrize("dtypes", [[">f4"], ["f2"], ["f4", "f8"], ["u1", "f4"], [ml_dtypes.bfloat16]])
+def test_vectors_in_cells_of_any_types(dtypes):
+    cells = [row.astype(dtypes[at % len(dtypes)]) for at, row in enumerate(X)]
+    np.testing.assert_array_equal(read_all(open_data(pd.DataFrame({"v": cells})).values), X)
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("f4", 9.969209968386869e36), ("i2", -32767), ("u2", 65535)])

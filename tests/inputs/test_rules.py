@@ -67,6 +67,24 @@ def test_what_netcdf4_masks_is_missing(tmp_path, form, dtype, flag, attrs):
     np.testing.assert_array_equal(model.labels_, oracle.assign(expected, model.cluster_centers_)[0])
 
 
+@pytest.mark.parametrize("chunks", [None, {}])
+@pytest.mark.parametrize("packing", [{}, {"scale_factor": 0.1, "add_offset": -3.0}, {"scale_factor": -2.0}])
+def test_a_valid_range_holds_through_xarray_until_arithmetic_may_outdate_it(tmp_path, packing, chunks):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        dims = file.createDimension("row", 100), file.createDimension("n", 6)
+        file.createVariable("x", "i2", dims)[:] = X.astype("i2")
+        file["x"].setncatts({"valid_range": np.int16([3, 96]), **packing})
+    with netCDF4.Dataset(tmp_path / "x.nc") as file:
+        expected = file["x"][:].astype(float).filled(np.nan)
+    assert np.isnan(expected).sum() == ((X < 3) | (X >= 97)).sum() > 0
+    with xr.open_dataset(tmp_path / "x.nc", chunks=chunks) as data:
+        np.testing.assert_allclose(rows_of(open_data(data)), expected)
+        derived = (data.x * 2).assign_attrs(data.x.attrs)
+        with pytest.raises(InputError, match=r"has a valid range.*decode=False"):
+            open_data(derived)
+        np.testing.assert_array_equal(rows_of(open_data(derived, decode=False)), derived)
+
+
 def with_a_gap(path, dtype="f4", **options):
     if path.suffix == ".zarr":
         array = zarr.create_array(path, shape=X.shape, chunks=(20, 6), dtype=dtype, **options)

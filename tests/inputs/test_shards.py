@@ -226,7 +226,7 @@ def test_a_leftover_pandas_index_is_no_feature(tmp_path):
         (
             {"v": [[1], [2]], "id": ["a", None]},
             {"ids": "id"},
-            "row 1 of .*x.parquet has a null in column 'id'",
+            "x.parquet has a null in column 'id'",
         ),
         ({"v": [[1]], "u": [[2]]}, {}, "several columns: 'v', 'u'"),
         ({"v": ["[1, 2]"], "label": [1]}, {}, "several columns: 'v', 'label'"),
@@ -350,7 +350,7 @@ def test_a_nodata_value_must_be_one_number_in_all_npy_files(tmp_path):
     for dtype in ("f4", "f8"):
         np.save(tmp_path / f"{dtype}.npy", X.astype(dtype))
     assert open_data(tmp_path, nodata=-999).nodata == -999
-    with pytest.raises(InputError, match="give the files one type"):
+    with pytest.raises(InputError, match="store one type"):
         open_data(tmp_path, nodata=-999.9)
 
 

@@ -267,19 +267,16 @@ def test_null_integers_in_parquet_are_gaps(tmp_path, cells, expected, statistics
 
 
 @pytest.mark.parametrize("kind", ["arrow", "parquet"])
-def test_a_tensor_is_read_in_the_order_of_its_own_axes(tmp_path, kind):
-    images = np.arange(6 * 24.0).reshape(6, 2, 3, 4).transpose(0, 3, 2, 1)
-    column = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
-    np.testing.assert_array_equal(column.to_numpy_ndarray(), images)
-    dataset = open_data(held_as(kind, {"v": column}, tmp_path))
-    np.testing.assert_array_equal(rows_of(dataset), images.reshape(6, 24))
-    one_band = pa.FixedShapeTensorArray.from_numpy_ndarray(X.reshape(300, 2, 3)[:, None])
-    np.testing.assert_array_equal(
-        rows_of(open_data(held_as(kind, {"v": one_band}, tmp_path))), X.reshape(300, 6)
-    )
-    turned = pa.FixedShapeTensorArray.from_numpy_ndarray(images.transpose(0, 1, 3, 2))
-    with pytest.raises(InputError, match="order of axes is ambiguous"):
-        rows_of(open_data(held_as(kind, {"v": turned}, tmp_path)))
+def test_a_tensor_is_read_in_c_order_or_refused(tmp_path, kind):
+    def rows(images):
+        column = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
+        return rows_of(open_data(held_as(kind, {"v": column}, tmp_path)))
+
+    images = X.reshape(300, 2, 3)
+    for same in (images, images[:, None]):
+        np.testing.assert_array_equal(rows(same), X.reshape(300, 6))
+    with pytest.raises(InputError, match="not in C order"):
+        rows(images.transpose(0, 2, 1))
 
 
 def test_columns_beside_vectors_must_stand_where_they_did(hold):
@@ -307,7 +304,7 @@ def test_ids_are_never_merged(tmp_path):
     with pytest.raises(InputError, match=r"int64 in .*parquet"):
         open_data(tmp_path, ids="key")
     assert open_data(X[:4], ids=ids).row_columns.read(0, 4)["id"].to_pylist() == list(map(str, ids))
-    with pytest.raises(InputError, match=r"row 1 .* has a null"):
+    with pytest.raises(InputError, match="has a null in column 'ids'"):
         open_data(X[:2], ids=pl.Series([2**53 + 1, None])).row_columns.read(0, 2)
 
 

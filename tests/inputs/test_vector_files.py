@@ -19,6 +19,7 @@ from tests import oracle
 from tests.inputs.helpers import image_cube, pixels, read_all, table
 
 X = table()
+DIMS = ["band", "y", "x"]
 
 
 @pytest.mark.parametrize("name", ["x.jsonl", "x.xlsx", "x.pkl", "x.mat", "x.png", "no suffix"])
@@ -80,7 +81,7 @@ def test_safetensors(tmp_path, dtype):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_dense_npz(tmp_path, save):
     names = np.array([f"doc {row}" for row in range(100)])
-    save(tmp_path / "x.npz", train=X, test=np.asfortranarray(X[::-1]), name=names, odd=np.array([{}]))
+    save(tmp_path / "x.npz", train=X, test=np.asfortranarray(X[::-1]), name=names, odd=np.array([{}] * 100))
     with pytest.raises(InputError, match=r"several arrays: 'train', 'test'.*--array"):
         open_data(tmp_path / "x.npz")
     datasets = [open_data(tmp_path / "x.npz", array=name, ids="name") for name in ("train", "test")]
@@ -105,6 +106,34 @@ def test_an_unused_member_of_an_npz_is_not_inflated(tmp_path, is_sparse):
     tracemalloc.stop()
     np.testing.assert_array_equal(rows.toarray() if is_sparse else rows, X)
     assert peak < 2**23
+
+
+@settings(max_examples=30)
+@given(st.permutations(range(3)), st.sampled_from("CF"), st.booleans(), st.integers(1, 70))
+def test_an_npz_holds_cubes_and_variables(tmp_path_factory, axes, order, packed, block_rows):
+    path, cube = tmp_path_factory.mktemp("npz") / "x.npz", image_cube().transpose(*np.take(DIMS, axes))
+    save = np.savez_compressed if packed else np.savez
+    save(path, cube=np.array(cube, order=order), a=X[:, 0], b=X[:, 1].astype("i2"))
+    dataset = open_data(path, feature_dim=f"dim_{cube.dims.index('band')}")
+    np.testing.assert_array_equal(read_all(dataset.values, block_rows), pixels(cube), strict=True)
+    assert dataset.cube.shape == cube.isel(band=0).shape
+    rows = read_all(open_data(path, variables=["b", "a"]).values, block_rows)
+    np.testing.assert_array_equal(rows, np.column_stack([X[:, 1].astype("i2"), X[:, 0]]))
+
+
+@pytest.mark.parametrize("suffix", ["h5", "npy", "csv", "npz"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_file_of_each_row_can_be_kept(tmp_path, suffix, count):
+    paths = [tmp_path / f"{number}.{suffix}" for number in range(count)]
+    for path in paths:
+        if suffix == "h5":
+            with h5py.File(path, "w") as file:
+                file["x"] = X
+        else:
+            {"npy": np.save, "npz": np.savez, "csv": np.savetxt}[suffix](path, X)
+    for data in (tmp_path, paths):
+        found = open_data(data, keep="file", columns=slice(2)).row_columns.read(0, 100 * count)["file"]
+        assert found.to_pylist() == [str(path) for path in paths for _ in X]
 
 
 def test_one_hdf5_file_for_each_slide(tmp_path, command):

@@ -279,5 +279,5 @@ def test_several_files_are_shards(tmp_path):
     model = KMeans(3, random_state=0).fit(dataset)
     np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])
     CELLS[120:, ::-1].copy().write_h5ad(tmp_path / "b.h5ad")
-    with pytest.raises(InputError, match="differ in their features' names"):
+    with pytest.raises(InputError, match="differ in their feature_names"):
         open_data(tmp_path)

@@ -128,9 +128,9 @@ def test_one_file_for_each_band(tmp_path):
 
     moved = Affine(10.1, 0, 500_005, 0, -10.1, 4_000_000)
     for options, words in [
-        ({"bands": BANDS[:1, ::2, ::2]}, "35 × 150 pixels"),
-        ({"bands": BANDS[:1], "transform": moved}, "another origin"),
-        ({"bands": BANDS[:1], "crs": "EPSG:32634"}, "another CRS"),
+        ({"bands": BANDS[:1, ::2, ::2]}, r"shape \(150, 35\)"),
+        ({"bands": BANDS[:1], "transform": moved}, "'x' of it does not match"),
+        ({"bands": BANDS[:1], "crs": "EPSG:32634"}, "CRS of it is EPSG:32634"),
     ]:
         write(tmp_path / "T33_20240601_SCL.TIF", **options)
         with pytest.raises(InputError, match=f"SCL.TIF is not on the grid.*{words}"):

@@ -7,93 +7,48 @@ and Zarr, and anndata loads the annotations that are asked for.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.files.damage import blaming, decoding
+from daskkm.inputs import formats
 from daskkm.inputs.array_catalog import ArrayCatalog
-from daskkm.inputs.arrays import ArraySource
+from daskkm.inputs.arrays import MemoryGrid
 from daskkm.inputs.catalog import Catalog, Field, Hints
 from daskkm.inputs.choice import Request
 from daskkm.inputs.choose import choose
-from daskkm.inputs.formats import format_of_object
-from daskkm.inputs.messages import listed, option, require
+from daskkm.inputs.messages import listed, require
 from daskkm.inputs.sources.base import BaseSource, Values
 from daskkm.inputs.sources.grid import Grid, GridSource, Layer
 from daskkm.inputs.values import is_instance
 
-if TYPE_CHECKING:
-    import h5py
-    import pandas as pd
-
-    Node: TypeAlias = h5py.Group | h5py.Dataset  # or Zarr's, which are used in the same way
+Node: TypeAlias = Any  # a group or an array, of h5py or of Zarr, which are used in the same way
 
 _SPARSE = ("csr_matrix", "csc_matrix")
-_FOLDERS = ("obsm", "layers", "obsp")
 _NOT_CELLS = ("var", "varm", "varp", "uns", "obs")
-_CELL_NAMES = "obs_names"
 _ANY_NUMBERS = np.dtype(np.float32)  # a matrix shows its own type once it is opened
 
 
-def _catalog(
-    subject: str, matrices: Iterable[Field], names: Field, obs: pd.DataFrame | None, prefix: str = ""
-) -> ArrayCatalog:
-    fields = {prefix + each.name: replace(each, name=prefix + each.name) for each in matrices}
-    for alias, name in ((f"{prefix}raw", f"{prefix}raw/X"), (prefix.rstrip("/"), f"{prefix}X")):
-        if alias and name in fields:
-            fields[alias] = replace(fields[name], name=alias, role="member")
-    catalog = ArrayCatalog(subject, {**fields, names.name: names}, "arrays", (f"{prefix}X",), names.name)
-    if obs is not None and len(obs.columns):
-        from daskkm.inputs.formats.frames import pandas_catalog
+def _catalog(subject: str, matrices: Iterable[Field], names: Field, obs: dict[str, Any]) -> ArrayCatalog:
+    """``obs`` has a function that loads each column."""
+    fields = {each.name: each for each in (*matrices, replace(names, name="obs_names"))}
+    if "raw/X" in fields:
+        fields["raw"] = replace(fields["raw/X"], name="raw", role="member")
+    catalog = ArrayCatalog(subject, fields, "arrays", ("X",), "obs_names")
+    if obs and names.shape[0]:
+        from daskkm.inputs.formats.frames import loaded_on_demand  # pandas and Arrow are slow to load
 
-        catalog.tables = (pandas_catalog(obs.rename_axis(None), f"the obs of {subject}"),)
+        catalog.tables = (loaded_on_demand(f"the obs of {subject}", names.shape[0], obs),)
     return catalog
 
 
-def _rows_of(matrix: Any) -> Values:
-    catalog = format_of_object(matrix).load().describe_object(matrix, Hints())
-    with closing(catalog):
-        return catalog.open_features(
-            choose(catalog, Request(absent="fill"))
-        ).values  # the caller judges those
-
-
-def describe_object(data: Any, hints: Hints) -> Catalog:
-    """In memory, backed by a file, or lazy."""
-    if is_instance(data, "anndata", "Raw"):
-        raise InputError("pass the AnnData object with array='raw', so that the cells keep their names")
-    if not is_instance(data, "anndata", "AnnData"):
-        return format_of_object(data.group).load().describe_object(data.group, hints)
-
-    def field(name: str, get: Callable[[], Any], labels: Any) -> Field:
-        """``get`` is called late, since a view copies a matrix each time that it is asked for it."""
-        shape = (data.n_obs, len(labels) if labels is not None else get().shape[1])
-        names = None if labels is None else lambda: tuple(map(str, labels))
-        return Field(name, _ANY_NUMBERS, lambda: _rows_of(get()), shape, labels=names)
-
-    has_x = "X" in data.file if data.isbacked else (data._adata_ref if data.is_view else data)._X is not None
-    matrices = [field("X", lambda: data.X, data.var_names)] if has_x else []
-    if data.raw is not None:
-        matrices.append(field("raw/X", lambda: data.raw.X, data.raw.var_names))
-    for name in filter(None, data.layers):
-        matrices.append(field(f"layers/{name}", partial(data.layers.__getitem__, name), data.var_names))
-    for name, matrix in data.obsm.items():
-        if len(matrix.shape) == 2:
-            held = _in_memory(matrix)
-            matrices.append(field(f"obsm/{name}", partial(_in_memory, held), getattr(held, "columns", None)))
-    index = np.asarray(data.obs_names, object)
-    names = Field(_CELL_NAMES, index.dtype, partial(ArraySource, index, True), index.shape)
-    wanted = [name for name in data.obs.columns if str(name) in hints.beside]
-    catalog = _catalog(
-        "the AnnData object", matrices, names, _in_memory(data.obs[wanted]) if wanted else None
-    )
-    catalog.other_names = tuple(map(str, data.obs.columns))
-    return catalog
+def _rows_of(get: Callable[[], Any]) -> Values:
+    catalog = formats.describe_object(get(), Hints())
+    return catalog.open_features(choose(catalog, Request(absent="fill"))).values  # the caller judges those
 
 
 def _in_memory(element: Any) -> Any:
@@ -101,78 +56,90 @@ def _in_memory(element: Any) -> Any:
     return element.to_memory() if type(element).__name__ == "Dataset2D" else element
 
 
+def describe_object(data: Any, hints: Hints) -> Catalog:
+    """In memory, backed by a file, or lazy."""
+    if not is_instance(data, "anndata", "AnnData"):
+        return formats.describe_object(data.group, hints)
+
+    def field(name: str, get: Callable[[], Any], labels: Any) -> Field:
+        """``get`` is called late, since a view copies a matrix each time that it is asked for it."""
+        shape = (data.n_obs, len(labels) if labels is not None else get().shape[1])
+        names = None if labels is None else lambda: tuple(map(str, labels))
+        return Field(name, _ANY_NUMBERS, shape, partial(_rows_of, get), labels=names)
+
+    has_x = "X" in data.file if data.isbacked else (data._adata_ref if data.is_view else data)._X is not None
+    matrices = [field("X", lambda: data.X, data.var_names)] if has_x else []
+    matrices += [field("raw/X", lambda: data.raw.X, data.raw.var_names)] if data.raw is not None else []
+    for name in filter(None, data.layers):
+        matrices.append(field(f"layers/{name}", partial(data.layers.__getitem__, name), data.var_names))
+    for name, matrix in data.obsm.items():
+        if len((held := _in_memory(matrix)).shape) == 2:
+            matrices.append(field(f"obsm/{name}", partial(_in_memory, held), getattr(held, "columns", None)))
+    index = np.asarray(data.obs_names, object)
+    names = Field("", index.dtype, index.shape, partial(MemoryGrid, index, "obs_names"))
+    obs = {str(name): lambda name=name: _in_memory(data.obs[[name]])[name] for name in data.obs.columns}
+    return _catalog("the AnnData object", matrices, names, obs)
+
+
 class Store(NamedTuple):
     """An HDF5 file or a Zarr group. Fields name its nodes by path, since a file is closed between uses."""
 
     subject: str
-    node: Callable[[str], Node]
-    grid: Callable[[Node], Grid]
+    node: Callable[[str], AbstractContextManager[Node]]
+    grid: Callable[[str], Grid]
 
-    def open(self, path: str) -> Grid:
-        with blaming(self.subject), decoding():
-            return self.grid(self.node(path))
+    def streamed(self, path: str, text: bool = False) -> GridSource:
+        return GridSource([Layer(self.grid(path), (0,))], text)
 
-    def streamed(self, *paths: str, text: bool = False) -> GridSource:
-        return GridSource([Layer(self.open(path), (0,)) for path in paths], text)
-
-    def loaded(self, node: Node) -> Any:
-        self._check_plain(node)
-        with blaming(self.subject), decoding():
-            return require("anndata.io", "anndata", f"{node.name} in {self.subject}").read_elem(node)
+    def loaded(self, path: str) -> Any:
+        with self.node(path) as node:
+            self._check_plain(node)
+            return require("anndata.io", "anndata", f"{path} in {self.subject}").read_elem(node)
 
     def _check_plain(self, node: Node) -> None:
-        if _is_array(node):
-            self.grid(node).close()  # it refuses pickled data, which anndata would load
-        else:
-            for name in node:
-                self._check_plain(node[name])
+        if hasattr(node, "shape"):
+            self.grid(node.name)  # it refuses pickled data, which anndata would load
+        for name in () if hasattr(node, "shape") else node:
+            self._check_plain(node[name])
 
     def texts(self, path: str) -> tuple[str, ...]:
         with closing(self.streamed(path, text=True)) as values:
             return tuple(map(str, values.read(0, values.shape[0])[:, 0]))
 
-    def names(self, array: Node) -> Field:
-        return Field(_CELL_NAMES, np.dtype(object), partial(self.open, array.name), array.shape)
-
     def matrix(self, name: str, node: Node, var: Node | None = None) -> Field:
         labels = None if var is None else partial(self.texts, _index(var).name)
-        if _is_array(node):
-            return Field(name, np.dtype(node.dtype), partial(self.open, node.name), node.shape, labels=labels)
+        if hasattr(node, "shape"):
+            return Field(name, np.dtype(node.dtype), node.shape, partial(self.grid, node.name), labels=labels)
         if _encoding(node) in _SPARSE:
             shape = tuple(map(int, node.attrs["shape"]))
-            return Field(name, _ANY_NUMBERS, partial(self.sparse, node.name, shape), shape, labels=labels)
-        columns = tuple(map(str, node.attrs.get("column-order", ())))  # of a data frame
-        if not columns or not all(
-            _is_array(node[each]) and "categories" not in node[each].attrs for each in columns
-        ):
-            return Field(name, None, tuple, (1, 1))
-        paths, shape = [node[each].name for each in columns], (node[columns[0]].shape[0], len(columns))
-        return Field(name, _ANY_NUMBERS, partial(self.streamed, *paths), shape, labels=lambda: columns)
+            return Field(name, _ANY_NUMBERS, shape, partial(self.sparse, node.name, shape), labels=labels)
+        if not (columns := tuple(map(str, node.attrs.get("column-order", ())))):  # of a data frame
+            return Field(name, None, (1, 1))
+        shape, load = (*_index(node).shape, len(columns)), partial(_rows_of, partial(self.loaded, node.name))
+        return Field(name, _ANY_NUMBERS, shape, load, labels=lambda: columns)
 
     def sparse(self, path: str, shape: tuple[int, ...]) -> BaseSource:
         from daskkm.inputs.sources.csr import SparseSource, check_loadable, sparse_source
 
-        node, subject = self.node(path), f"{path} in {self.subject}"
-        if _encoding(node) != "csc_matrix":
-            data, indices, indptr = (
-                self.streamed(f"{path}/{name}") for name in ("data", "indices", "indptr")
-            )
-            return SparseSource(data, indices, indptr, (shape[0], shape[1]), subject)
-        n_bytes = node["data"].nbytes + node["indices"].nbytes
+        parts = [self.streamed(f"{path}/{name}") for name in ("data", "indices", "indptr")]
+        with self.node(path) as node:
+            is_by_rows, subject = _encoding(node) != "csc_matrix", f"{path} in {self.subject}"
+        if is_by_rows:
+            return SparseSource(parts, shape, subject)
+        n_bytes = sum(part.shape[0] * part.dtype.itemsize for part in parts)
         check_loadable(n_bytes, subject, "csc", "adata.X = adata.X.tocsr(), and write it again")
-        return sparse_source(self.loaded(node), subject)
+        return sparse_source(self.loaded(path), subject)
 
-    def annotations(self, obs: Node, names: list[str]) -> pd.DataFrame:
+    def column(self, obs: str, name: str) -> Any:
         import pandas as pd
 
-        columns = {name: self.loaded(obs[name]) for name in names}
-        for name in (each for each in names if f"__categories/{each}" in obs):  # as anndata 0.7 wrote them
-            columns[name] = pd.Categorical.from_codes(columns[name], self.loaded(obs[f"__categories/{name}"]))
-        return pd.DataFrame(columns)
-
-
-def _is_array(node: Node) -> bool:
-    return hasattr(node, "shape")
+        with self.node(obs) as node:
+            is_coded, values = f"__categories/{name}" in node, self.loaded(f"{obs}/{name}")  # by anndata 0.7
+        return (
+            pd.Categorical.from_codes(values, self.loaded(f"{obs}/__categories/{name}"))
+            if is_coded
+            else values
+        )
 
 
 def _encoding(node: Node) -> str:
@@ -182,67 +149,45 @@ def _encoding(node: Node) -> str:
 
 def _index(frame: Node) -> Node:
     index = frame[frame.attrs["_index"]]
-    return index if _is_array(index) else index["values"]
+    return index if hasattr(index, "shape") else index["values"]
 
 
-def _is_anndata(group: Node) -> bool:
-    if _encoding(group) or not is_instance(group, "h5py", "Group"):  # a second look would cost Zarr a request
-        return _encoding(group) == "anndata"
-    return all(name in group and "_index" in group[name].attrs for name in ("obs", "var"))  # anndata 0.7
-
-
-def describe_cells(store: Store, root: str, hints: Hints) -> ArrayCatalog | None:
+def describe_cells(store: Store, group: Node, hints: Hints) -> ArrayCatalog | None:
     """The catalog of a group of HDF5 or Zarr, if it holds cells or a sparse matrix in AnnData's layout."""
-    group, subject, prefix = store.node(root), store.subject, ""
+    subject, kind, is_hdf5 = store.subject, _encoding(group), is_instance(group, "h5py", "Group")
     path = "/".join(part.strip("/") for part in (hints.inner, *hints.features[:1]) if part)
-    if hints.per_row:
+    if hints.per_row or path.partition("/")[0] in _NOT_CELLS:
         return None
-    if _encoding(group) in _SPARSE:
+    if kind in _SPARSE:
         return ArrayCatalog(subject, {"": store.matrix("", group)}, "array", pinned="")
-    if _encoding(group) == "MuData":
-        parts = path.split("/")
-        if len(parts) < 2 or parts[0] != "mod" or parts[1] not in group["mod"]:
-            modalities = listed(f"mod/{name}" for name in group["mod"])
-            if not path:
-                raise InputError(f"{subject} is MuData; choose with {option('array')} among {modalities}")
-            return None
-        group, prefix = group["mod"][parts[1]], f"mod/{parts[1]}/"
-    if not _is_anndata(group) or path.partition("/")[0] in _NOT_CELLS:
-        return _describe_10x(group, store) if is_instance(group, "h5py", "Group") else None
-    matrices = [
-        store.matrix(name, group[name], group[var])
-        for name, var in (("X", "var"), ("raw/X", "raw/var"))
-        if name in group
-    ]
-    for folder in (each for each in _FOLDERS if each in group):
+    if kind == "MuData" and not hints.inner:
+        raise InputError(
+            f"{subject} is MuData; give one of {listed(f'{subject}/mod/{each}' for each in group['mod'])}"
+        )
+    is_early = (
+        is_hdf5 and not kind and all("_index" in group.get(name, group).attrs for name in ("obs", "var"))
+    )
+    if kind != "anndata" and not is_early:  # anndata 0.7 did not mark its files
+        return _describe_10x(group, store) if is_hdf5 else None
+    genes = {"X": "var", "raw/X": "raw/var"}
+    matrices = [store.matrix(name, group[name], group[var]) for name, var in genes.items() if name in group]
+    for folder in (each for each in ("obsm", "layers", "obsp") if each in group):
         var = group["var"] if folder == "layers" else None
         matrices += [store.matrix(f"{folder}/{name}", group[folder][name], var) for name in group[folder]]
     obs = group["obs"]
-    columns = tuple(map(str, obs.attrs.get("column-order", ())))
-    wanted = [name for name in columns if name in hints.beside]
-    catalog = _catalog(
-        subject,
-        matrices,
-        store.names(_index(obs)),
-        store.annotations(obs, wanted) if wanted else None,
-        prefix,
+    columns = {str(name): partial(store.column, obs.name, name) for name in obs.attrs.get("column-order", ())}
+    return replace(
+        _catalog(subject, matrices, store.matrix("", _index(obs)), columns), pinned=hints.inner or None
     )
-    catalog.other_names, catalog.pinned = columns, hints.inner or None
-    return catalog
 
 
 def _describe_10x(file: Node, store: Store) -> ArrayCatalog | None:
     """Cell Ranger stores genes × cells by columns, which are the rows of cells × genes."""
-    groups = (file[name] for name in file if is_instance(file.get(name, getlink=True), "h5py", "HardLink"))
-    found = [
-        each
-        for each in groups
-        if is_instance(each, "h5py", "Group") and {"barcodes", "indptr"} <= each.keys()
-    ]
+    nodes = (file[name] for name in file if is_instance(file.get(name, getlink=True), "h5py", "HardLink"))
+    found = [each for each in nodes if hasattr(each, "keys") and {"barcodes", "indptr"} <= each.keys()]
     if len(found) != 1:
         return None
-    (matrix,) = found
-    shape = tuple(map(int, matrix["shape"][:2][::-1]))
+    matrix, shape = found[0], tuple(map(int, found[0]["shape"][:2][::-1]))
     genes = partial(store.texts, matrix["features/name" if "features" in matrix else "gene_names"].name)
-    counts = Field("X", _ANY_NUMBERS, partial(store.sparse, matrix.name, shape), shape, labels=genes)
-    return _catalog(store.subject, [counts], store.names(matrix["barcodes"]), None)
+    counts = Field("X", _ANY_NUMBERS, shape, partial(store.sparse, matrix.name, shape), labels=genes)
+    return _catalog(store.subject, [counts], store.matrix("", matrix["barcodes"]), {})

@@ -25,12 +25,15 @@ from daskkm.files.damage import blaming, decoding
 from daskkm.files.locations import Location
 from daskkm.files.scratch import scratch_copy
 from daskkm.files.shards import FileSet
-from daskkm.inputs.catalog import ID_NAMES, Catalog, Dialect, Hints
-from daskkm.inputs.formats.arrow import ArrowCatalog
+from daskkm.inputs.catalog import ID_NAMES, Catalog, Hints
+from daskkm.inputs.choice import Dialect
+from daskkm.inputs.formats.arrow import ArrowTable
 from daskkm.inputs.messages import option
 from daskkm.inputs.sources.table import Shard
+from daskkm.inputs.tables import TableCatalog, with_hive_keys
 
 _DELIMITERS = "\t;|, "  # the likelier to occur inside a cell, the later
+_LINES = "\x1f"  # a delimiter that no text has, so that each line is one cell
 _HEAD_LINES = 200
 _BATCH_VALUES = 2**21
 _READ_AHEAD_BYTES = 2**22
@@ -77,27 +80,38 @@ class _Parsed(NamedTuple):
 
 def describe(files: FileSet, hints: Hints) -> Catalog:
     names = tuple(sorted(set(filter(_NUMBER.fullmatch, hints.features))))
-    recipe = _Recipe(hints.dialect, names, hints.ids, hints.per_row and hints.ids is not None)
+    dialect = hints.dialect
+    if hints.per_row and re.search(
+        r"\.txt(\.\w+)?$", files[0].name, re.I
+    ):  # one value a line, with no header
+        dialect = dialect._replace(delimiter=_LINES, header=False)
+    recipe = _Recipe(dialect, names, hints.ids, hints.per_row and hints.ids is not None)
     copy, parsed = scratch_copy(files, recipe, partial(_convert, files, recipe))
-    catalog = ArrowCatalog(str(files), copy, files.locations, partial(_as_text_file, files, parsed))
+    table = ArrowTable(copy)
+    table.shards = list(
+        with_hive_keys([_as_text_file(files, parsed[each.number], each) for each in table.shards])
+    )
+    catalog = TableCatalog(str(files), table)
     catalog.kind, catalog.is_text = "frame", True
     if not parsed[0].has_header:
         catalog.numbered = {name: name.removeprefix("column") for name in parsed[0].kinds}
     return catalog
 
 
-def _as_text_file(files: FileSet, parsed: list[_Parsed], index: int, shard: Shard) -> Shard:
+def _as_text_file(files: FileSet, parsed: _Parsed, shard: Shard) -> Shard:
     columns = {}
     for name, column in shard.columns.items():
-        if cell := parsed[index].text_cells.get(name):
-            column = replace(column, text_cell=f": {cell!r} is no number. {_remedy(cell)}")
-        elif parsed[index].kinds[name] & _DIGITS and column.type == pa.string():
+        if cell := parsed.text_cells.get(name):
+            column = replace(column, text_cell=f": {cell}")
+        elif parsed.kinds[name] & _DIGITS and column.type == pa.string():
             column = replace(column, dtype=np.dtype(np.float64))
         columns[name] = replace(column, is_index=bool(_INDEX.fullmatch(name)))
-    return Shard(str(files[index]), shard.n_rows, columns)
+    return shard._replace(name=str(files[shard.number]), columns=columns)
 
 
-def _remedy(cell: str) -> str:
+def _remedy(cell: str, dialect: Dialect) -> str:
+    if dialect.decimal == "," and re.search(r"\d\.\d", cell):
+        return f"If the decimal mark is a point, pass {option('decimal', '.')}"
     if re.fullmatch(r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*", cell):
         return f"For a decimal comma, pass {option('decimal', ',')}"
     if cell.lstrip().startswith("["):
@@ -226,10 +240,11 @@ def _value(cell: str, kind: int, dialect: Dialect, is_spaced: bool) -> str:
 def _rows(connection: duckdb.DuckDBPyConnection, text: _Text, has_header: bool) -> duckdb.DuckDBPyRelation:
     """The rows that are not empty, as text in the columns c0, c1 and so on."""
     cells = [f"c{at}" for at in range(len(text.first))]
+    quote = "" if text.delimiter == _LINES else '"'
     form: dict[str, Any] = {
-        "delimiter": text.delimiter,
-        "quotechar": '"',
-        "escapechar": '"',
+        "sep": text.delimiter,
+        "quotechar": quote,
+        "escapechar": quote,
         "header": has_header,
     }
     rows = connection.read_csv(text.path, auto_detect=False, columns=dict.fromkeys(cells, "VARCHAR"), **form)
@@ -252,10 +267,8 @@ def _write_arrow(connection: duckdb.DuckDBPyConnection, text: _Text, recipe: _Re
     if has_header:
         names = _names(text, kinds)
     else:
-        rows, kinds = (
-            _rows(connection, text, False),
-            [kind | own for kind, (own, _) in zip(kinds, top, strict=True)],
-        )
+        rows = _rows(connection, text, has_header=False)
+        kinds = [kind | own for kind, (own, _) in zip(kinds, top, strict=True)]
         names = [f"column{at}" if kind else "" for at, kind in enumerate(kinds)]
     kinds = [  # an id such as 2101.10000 keeps its digits
         _DIGITS if kind & _FRACTION and kind < _BOOLEAN and recipe.holds_ids(name) else kind
@@ -270,7 +283,8 @@ def _write_arrow(connection: duckdb.DuckDBPyConnection, text: _Text, recipe: _Re
             f"any_value(if({_kind(cell, dialect)} >= {_BOOLEAN}, left({cell}, 60), NULL))"
             for cell in odd.values()
         )
-        text_cells = dict(zip(odd, rows.aggregate(", ".join(examples)).fetchall()[0], strict=True))
+        found = zip(odd, rows.aggregate(", ".join(examples)).fetchall()[0], strict=True)
+        text_cells = {name: f"{cell!r} is no number. {_remedy(cell, dialect)}" for name, cell in found}
     values = rows.project(", ".join(_value(cell, kind, dialect, text.is_spaced) for _, cell, kind in used))
     batches = values.to_arrow_reader(max(1, _BATCH_VALUES // len(used)))
     schema = pa.schema([(name, kind) for (name, _, _), kind in zip(used, batches.schema.types, strict=True)])

@@ -20,13 +20,15 @@ from dask.dataframe.utils import make_meta
 from dask.utils import key_split
 
 from daskkm.errors import InputError
-from daskkm.inputs.catalog import Catalog, Hints, Use
+from daskkm.inputs.catalog import SERIES, Catalog, Hints
 from daskkm.inputs.choice import Choice
-from daskkm.inputs.columns import Column, by_name, cell_rows, common_dtype, fill_rows, kept_type, refusal
-from daskkm.inputs.formats import arrays, frames
+from daskkm.inputs.columns import Column, common_dtype, fill_rows, kept_type, to_arrow
+from daskkm.inputs.formats import arrays
+from daskkm.inputs.formats.frames import FrameCatalog, cells_of, pandas_frame
 from daskkm.inputs.messages import check_known
-from daskkm.inputs.row_columns import ArrayColumn, to_arrow
+from daskkm.inputs.row_columns import ArrayColumn
 from daskkm.inputs.sources.base import ColumnReader
+from daskkm.inputs.sources.table import Table
 
 _SUBJECT = "the Dask frame"
 # The kinds of step whose rows do not depend on where partitions begin.
@@ -38,44 +40,33 @@ _ON_WORKERS = ("shuffle-transfer", "hash-join-transfer")
 
 
 def describe_object(data: Any, hints: Hints) -> Catalog:
+    data = data.to_series() if isinstance(data, dd.Index) else data
+    if hints.per_row and data.ndim > 1:
+        raise InputError("weights and ids must be 1-D, with one value for each row, but are a table")
     if not isinstance(make_meta(data), pd.DataFrame | pd.Series):  # cuDF's partitions, say
         return arrays.describe_object(data.to_dask_array(), hints)
-    catalog = _DaskCatalog(data.to_frame(frames.SERIES) if data.ndim == 1 else data, hints)
-    if data.ndim == 1:
-        frames.check_series(catalog, hints)
-    return catalog
+    name = (hints.ids or "weights") if hints.per_row else SERIES
+    return _DaskCatalog(data.to_frame(name) if data.ndim == 1 else data, hints)
 
 
-class _DaskCatalog(frames.FrameCatalog):
+class _DaskCatalog(FrameCatalog):
     """Described by its metadata, and by its first cells where only those show what a column holds."""
 
     def __init__(self, frame: dd.DataFrame, hints: Hints) -> None:
         meta = make_meta(frame)
-        found = frames.pandas_series(meta)
-        self._labels = {str(label): label for label, _, _ in reversed(found)}
-        self._samples = {str(label): series for label, series, _ in reversed(found)} | _first_cells(
-            frame, meta, hints
-        )
-        columns = by_name(
-            frames.describe_series(str(label), series if is_index else self._samples[str(label)], is_index)
-            for label, series, is_index in found
-        )
-        super().__init__(
-            columns, 1, lambda column, use: frames.cells_of(self._samples[column.name], use), _SUBJECT
-        )
-        self.numbered, self.has_own_order = frames.numbered_columns(meta.columns), not _keeps_order(frame)
-        self._frame = frame
+        self._samples = pandas_frame(meta, 1, _SUBJECT, _first_cells(frame, meta, hints))
+        super().__init__(self._samples, meta.columns)
+        self._frame, self.has_own_order = frame, not _keeps_order(frame)
+        self._labels = {str(label): label for label in (*meta.index.names, *meta.columns)}
 
-    @property
-    def n_rows(self) -> int:
+    def count_rows(self) -> int:
         return len(self._frame)
 
-    def _select(self, names: Sequence[str], use: Use, choice: Choice) -> dd.DataFrame:
+    def _select(self, names: Sequence[str], use: str) -> dd.DataFrame:
         frame = self._frame
         if not all(_kinds(step) & _ROW_BY_ROW for step in frame.expr.walk()):
-            tasks = {key_split(key) for key in frame.optimize().__dask_graph__()}
             refused = _UNORDERED if use in ("features", "weights") else _UNORDERED + _ON_WORKERS
-            if any(task.startswith(refused) for task in tasks):
+            if any(key_split(key).startswith(refused) for key in frame.optimize().__dask_graph__()):
                 raise InputError(
                     f"{_SUBJECT} is shuffled, sorted or merged, so its rows may come in another order each "
                     "time; persist() it first"
@@ -84,54 +75,46 @@ class _DaskCatalog(frames.FrameCatalog):
         frame = frame.reset_index() if any(self.columns[name].is_index for name in names) else frame
         return frame[[self._labels[name] for name in names]]
 
-    def _open_rows(self, names: Sequence[str], use: Use, choice: Choice) -> da.Array:
-        if use == "features" and (text := [name for name in names if self.columns[name].dtype == object]):
+    def open_features(self, choice: Choice) -> Any:
+        if text := [name for name in choice.features if self.columns[name].dtype == object]:
             raise InputError(
                 f"column {text[0]!r} holds text, which cannot be features; choose others with 'columns', "
                 "or turn off Dask's dataframe.convert-string if it held vectors or decimals"
             )
+        return super().open_features(choice)
+
+    def _rows(self, table: Table) -> da.Array:
         # Any partition may have nulls, and pandas then hands over floats where integers were declared.
-        columns = [replace(each, has_nulls=None) for each in self._checked(names, use)[0].columns.values()]
-        columns = [replace(each, width=each.width or self._width(each.name)) for each in columns]
+        columns, use = [replace(each, has_nulls=None) for each in table.measured()], table.use
         meta = np.empty((0, sum(column.width or 0 for column in columns)), common_dtype(columns, use))
-        rows = self._select(names, use, choice).map_partitions(
-            partial(_partition_rows, columns, use, meta), meta=meta
-        )
+        convert = partial(_partition_rows, columns, use, meta)
+        rows = self._select(table.names, use).map_partitions(convert, meta=meta)
         return rows if use == "features" else rows[:, 0]
 
-    def _width(self, name: str) -> int:
-        return cell_rows(
-            self._cells(name, "features"), None, "features", refusal(self.columns[name], _SUBJECT, 0)
-        ).shape[1]
-
     def open_kept(self, names: Sequence[str], choice: Choice) -> list[ColumnReader]:
-        return [
-            ArrayColumn(
-                name,
-                self._select([name], "keep", choice).map_partitions(
-                    _partition_objects, meta=np.empty(0, object)
-                ),
-                _kept_type(self._samples[name]),
-            )
-            for name in names
-        ]
+        cells = (
+            self._select([name], "keep").map_partitions(_objects, meta=np.empty(0, object)) for name in names
+        )
+        kinds = (_kept_type(self._samples.load((name,))) for name in names)
+        return list(map(ArrayColumn, names, cells, kinds))
 
 
 def _first_cells(frame: dd.DataFrame, meta: pd.DataFrame, hints: Hints) -> dict[str, pd.Series]:
-    """Of each column of objects, lists or categories that may be chosen, the first partition with values."""
-    named = {*hints.features, *hints.beside}
+    """Of each column of objects, lists or categories that may be chosen, the first partition's values."""
+    named, samples = {*hints.features, *hints.beside}, dict[str, pd.Series]()
     unclear = [
         label
-        for label, series in meta.items()
+        for label, dtype in meta.dtypes.items()
         if not hints.features or str(label) in named
-        if series.dtype in (object, "category") or frames.describe_series("", series).width is None
+        if dtype in (object, "category") or (isinstance(dtype, pd.ArrowDtype) and dtype.type is list)
     ]
-    samples: dict[str, pd.Series] = {}
     for number in range(frame.npartitions if unclear else 0):
         partition = frame[unclear].partitions[number].compute()
-        samples |= {str(label): series for label, series in partition.items() if series.notna().any()}
+        samples |= {
+            str(label): series.dropna() for label, series in partition.items() if series.notna().any()
+        }
         unclear = [label for label in unclear if str(label) not in samples]
-        has_vectors = any(frames.describe_series("", series).is_list for series in samples.values())
+        has_vectors = any(pd.api.types.is_list_like(series.iloc[0]) for series in samples.values())
         if not unclear or (has_vectors and not named & set(map(str, unclear))):
             break
     return samples
@@ -145,26 +128,16 @@ def _kept_type(series: pd.Series) -> pa.DataType:
     return pa.string() if isinstance(series.dtype, pd.PeriodDtype | pd.IntervalDtype) else kind
 
 
-def _partition_rows(columns: Sequence[Column], use: Use, meta: np.ndarray, frame: pd.DataFrame) -> np.ndarray:
-    subject = f"a partition of {_SUBJECT}"
-    out = np.empty((len(frame), meta.shape[1]), meta.dtype)
+def _partition_rows(columns: Sequence[Column], use: str, meta: np.ndarray, frame: pd.DataFrame) -> np.ndarray:
+    subject, out = f"a partition of {_SUBJECT}", np.empty((len(frame), meta.shape[1]), meta.dtype)
     if len(frame):  # an empty partition's types mean nothing
         series = {str(label): each for label, each in frame.items()}
         check_known([column.name for column in columns], series, "column", subject)
-        parts = (
-            cell_rows(
-                frames.dense(frames.cells_of(series[each.name], use)),
-                each.width,
-                use,
-                refusal(each, subject, 0),
-            )
-            for each in columns
-        )
-        fill_rows(out, columns, parts, subject)
+        fill_rows(out, columns, (cells_of(series[each.name], use) for each in columns), use, subject, 0)
     return out
 
 
-def _partition_objects(frame: pd.DataFrame) -> np.ndarray:
+def _objects(frame: pd.DataFrame) -> np.ndarray:
     return frame.iloc[:, 0].astype(object).to_numpy()
 
 
@@ -179,13 +152,11 @@ def _keeps_order(frame: dd.DataFrame) -> bool:
         step = steps.pop()
         if not _kinds(step) & (_ROW_BY_ROW | {"MapPartitions", "ResetIndex"}):
             return False
-        for source in step.dependencies():
-            is_shared = "_DelayedExpr" in _kinds(source) or (
-                source.npartitions == 1 and source.ndim < step.ndim
-            )
-            if id(source) not in seen and not is_shared:
-                seen.add(id(source))
-                steps.append(source)
+        for each in step.dependencies():
+            is_shared = "_DelayedExpr" in _kinds(each) or (each.npartitions == 1 and each.ndim < step.ndim)
+            if id(each) not in seen and not is_shared:
+                seen.add(id(each))
+                steps.append(each)
     return True
 
 

@@ -4,90 +4,84 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from math import prod
-from typing import TYPE_CHECKING
+from typing import Literal, NamedTuple
 
 import numpy as np
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.io import DatasetReader
 
 from daskkm.errors import InputError
 from daskkm.files.shards import FileSet
-from daskkm.inputs.catalog import Catalog, Features, Field, Hints, PerRow, Use
+from daskkm.inputs.catalog import Catalog, Field, Hints, Rows, Use
 from daskkm.inputs.choice import Choice
 from daskkm.inputs.cubes import Cube, check_same_grid
 from daskkm.inputs.decoding import Decoding, share_nodata
 from daskkm.inputs.messages import require
-from daskkm.inputs.sources.base import ColumnReader
 from daskkm.inputs.sources.grid import GridSource, Layer
-from daskkm.inputs.sources.raster import RasterGrid, WeightGrid, open_raster
+from daskkm.inputs.sources.raster import RasterGrid, open_raster
 from daskkm.inputs.values import row_dtype
 
-if TYPE_CHECKING:
-    from affine import Affine
-    from rasterio.crs import CRS
-    from rasterio.io import DatasetReader
-
-_PROBES, _PROBE_PIXELS = 9, 64  # windows along the diagonal that tell an alpha band from a measured one
-_OPAQUE = (255, 1, 32767, 65535)
-_SAME_PLACE = 1e-3  # of a pixel
+_PROBED_TILES, _PROBED_PIXELS = 9, 4096  # the least that tell an alpha band from a measured one
 
 
-@dataclass(frozen=True)
-class _Placement:
-    shape: tuple[int, int]
-    transform: Affine
-    crs: CRS | None
-    has_control_points: bool
-
-    def difference(self, other: _Placement) -> str | None:
-        if self.shape != other.shape:
-            return f"{other.shape[1]} × {other.shape[0]} pixels, not {self.shape[1]} × {self.shape[0]}"
-        if self.crs != other.crs:
-            return "another CRS"
-        height, width = self.shape
-        corners = np.array([[0, width, 0], [0, 0, height], [1, 1, 1]])
-        ours, theirs = (np.reshape(each.transform[:6], (2, 3)) for each in (self, other))
-        gap, pixel = np.abs((ours - theirs) @ corners).max(), np.abs(ours[:, :2]).max()
-        return None if gap <= _SAME_PLACE * pixel else "another origin or pixel size"
-
-
-@dataclass(frozen=True)
-class _Band:
+class _Band(NamedTuple):
     file: int
     number: int  # from 1, as in GDAL
     description: str | None
     dtype: np.dtype
     attrs: dict[str, object]
-    is_alpha: bool
-    is_doubtful: bool  # marked as alpha, but with the values or the description of something else
     mask: int | None  # the band whose mask it has
-    alphas: tuple[int, ...]  # the bands that hide its pixels
-    placement: _Placement
+    alpha: Literal["mask", "doubtful", None]  # doubtful if its values or its description say otherwise
 
 
-def _usual_opacity(raster: DatasetReader, number: int) -> int | None:
-    """The commonest opaque value of a band that is marked as alpha, or None if it holds measurements.
+def describe(files: FileSet, hints: Hints) -> Catalog:
+    bands, cubes = list[_Band](), []
+    for number, size in enumerate(files.sizes.tolist()):
+        with open_raster(files[number], size) as raster:
+            bands += _bands_of(raster, number, str(files[number]))
+            cubes.append(_cube(raster))
+    return _BandCatalog(files, bands, cubes)
 
-    GDAL marks the fourth of four 8-bit bands as alpha by default, also where it is near infrared.
-    """
-    corners = ([length * probe // _PROBES for length in raster.shape] for probe in range(_PROBES))
-    probes = (
-        tuple((at, min(at + _PROBE_PIXELS, n)) for at, n in zip(corner, raster.shape, strict=True))
-        for corner in corners
-    )
-    # The diagonal may miss a swath, so the tiles are then searched until enough pixels have been seen.
-    tiles = (window for _, window in raster.block_windows(number))
-    n_seen, n_opaque = 0, np.zeros(len(_OPAQUE), int)
-    for count, window in enumerate(chain(probes, tiles)):
-        if count >= _PROBES and n_seen >= _PROBE_PIXELS**2:
+
+def _bands_of(raster: DatasetReader, file: int, name: str) -> Iterator[_Band]:
+    if (n_pages := _count_pages(raster)) > 1:
+        raise InputError(
+            f"{name} has {n_pages} pages; write them as the bands of one page, or as a file each"
+        )
+    dtype = row_dtype(
+        np.dtype(raster.dtypes[0].replace("_int16", "64")), name
+    )  # NumPy has no complex integers
+    for at, number in enumerate(raster.indexes):
+        attrs = {
+            "nodata": raster.nodatavals[at],
+            "scale_factor": raster.scales[at],
+            "add_offset": raster.offsets[at],
+        }
+        flags = set(raster.mask_flag_enums[at])
+        mask = None if flags - {MaskFlags.per_dataset} else 1 if flags else number
+        band = _Band(file, number, raster.descriptions[at], dtype, attrs, mask, None)
+        if raster.colorinterp[at] == ColorInterp.alpha:
+            is_mask = "alpha" in (band.description or "alpha").lower() and _is_mostly_opaque(raster, band)
+            band = band._replace(alpha="mask" if is_mask else "doubtful")
+        yield band
+
+
+def _is_mostly_opaque(raster: DatasetReader, band: _Band) -> bool:
+    """GDAL marks the fourth of four 8-bit bands as alpha by default, also where it is near infrared."""
+    opaque = (255, 32767, 65535, 1) if band.dtype.kind == "f" else (255, 32767, 65535)
+    windows, n_seen, n_opaque = [window for _, window in raster.block_windows(band.number)], 0, 0
+    for count, at in enumerate(np.random.default_rng(0).permutation(len(windows))):
+        if count >= _PROBED_TILES and n_seen >= _PROBED_PIXELS:
             break
-        values = raster.read(window=window)
-        is_fill = (values == _OPAQUE[0]).all(axis=0) | (values[number - 1] == 0)
-        seen = values[number - 1, ~is_fill]
-        n_seen, n_opaque = n_seen + len(seen), n_opaque + (seen[:, None] == _OPAQUE).sum(axis=0)
-    return None if n_seen > 2 * n_opaque.sum() else _OPAQUE[n_opaque.argmax()]
+        values = raster.read(window=windows[at])
+        seen = values[
+            band.number - 1, (values != 255).any(axis=0) & (values[band.number - 1] != 0)
+        ]  # no fill
+        n_seen, n_opaque = n_seen + len(seen), n_opaque + int(np.isin(seen, opaque).sum())
+    return 2 * n_opaque >= n_seen
 
 
 def _count_pages(raster: DatasetReader) -> int:
@@ -100,53 +94,28 @@ def _count_pages(raster: DatasetReader) -> int:
     return len(raster.subdatasets)
 
 
-def _bands_of(raster: DatasetReader, file: int, name: str) -> list[_Band]:
-    from rasterio.enums import ColorInterp, MaskFlags
-
-    if raster.dtypes[0].startswith("complex"):
-        raise InputError(f"Complex data not supported: {name} holds {raster.dtypes[0]}")
-    if (n_pages := _count_pages(raster)) > 1:
-        raise InputError(
-            f"{name} has {n_pages} pages; write them as the bands of one page, or as one file each"
+def _cube(raster: DatasetReader) -> Cube:
+    """With the coordinates that rioxarray would give."""
+    xarray, transform = require("xarray", "geotiff", "reading GeoTIFF"), raster.transform
+    if transform.is_identity and (raster.gcps[0] or raster.rpcs):
+        return Cube(
+            ("y", "x"), raster.shape, xarray.Coordinates({"spatial_ref": ((), 0, {"gcps": "in the input"})})
         )
-    is_unplaced = raster.transform.is_identity and bool(raster.gcps[0] or raster.rpcs)
-    placement = _Placement(raster.shape, raster.transform, raster.crs, is_unplaced)
-    marked = (number for number in raster.indexes if raster.colorinterp[number - 1] == ColorInterp.alpha)
-    opacities = {number: _usual_opacity(raster, number) for number in marked}
-    # GDAL's mask has the alpha band only in unsigned files of two or four bands without a no-data value.
-    alphas = tuple(number for number, opacity in opacities.items() if opacity)
-    dtype, bands = row_dtype(np.dtype(raster.dtypes[0]), name), []
-    for at, number in enumerate(raster.indexes):
-        attrs = {
-            "nodata": raster.nodatavals[at],
-            "scale_factor": raster.scales[at],
-            "add_offset": raster.offsets[at],
-        }
-        flags, description = set(raster.mask_flag_enums[at]), raster.descriptions[at]
-        is_flag = opacities.get(number) == 1 and dtype.kind != "f"
-        is_other = number not in alphas or is_flag or "alpha" not in (description or "alpha").lower()
-        mask = None if flags - {MaskFlags.per_dataset} else 1 if flags else number
-        is_doubtful = number in opacities and is_other
-        bands.append(
-            _Band(
-                file,
-                number,
-                description,
-                dtype,
-                attrs,
-                number in alphas,
-                is_doubtful,
-                mask,
-                alphas,
-                placement,
-            )
-        )
-    return bands
+    if transform.is_identity and raster.crs is None:
+        return Cube(("y", "x"), raster.shape)
+    mapping = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
+    if raster.crs is not None:
+        mapping["crs_wkt"] = mapping["spatial_ref"] = raster.crs.to_wkt()
+    coords: dict[str, object] = {"spatial_ref": ((), 0, mapping)}
+    if transform.b == transform.d == 0:
+        coords["y"] = transform.f + transform.e * (np.arange(raster.height) + 0.5)
+        coords["x"] = transform.c + transform.a * (np.arange(raster.width) + 0.5)
+    return Cube(("y", "x"), raster.shape, xarray.Coordinates(coords), "spatial_ref")
 
 
 def _names(files: FileSet, bands: Sequence[_Band]) -> list[str] | None:
     """The bands' descriptions or, failing distinct ones, what tells their files apart."""
-    descriptions = [band.description or ("alpha" if band.is_alpha else "") for band in bands]
+    descriptions = [band.description or ("alpha" if band.alpha == "mask" else "") for band in bands]
     if all(descriptions) and len(set(descriptions)) == len(bands):
         return descriptions
     if len(files) == 1:
@@ -159,123 +128,62 @@ def _names(files: FileSet, bands: Sequence[_Band]) -> list[str] | None:
     return [stems[band.file] + f":{band.number}" * (band.file in several) for band in bands]
 
 
-def _cube(placement: _Placement) -> Cube:
-    """With the coordinates that rioxarray would give."""
-    xarray = require("xarray", "geotiff", "reading GeoTIFF")
-    (height, width), transform = placement.shape, placement.transform
-    if placement.has_control_points:
-        return Cube(
-            ("y", "x"),
-            placement.shape,
-            xarray.Coordinates({"spatial_ref": ((), 0, {"gcps": "in the input"})}),
-        )
-    if placement.crs is None and transform.is_identity:
-        return Cube(("y", "x"), placement.shape)
-    mapping = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
-    if placement.crs is not None:
-        mapping["crs_wkt"] = mapping["spatial_ref"] = placement.crs.to_wkt()
-    coords: dict[str, object] = {"spatial_ref": ((), 0, mapping)}
-    if transform.b == transform.d == 0:
-        coords["y"] = transform.f + transform.e * (np.arange(height) + 0.5)
-        coords["x"] = transform.c + transform.a * (np.arange(width) + 0.5)
-    return Cube(("y", "x"), placement.shape, xarray.Coordinates(coords), "spatial_ref")
-
-
-def describe(files: FileSet, hints: Hints) -> Catalog:
-    bands: list[_Band] = []
-    for number, size in enumerate(files.sizes.tolist()):
-        with open_raster(files[number], size) as raster:
-            bands += _bands_of(raster, number, str(files[number]))
-    return _BandCatalog(files, bands)
-
-
 class _BandCatalog(Catalog):
     """A band goes by its name, or by its number from 1."""
 
-    def __init__(self, files: FileSet, bands: list[_Band]) -> None:
-        self._files, self._bands, self._names = files, bands, _names(files, bands)
-        titles = self._names or [str(at + 1) for at in range(len(bands))]
-        self._positions = {name: at for at, name in enumerate(titles)}
-        for at in range(len(bands)):
-            self._positions.setdefault(str(at + 1), at)
-        fields = {
-            name: Field(name, bands[at].dtype, tuple, role="data" if name == titles[at] else "index")
-            for name, at in self._positions.items()
-        }
-        default = tuple(title for title, band in zip(titles, bands, strict=True) if not band.is_alpha)
-        is_plain = not any(band.is_doubtful for band in bands)
-        super().__init__(
-            str(files), fields, "bands", default if is_plain else None, locations=files.locations
-        )
+    def __init__(self, files: FileSet, bands: list[_Band], cubes: list[Cube]) -> None:
+        self._files, self._bands, self._cubes, self._names = files, bands, cubes, _names(files, bands)
+        numbers = [str(at + 1) for at in range(len(bands))]
+        titles = self._names or numbers
+        self._positions = {name: at for names in (numbers, titles) for at, name in enumerate(names)}
+        fields = {name: Field(name, band.dtype) for name, band in zip(titles, bands, strict=True)}
+        fields |= {name: Field(name, None, role="index") for name in numbers if name not in fields}
+        default = tuple(title for title, band in zip(titles, bands, strict=True) if not band.alpha)
+        is_plain = not any(band.alpha == "doubtful" for band in bands)
+        super().__init__(str(files), fields, "bands", default if is_plain else None)
 
-    def open_features(self, choice: Choice) -> Features:
+    def open_features(self, choice: Choice) -> Rows:
         positions = [self._positions[name] for name in choice.features]
-        bands = [self._bands[at] for at in positions]
-        decodings, nodata = share_nodata([_decoding(band, choice) for band in bands])
-        values = self._source(bands, decodings, RasterGrid, choice)
-        names = self._names and tuple(self._names[at] for at in positions)
+        bands, decodes = [self._bands[at] for at in positions], choice.decode is not False
+        declared = [
+            Decoding.declared(band.attrs if decodes else {}, band.dtype, choice.nodata) for band in bands
+        ]
+        decodings, nodata = share_nodata(declared)
+        names = tuple(self._names[at] for at in positions) if self._names else None
         # Descriptions that repeat, or that some bands lack, are no names but still tell the order.
         described = tuple(str(band.description) for band in bands)
         numbers = None if names else tuple(str(at + 1) for at in positions)
         labels = described if len(set(described)) > 1 and described != names else numbers
-        return Features(
-            values,
-            self.subject,
-            names or None,
-            labels,
-            nodata,
-            _cube(bands[0].placement),
-            True,
-        )
+        values, cube = self._source(bands, decodings, decodes, choice), self._cubes[bands[0].file]
+        return Rows(values, self.subject, names, labels, nodata, place=cube, keeps_shape=True)
 
-    def open_per_row(self, name: str, use: Use, choice: Choice) -> PerRow:
-        band = self._bands[self._positions[name]]
-        cube = _cube(band.placement)
-        if choice.features:
-            check_same_grid(
-                _cube(self._bands[self._positions[choice.features[0]]].placement), cube, f"band {name!r}"
-            )
-        if use == "weights":
-            return PerRow(
-                self._source([band], [_decoding(band, replace(choice, nodata=None))], WeightGrid, choice),
-                cube,
-            )
-        return PerRow(self._source([band], [Decoding()], RasterGrid, replace(choice, decode=False)), cube)
-
-    def open_kept(self, names: Sequence[str], choice: Choice) -> list[ColumnReader]:
-        from daskkm.inputs.row_columns import ArrayColumn  # Arrow is slow to load
-
-        return [ArrayColumn(name, self.open_per_row(name, "keep", choice).values) for name in names]
+    def open_per_row(self, name: str, use: Use, choice: Choice) -> Rows:
+        """A pixel without a weight weighs nothing."""
+        band, decodes = self._bands[self._positions[name]], use == "weights" and choice.decode is not False
+        decoding = Decoding.declared(band.attrs if decodes else {}, band.dtype, None)
+        values = self._source([band], [decoding], decodes, choice, use == "weights")
+        return Rows(values, name, place=self._cubes[band.file])
 
     def _source(
-        self, bands: list[_Band], decodings: list[Decoding], kind: type[RasterGrid], choice: Choice
+        self, bands: list[_Band], decodings: list[Decoding], masks: bool, choice: Choice, zeroes: bool = False
     ) -> GridSource:
-        files, layers = self._files, []
-        for band in bands:
-            if difference := bands[0].placement.difference(band.placement):
+        first, layers = (
+            (self._bands[self._positions[choice.features[0]]] if choice.features else bands[0]).file,
+            [],
+        )
+        for file, run in groupby(zip(bands, decodings, strict=True), lambda pair: pair[0].file):
+            try:
+                check_same_grid(self._cubes[first], self._cubes[file], "it")
+            except InputError as error:
                 raise InputError(
-                    f"{files[band.file]} is not on the grid of {files[bands[0].file]}: it has {difference}. "
-                    "Files are taken as bands: choose with 'variables', or resample or join with gdalwarp"
-                )
-        for number, run in groupby(range(len(bands)), lambda at: bands[at].file):
-            places = list(run)
-            hidden = [bands[at] for at in places if choice.decode is not False]
-            chosen = {band.number for band in bands if band.file == number}
-            doubtful = {band.number for band in self._bands if band.file == number and band.is_doubtful}
-            with open_raster(files[number], int(files.sizes[number])) as raster:
-                grid = kind(
-                    files,
-                    number,
-                    raster,
-                    [bands[at].number for at in places],
-                    [decodings[at] for at in places],
-                    masks=sorted({band.mask for band in hidden if band.mask}),
-                    alphas=sorted({alpha for band in hidden for alpha in band.alphas} - chosen - doubtful),
-                    share=len(places) / len(bands),
-                )
+                    f"{self._files[file]} is not on the grid of {self._files[first]}: "
+                    f"{str(error).split(';')[0]}. Files are bands: choose with 'variables', or use gdalwarp"
+                ) from None
+            chosen = {band.number: decoding for band, decoding in run}
+            own = [band for band in self._bands if band.file == file and masks]
+            masked = sorted({band.mask for band in own if band.mask and band.number in chosen})
+            # GDAL's mask has the alpha band only in unsigned files of 2 or 4 bands with no no-data value.
+            alphas = [band.number for band in own if band.alpha == "mask" and band not in bands]
+            grid = RasterGrid(self._files, file, chosen, masked, alphas, len(chosen) / len(bands), zeroes)
             layers.append(Layer(grid, (-1, 0, 1)))
         return GridSource(layers)
-
-
-def _decoding(band: _Band, choice: Choice) -> Decoding:
-    return Decoding.declared({} if choice.decode is False else band.attrs, band.dtype, choice.nodata)

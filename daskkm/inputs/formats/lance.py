@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import lance
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from daskkm.files.damage import changed
 from daskkm.files.digests import digest
 from daskkm.files.locations import Location
 from daskkm.files.object_store import from_object_store, library_errors, to_object_store
-from daskkm.inputs.catalog import Catalog, Hints, Use
-from daskkm.inputs.columns import Cells, Column, cells_at, describe_schema, describe_type
-from daskkm.inputs.messages import require
-from daskkm.inputs.sources.table import Batches, Shard
-from daskkm.inputs.table_catalog import TableCatalog
+from daskkm.inputs.catalog import ID_NAMES, Catalog, Hints
+from daskkm.inputs.columns import Path, cells_at, describe_schema, describe_type
+from daskkm.inputs.sources.table import Pieces, Shard, Table
+from daskkm.inputs.tables import TableCatalog
 
-ROW_ID = "_rowid"
+_ROW_ID = "_rowid"
 _MEASURED_PLACES, _MEASURED_ROWS = 16, 32
 _BUFFER_BYTES = 16 * 2**20  # Lance would read 2 GB ahead
 
 
 def describe(folder: Location, hints: Hints) -> Catalog:
-    lance = require("lance", "lance", "reading a Lance dataset")
     with library_errors(folder):
-        return _LanceCatalog(lance.dataset(folder.path, storage_options=to_object_store(folder)), folder)
+        return _catalog(lance.dataset(folder.path, storage_options=to_object_store(folder)), folder, hints)
 
 
 def describe_object(data: Any, hints: Hints) -> Catalog:
@@ -34,83 +34,66 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
     dataset = data.to_lance() if hasattr(data, "to_lance") else data  # LanceDB's table
     folder = Location(dataset.uri, from_object_store(dataset.uri, dataset.initial_storage_options))
     with library_errors(folder):
-        return _LanceCatalog(dataset, folder)
+        return _catalog(dataset, folder, hints)
 
 
-class _LanceCatalog(TableCatalog):
-    def __init__(self, dataset: Any, folder: Location) -> None:
-        columns = describe_schema(dataset.schema)
-        columns[ROW_ID] = replace(describe_type((ROW_ID,), pa.uint64(), is_index=True), has_nulls=False)
-        super().__init__(str(folder), [Shard(str(folder), dataset.count_rows(), columns)], (folder,))
-        self.default_ids = self.default_ids or ROW_ID
-        self._dataset, self._folder = dataset, folder
-
-    def _inspect(self, column: Column, use: Use) -> Column:
-        if use != "ids" or column.has_nulls is not None:
-            return column
-        import pyarrow.compute as pc
-
-        with library_errors(self._folder):
-            return replace(column, has_nulls=self._dataset.count_rows(pc.field(*column.path).is_null()) > 0)
-
-    def _row_bytes(self, shards: Sequence[Shard], names: Sequence[str]) -> int:
-        """By a few rows at each of several places, since Lance reads any row at once."""
-        starts, sizes = range(0, self.n_rows, -(-self.n_rows // _MEASURED_PLACES)), []
-        batches = self._batches(shards, names, _MEASURED_ROWS, "keep")
-        for start in starts:
-            pieces = batches.read(0, start, min(self.n_rows, start + _MEASURED_ROWS))
-            sizes += [sum(cells.nbytes for cells in piece) // len(piece[0]) for piece in pieces]
-        return max(sizes)
-
-    def _batches(self, shards: Sequence[Shard], names: Sequence[str], batch_rows: int, use: Use) -> Batches:
-        return _LanceBatches(
-            self._dataset, self._folder, [self.columns[name].path for name in names], batch_rows
-        )
+def _catalog(dataset: Any, folder: Location, hints: Hints) -> Catalog:
+    columns = describe_schema(dataset.schema)
+    for name in columns.keys() & ([hints.ids] if hints.ids else ID_NAMES):
+        n_nulls = dataset.count_rows(pc.field(*columns[name].path).is_null())
+        columns[name] = replace(columns[name], has_nulls=n_nulls > 0)
+    columns[_ROW_ID] = replace(describe_type((_ROW_ID,), pa.uint64(), is_index=True), has_nulls=False)
+    table = _LanceTable(dataset, folder, Shard(str(folder), dataset.count_rows(), columns))
+    catalog = TableCatalog(str(folder), table)
+    catalog.default_ids, catalog.locations = catalog.default_ids or _ROW_ID, (folder,)
+    return catalog
 
 
-class _LanceBatches(Batches):
-    library_bytes, shard_bytes = 128 * 2**20, 4 * _BUFFER_BYTES
+class _LanceTable(Table):
+    library_bytes = 128 * 2**20
 
-    def __init__(self, dataset: Any, folder: Location, paths: list[tuple[str, ...]], batch_rows: int) -> None:
+    def __init__(self, dataset: Any, folder: Location, shard: Shard) -> None:
         """A dataset pickles as its address and the manifest of its version."""
-        self._dataset, self._folder, self._paths, self._batch_rows = dataset, folder, paths, batch_rows
-        self.is_remote = not folder.is_local
+        super().__init__([shard])
+        self._dataset, self._folder, self.is_remote = dataset, folder, not folder.is_local
         self._opened = _identity(dataset)
 
-    def read(self, shard: int, start: int, stop: int) -> Generator[Sequence[Cells], None, None]:
-        outer = list(dict.fromkeys(path[0] for path in self._paths))
+    def read(self, shard: Shard, paths: Sequence[Path], start: int, stop: int) -> Pieces:
+        outer = list(dict.fromkeys(path[0] for path in paths))
+        # By expressions, since a plain name would be cut at its dots.
+        columns: Any = {name: f"`{name.replace('`', '``')}`" for name in outer if name != _ROW_ID} or []
+        rows = {"offset": start, "limit": stop - start, "with_row_id": _ROW_ID in outer}
+        ahead = {"batch_readahead": 2, "fragment_readahead": 1, "io_buffer_size": _BUFFER_BYTES}
         with library_errors(self._folder):
-            scanner = self._dataset.scanner(
-                # By expressions, since a plain name would be cut at its dots.
-                columns={name: f"`{name.replace('`', '``')}`" for name in outer if name != ROW_ID} or [],
-                with_row_id=ROW_ID in outer,
-                offset=start,
-                limit=stop - start,
-                batch_size=self._batch_rows,
-                batch_readahead=2,
-                fragment_readahead=1,
-                io_buffer_size=_BUFFER_BYTES,
-            )
+            scanner = self._dataset.scanner(columns, batch_size=self.batch_rows, **rows, **ahead)
             for batch in scanner.to_batches():
-                yield [cells_at(batch, path) for path in self._paths]
+                yield [cells_at(batch, path) for path in paths]
+
+    def shard_bytes(self) -> int:
+        return 4 * _BUFFER_BYTES
+
+    def row_bytes(self) -> int:
+        """By a few rows at each of several places, since Lance reads any row at once."""
+        (shard,), sizes = self.shards, []
+        for start in range(0, shard.n_rows, -(-shard.n_rows // _MEASURED_PLACES)):
+            pieces = self.pieces(shard, start, min(shard.n_rows, start + _MEASURED_ROWS))
+            sizes += [sum(cells.nbytes for cells in piece) // len(piece[0]) for piece in pieces]
+        return max(sizes)
 
     def fingerprint(self) -> str:
         """Later versions change nothing. This one may be cleaned up, or the dataset made anew."""
         if not self._folder.exists():
             raise changed(self._folder, "has vanished")
-        lance, options = (
-            require("lance", "lance", "reading a Lance dataset"),
-            self._dataset.initial_storage_options,
-        )
+        own = self._dataset
         with library_errors(self._folder):
-            again = lance.dataset(self._dataset.uri, self._dataset.version, storage_options=options)
+            again = lance.dataset(own.uri, own.version, storage_options=own.initial_storage_options)
         if _identity(again) != self._opened:
             raise changed(self._folder)
         return self._opened
 
 
 def _identity(dataset: Any) -> str:
-    return digest(
-        dataset.version,
-        [(each.fragment_id, [file.path for file in each.data_files()]) for each in dataset.get_fragments()],
-    )
+    files = [
+        (each.fragment_id, [file.path for file in each.data_files()]) for each in dataset.get_fragments()
+    ]
+    return digest(dataset.version, files)

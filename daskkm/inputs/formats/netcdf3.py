@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -29,9 +28,7 @@ def describe(files: FileSet, hints: Hints) -> Catalog:
     with _opened(files) as file:
         attrs, fields = _attrs(file), [_field(files, name, each) for name, each in file.variables.items()]
     roles = with_roles(fields, attrs)
-    return ArrayCatalog(
-        str(files), roles, "arrays", pinned=hints.inner or None, locations=files.locations, attrs=attrs
-    )
+    return ArrayCatalog(str(files), roles, "arrays", pinned=hints.inner or None, attrs=attrs)
 
 
 @contextmanager
@@ -42,9 +39,9 @@ def _opened(files: FileSet) -> Iterator[netcdf_file]:
 
 
 def _attrs(node: Any) -> dict[str, Any]:
+    items = node._attributes.items()
     return {
-        name: value.decode(errors="replace") if isinstance(value, bytes) else value
-        for name, value in node._attributes.items()
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value for name, value in items
     }
 
 
@@ -53,20 +50,17 @@ def _field(files: FileSet, name: str, variable: Any) -> Field:
     if (fill := NETCDF_FILLS.get(dtype.str[1:])) is not None:
         attrs.setdefault("_FillValue", dtype.type(fill))
     load = partial(_Variable, files, name, shape, dtype) if shape else variable.data.copy().item
-    return Field(name, dtype, load, shape, variable.dimensions, attrs)
+    return Field(name, dtype, shape, load, variable.dimensions, attrs)
 
 
 class _Variable(Grid):
     def __init__(self, files: FileSet, key: str, shape: Shape, dtype: np.dtype) -> None:
-        self._files, self._key, self.name = files, key, f"{key} in {files}"
-        self.shape, self.chunks, self.dtype = shape, (1,) * len(shape), dtype
+        super().__init__(f"{key} in {files}", shape, dtype)
+        self._files, self._key = files, key
 
     def read(self, box: Box, out: np.ndarray) -> None:
         with _opened(self._files) as file:
             out[...] = file.variables[self._key].data[box]
-
-    def overhead_bytes(self, box: Shape) -> int:
-        return 2 * prod(box) * self.dtype.itemsize
 
     def fingerprint(self) -> str:
         return digest(self._files.fingerprint(), self._key)

@@ -31,10 +31,6 @@ class Header(NamedTuple):
     fortran: bool
     offset: int
 
-    def as_rows(self) -> Layout:
-        n_rows, width = (*self.shape, 1, 1)[0], prod(self.shape[1:])
-        return Layout(n_rows, width, self.dtype, self.offset, self.fortran and min(n_rows, width) > 1)
-
 
 def parse_header(head: bytes, size: int) -> Header:
     """From the first bytes of a file of this size. Its ``dtype`` is ``BFLOAT16`` only for that type."""
@@ -65,27 +61,22 @@ def describe(files: FileSet, hints: Hints) -> Catalog:
         lambda file, size: parse_header(file.fetch("", 0, min(size, LONGEST_HEADER)).tobytes(), size)
     )
     # Files of one vector each are rows. Beside a table, a 1-D file is more likely its labels.
-    are_vectors = not files.is_one_file and all(
-        len(each.shape) == 1 or each.shape[:1] <= (1,) for each in headers
-    )
+    are_vectors = not files.is_one_file and all(len(h.shape) == 1 or h.shape[:1] <= (1,) for h in headers)
     layouts = []
     for index, header in enumerate(headers):
         check_plain(header, str(files[index]), hints.per_row)
+        shape = (1, *header.shape) if are_vectors and len(header.shape) == 1 else header.shape
         if hints.per_row and not (header.fortran and len(header.shape) > 1):
-            header = header._replace(shape=(prod(header.shape), 1))
+            shape = (prod(header.shape), 1)
         elif header.shape[:1] == (0,):
-            header = header._replace(shape=(0, header.shape[-1]))
+            shape = (0, header.shape[-1])
         else:
-            header = (
-                header._replace(shape=(1, *header.shape))
-                if are_vectors and len(header.shape) == 1
-                else header
-            )
-            check_rows_shape(header.shape, str(files[index]))
-        layouts.append(header.as_rows())
-    source = FlatSource(files, layouts, exact=hints.per_row)
-    shape = headers[0].shape if hints.per_row and len(files) == 1 else source.shape
-    return one_array(str(files), shape, source.dtype, lambda: source, files.locations)
+            check_rows_shape(shape, str(files[index]))
+        layouts.append(
+            Layout(shape[0], shape[1], header.dtype, header.offset, header.fortran and min(shape) > 1)
+        )
+    own_shape = headers[0].shape if hints.per_row and len(files) == 1 else None
+    return one_array(str(files), FlatSource(files, layouts, exact=hints.per_row), own_shape)
 
 
 def _check_dask_stack(files: FileSet) -> None:

@@ -11,9 +11,8 @@ import numpy as np
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet
 from daskkm.inputs.array_catalog import ArrayCatalog
-from daskkm.inputs.boxes import Shape
 from daskkm.inputs.catalog import Catalog, Field, Hints
-from daskkm.inputs.sources.flat import BFLOAT16, FlatSource, Layout
+from daskkm.inputs.sources.flat import BFLOAT16, FlatGrid, Layout
 
 _LONGEST_HEADER = 10**8  # as in the format's own reader
 _DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
@@ -24,31 +23,23 @@ _DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
 
 
 def describe(files: FileSet, hints: Hints) -> Catalog:
-    fields = {}
-    for name, (shape, layout) in files.inspect(_tensors)[0].items():
-        if layout is None:
-            fields[name] = Field(name, None, tuple, shape)
-        else:
-            fields[name] = Field(
-                name, layout.row_dtype, partial(FlatSource, files, [layout], member=name), shape
-            )
-    return ArrayCatalog(str(files), fields, "arrays", locations=files.locations)
+    return ArrayCatalog(
+        str(files), files.inspect(partial(_tensors, files))[0], "arrays", pinned=hints.inner or None
+    )
 
 
-def _tensors(file: Location, size: int) -> dict[str, tuple[Shape, Layout | None]]:
-    length = int.from_bytes(file.fetch("", 0, 8).tobytes(), "little")
+def _tensors(files: FileSet, file: Location, size: int) -> dict[str, Field]:
+    length, fields = int.from_bytes(file.fetch("", 0, 8).tobytes(), "little"), {}
     if length > min(_LONGEST_HEADER, size - 8):
         raise ValueError(f"its header claims to have {length} bytes")
     header = json.loads(file.fetch("", 8, length).tobytes())
     header.pop("__metadata__", None)
-    tensors: dict[str, tuple[Shape, Layout | None]] = {}
     for name, entry in header.items():
         shape, (first, end), dtype = tuple(entry["shape"]), entry["data_offsets"], _DTYPES.get(entry["dtype"])
-        if (
-            dtype is not None
-            and not 0 <= first <= first + prod(shape) * dtype.itemsize == end <= size - 8 - length
-        ):
-            raise ValueError(f"{name!r}, of shape {shape}, does not fit its place in the file")
-        layout = None if dtype is None else Layout((*shape, 1)[0], prod(shape[1:]), dtype, 8 + length + first)
-        tensors[name] = shape, layout
-    return tensors
+        fields[name] = Field(name, None, shape)
+        if dtype is not None:
+            if not 0 <= first <= first + prod(shape) * dtype.itemsize == end <= size - 8 - length:
+                raise ValueError(f"{name!r}, of shape {shape}, does not fit its place in the file")
+            layout = Layout(prod(shape), 1, dtype, 8 + length + first)
+            fields[name] = Field(name, layout.row_dtype, shape, partial(FlatGrid, files, name, shape, layout))
+    return fields

@@ -13,26 +13,17 @@ from daskkm.inputs.array_catalog import one_array
 from daskkm.inputs.catalog import Catalog, Hints
 from daskkm.inputs.sources.flat import FlatSource, Layout
 
-_DTYPES = {
-    "fvecs": "<f4",
-    "bvecs": "u1",
-    "ivecs": "<i4",
-    "fbin": "<f4",
-    "u8bin": "u1",
-    "i8bin": "i1",
-    "ibin": "<i4",
-}
+_DTYPES = {"f": "<f4", "b": "u1", "i": "<i4", "u8": "u1", "i8": "i1"}  # by how the suffix begins
 
 
 def describe(files: FileSet, hints: Hints) -> Catalog:
-    source = FlatSource(files, files.inspect(_layout))
-    return one_array(str(files), source.shape, source.dtype, lambda: source, files.locations)
+    return one_array(str(files), FlatSource(files, files.inspect(_layout)))
 
 
 def _layout(file: Location, size: int) -> Layout:
     suffix = file.name.rpartition(".")[2].lower()
-    dtype, head = np.dtype(_DTYPES[suffix]), file.fetch("", 0, min(size, 8)).tobytes()
-    first, second = (int.from_bytes(head[at : at + 4], "little") for at in (0, 4))
+    dtype = np.dtype(_DTYPES[suffix.removesuffix("bin").removesuffix("vecs")])
+    first, second = (int.from_bytes(file.fetch("", at, 4).tobytes(), "little") for at in (0, 4))
     if suffix.endswith("bin"):
         layout = Layout(first, second, dtype, 8)
     else:

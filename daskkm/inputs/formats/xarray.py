@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,46 +15,30 @@ from daskkm.inputs.array_catalog import ArrayCatalog
 from daskkm.inputs.arrays import MemoryGrid
 from daskkm.inputs.catalog import Catalog, Field, Hints
 from daskkm.inputs.cubes import cube_of
-from daskkm.inputs.decoding import NODATA_ATTRIBUTES, VALID_ATTRIBUTES
+from daskkm.inputs.decoding import DECODED_RANGE, NODATA_ATTRIBUTES, VALID_ATTRIBUTES, Decoding
 from daskkm.inputs.messages import listed
 from daskkm.inputs.values import is_on_device
+
+_PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
 
 def describe_object(data: Any, hints: Hints) -> Catalog:
     is_array = isinstance(data, xarray.DataArray)
+    subject = "the DataArray" if is_array else "the xarray Dataset"
     if is_array:
-        subject, arrays = (
-            "the DataArray",
-            {**{str(name): each for name, each in data.coords.items()}, "": data},
-        )
+        arrays = {**{str(name): each for name, each in data.coords.items()}, "": data}
     else:
-        subject, data = "the xarray Dataset", _dataset_of(data) if isinstance(data, xarray.DataTree) else data
+        data = _dataset_of(data) if isinstance(data, xarray.DataTree) else data
         mappings = {each.attrs.get("grid_mapping") for each in data.data_vars.values()}
         data = data.set_coords([name for name in data.data_vars if name in mappings])
         arrays = {str(name): data[name] for name in data.variables}
     coordinates = set(map(str, data.coords))
     # xarray has no public way to tell that an array without chunks still lies in its file.
     lazy = any(not each.variable._in_memory for name, each in arrays.items() if name not in coordinates)
-    fields = {
-        name: Field(
-            name,
-            each.dtype if isinstance(each.dtype, np.dtype) else np.dtype(object),
-            partial(_load, each.variable, subject, lazy),
-            each.shape,
-            tuple(map(str, each.dims)),
-            _attrs(each, is_data=name not in coordinates),
-            "coordinate" if name in coordinates else "data",
-        )
-        for name, each in arrays.items()
-    }
-    return ArrayCatalog(
-        subject,
-        fields,
-        "array" if is_array else "arrays",
-        pinned="" if is_array else None,
-        attrs={} if is_array else data.attrs,
-        cube_of_object=lambda name, dims: cube_of(arrays[name], dims),
-    )
+    fields = {name: _field(name, each, name in coordinates, subject, lazy) for name, each in arrays.items()}
+    catalog = ArrayCatalog(subject, fields, "array", pinned="")
+    catalog.cube_of_object = lambda name, dims: cube_of(arrays[name], dims)
+    return catalog if is_array else replace(catalog, kind="arrays", pinned=None, attrs=data.attrs)
 
 
 def _dataset_of(tree: Any) -> Any:
@@ -63,13 +48,25 @@ def _dataset_of(tree: Any) -> Any:
     return nodes[0].to_dataset()
 
 
-def _attrs(array: Any, is_data: bool) -> dict[str, Any]:
-    """xarray leaves a valid range in the units of the file. rioxarray keeps a no-data value of its own."""
-    attrs = {name: value for name, value in array.attrs.items() if name not in VALID_ATTRIBUTES}
-    if is_data and hasattr(array, "rio") and not attrs.keys() & {*NODATA_ATTRIBUTES, "nodatavals"}:
+def _field(name: str, array: Any, is_coordinate: bool, subject: str, lazy: bool) -> Field:
+    attrs, dtype = dict(array.attrs), array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
+    if not is_coordinate and hasattr(array, "rio") and not attrs.keys() & NODATA_ATTRIBUTES:
         with suppress(ValueError, TypeError):  # an attribute that is no number
-            attrs["nodata"] = array.rio.nodata
-    return attrs
+            attrs["nodata"] = array.rio.nodata  # rioxarray keeps a no-data value of its own
+    if "dtype" in array.encoding and attrs.keys() & VALID_ATTRIBUTES and not attrs.keys() & _PACKING:
+        attrs[DECODED_RANGE] = _decoded_range(array)
+    load, dims = partial(_load, array.variable, subject, lazy), tuple(map(str, array.dims))
+    return Field(name, dtype, array.shape, load, dims, attrs, "coordinate" if is_coordinate else "data")
+
+
+def _decoded_range(array: Any) -> tuple[float, ...] | None:
+    """xarray leaves a valid range in the file's units, and drops the encoding with any arithmetic."""
+    stored = np.dtype(array.encoding["dtype"])
+    packing = Decoding.declared(array.attrs | array.encoding, stored, None)
+    if packing.valid is None:
+        return None
+    ends = np.add(packing.valid, [-0.5, 0.5] if stored.kind in "iu" else 0)  # unpacking rounds
+    return tuple(sorted((ends * (packing.scale or 1) + (packing.offset or 0)).tolist()))
 
 
 def _load(variable: Any, subject: str, lazy: bool) -> Any:

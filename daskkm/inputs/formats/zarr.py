@@ -6,8 +6,8 @@ import base64
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 from zipfile import BadZipFile, ZipFile
@@ -44,9 +44,7 @@ def describe(place: Location | FileSet, hints: Hints) -> Catalog:
             return _describe_folder(place, hints)
         if not place.root.is_local:
             raise InputError(f"to read a store in a remote zip file, give zip://STORE::{place}")
-        catalog = describe_object(_open_node(place.root), hints)
-    catalog.locations = place.locations
-    return catalog
+        return describe_object(_open_node(place.root), hints)
 
 
 def _describe_folder(folder: Location, hints: Hints) -> Catalog:
@@ -99,14 +97,16 @@ def describe_object(node: Any, hints: Hints, root: Location | None = None) -> Ca
     root = root or location_of(node.store)
     place = None if root is None else root / node.path
     subject = str(place or StoreFolder(node.store, node.path))
-    above = (partial(_find, *each) for each in _groups_above(node, root))
+    store = Store(subject, partial(_below, node), partial(_grid, node, root))
+    groups = cache(lambda: list(_groups_above(node, root)))
+
+    def above(leaf: str) -> Field | None:
+        found = ((group.get(leaf), top) for group, top in groups() if leaf not in (".", ".."))
+        return next((_field(leaf, each, top) for each, top in found if isinstance(each, zarr.Array)), None)
+
     if isinstance(node, zarr.Array):
         catalog = ArrayCatalog(subject, with_roles([_field("", node, root)], {}, above), "array", pinned="")
-    elif cells := describe_cells(
-        Store(subject, partial(_below, node), partial(ZarrGrid, root=root)), node.name, hints
-    ):
-        catalog = cells
-    else:
+    elif not (catalog := describe_cells(store, node, hints)):  # type: ignore[assignment]
         arrays = _arrays_in(node, hints, place)
         if not arrays and place is not None and place.is_http and not hints.features:
             raise InputError(
@@ -118,9 +118,15 @@ def describe_object(node: Any, hints: Hints, root: Location | None = None) -> Ca
     return catalog
 
 
-def _below(group: Any, path: str) -> Any:
-    inner = path.removeprefix(group.name).strip("/")
-    return group[inner] if inner else group
+@contextmanager
+def _below(group: Any, path: str) -> Iterator[Any]:
+    with blaming(path), decoding():
+        yield group[inner] if (inner := path.removeprefix(group.name).strip("/")) else group
+
+
+def _grid(group: Any, root: Location | None, path: str) -> ZarrGrid:
+    with _below(group, path) as array:
+        return ZarrGrid(array, root)
 
 
 def _groups_above(node: Any, root: Location | None) -> Iterator[tuple[Any, Location | None]]:
@@ -135,11 +141,6 @@ def _groups_above(node: Any, root: Location | None) -> Iterator[tuple[Any, Locat
             if folder.name.endswith(".zarr") or not _is_group(above):
                 return
             yield _open_node(above), above
-
-
-def _find(group: Any, root: Location | None, name: str) -> Field | None:
-    array = None if name in (".", "..") else group.get(name)
-    return _field(name, array, root) if isinstance(array, zarr.Array) else None
 
 
 def _arrays_in(group: Any, hints: Hints, place: Location | None) -> dict[str, Any]:
@@ -197,4 +198,4 @@ def _field(name: str, array: Any, root: Location | None) -> Field:
         with suppress(ValueError, struct.error):
             (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(attrs["_FillValue"], validate=True))
     load = partial(ZarrGrid, array, root) if array.ndim else partial(_scalar, array)
-    return Field(name, np.dtype(array.dtype), load, tuple(array.shape), _dims(array), attrs)
+    return Field(name, np.dtype(array.dtype), tuple(array.shape), load, _dims(array), attrs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -42,6 +42,8 @@ class BaseSource(ABC):
     on_device = False
     is_remote = False
     is_sparse = False
+    absent = Absent()
+    stored_dtypes: Set[np.dtype] = frozenset()  # of the parts, if the rows are joined from several
 
     def block_edges(self, target_rows: int) -> np.ndarray:
         return even_edges(self.shape[0], target_rows)
@@ -49,21 +51,14 @@ class BaseSource(ABC):
     @abstractmethod
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> Array: ...
 
-    @abstractmethod
-    def read_overhead_bytes(self, rows: int) -> int: ...
+    def read_overhead_bytes(self, rows: int) -> int:
+        return 0
 
     @abstractmethod
     def fingerprint(self) -> str: ...
 
     def with_features(self, features: slice | np.ndarray) -> BaseSource:
         return SlicedSource(self, features)
-
-    def stored_dtypes(self) -> set[np.dtype]:
-        """Those of the parts that the rows are joined from."""
-        return {self.dtype}
-
-    def absent(self) -> Absent:
-        return Absent()
 
     def locate(self, row: int) -> str | None:
         """Where a row lies, if its number alone does not say."""
@@ -90,12 +85,10 @@ class ColumnReader(Protocol):
 class SlicedSource(BaseSource):
     def __init__(self, whole: BaseSource, features: slice | np.ndarray) -> None:
         self._whole, self._features = whole, features
-        self.shape = (whole.shape[0], len(self._positions()))
+        self._positions = np.arange(whole.shape[1])[features]
+        self.shape = (whole.shape[0], len(self._positions))
         self.dtype, self.in_memory, self.is_remote = whole.dtype, whole.in_memory, whole.is_remote
         self._step = max(1, _SLICED_VALUES // whole.shape[1])
-
-    def _positions(self) -> np.ndarray:
-        return np.arange(self._whole.shape[1])[self._features]
 
     def block_edges(self, target_rows: int) -> np.ndarray:
         return self._whole.block_edges(target_rows)
@@ -113,7 +106,7 @@ class SlicedSource(BaseSource):
         return rows * self._whole.shape[1] * self.dtype.itemsize + self._whole.read_overhead_bytes(rows)
 
     def fingerprint(self) -> str:
-        return digest(self._whole.fingerprint(), self._positions().tobytes())
+        return digest(self._whole.fingerprint(), self._positions.tobytes())
 
     def locate(self, row: int) -> str | None:
         return self._whole.locate(row)

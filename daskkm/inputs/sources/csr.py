@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import closing
 from copy import copy
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +15,9 @@ from daskkm.files.digests import digest
 from daskkm.files.shards import even_edges
 from daskkm.inputs.arrays import ArraySource
 from daskkm.inputs.messages import check_rows_shape
-from daskkm.inputs.sources.base import Absent, BaseSource, total_absent
+from daskkm.inputs.sources.base import BaseSource, total_absent
 from daskkm.inputs.values import row_dtype
 from daskkm.protocols.sparse import RUN_ROWS, SparseRows, as_sparse_rows, csr_rows, planned_row_bytes
-
-if TYPE_CHECKING:
-    from scipy.sparse import sparray, spmatrix
 
 _MOST_LOADED_BYTES = 10**9  # of a stored matrix that is not CSR, and so cannot be read by rows
 _OFFSETS_AT_ONCE = 4096 * RUN_ROWS
@@ -36,18 +35,20 @@ class SparseSource(BaseSource):
     is_sparse = True
 
     def __init__(
-        self, data: BaseSource, indices: BaseSource, indptr: BaseSource, shape: tuple[int, int], subject: str
-    ):
+        self, parts: Iterable[BaseSource], shape: Any, subject: str, are_flags: bool = False
+    ) -> None:
+        """Sources give booleans as 0 and 1, of which a repeated index would count twice."""
+        (data, indices, indptr), self._are_flags = parts, are_flags
         check_rows_shape(shape, subject)
         self._parts, self._subject = (data, indices, indptr), subject
         self.shape, self._stored_width = shape, shape[1]
         self.dtype = sparse_dtype(data.dtype, subject)
         self.in_memory, self.is_remote = data.in_memory, data.is_remote
+        # Offsets that are all 0 are never written, and lost ones do not fit the values.
+        self.absent = total_absent([data.absent, indices.absent])
         self._features: np.ndarray | None = None
-        try:
+        with closing(self):
             self.row_bytes = planned_row_bytes(self._run_starts(), data.shape[0], shape[0], self.dtype)
-        finally:
-            self.close()
 
     def _run_starts(self) -> np.ndarray:
         """Check all row offsets, a piece at a time, so that no later read asks for too much."""
@@ -76,6 +77,7 @@ class SparseSource(BaseSource):
             part.read(first, last)[:, 0] if first < last else np.empty(0, part.dtype)
             for part in self._parts[:2]
         )
+        data = data.astype(bool) if self._are_flags else data
         try:
             rows = csr_rows(data, indices, offsets - first, self._stored_width, self.dtype)
         except InputError as error:
@@ -94,21 +96,16 @@ class SparseSource(BaseSource):
         features = None if self._features is None else self._features.tobytes()
         return digest([part.fingerprint() for part in self._parts], self.shape, features)
 
-    def absent(self) -> Absent:
-        """Offsets that are all 0 are never written, and lost ones do not fit the values."""
-        return total_absent(part.absent() for part in self._parts[:2])
-
     def close(self) -> None:
         for part in self._parts:
             part.close()
 
 
-def sparse_source(matrix: sparray | spmatrix, subject: str = "the sparse matrix") -> SparseSource:
+def sparse_source(matrix: Any, subject: str = "the sparse matrix") -> SparseSource:
     """Sorted CSR is used where it lies. Anything else is converted once, and not in every pass."""
     check_rows_shape(matrix.shape, subject)
     rows = as_sparse_rows(matrix, sparse_dtype(matrix.dtype, subject))
-    data, indices, indptr = map(ArraySource, (rows.data, rows.indices, rows.indptr))
-    return SparseSource(data, indices, indptr, matrix.shape, subject)
+    return SparseSource(map(ArraySource, (rows.data, rows.indices, rows.indptr)), matrix.shape, subject)
 
 
 def check_loadable(n_bytes: int, subject: str, form: str, remedy: str) -> None:

@@ -6,6 +6,7 @@ A memory map would count as the worker's memory, and crash if the file were cut 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ import numpy as np
 from daskkm.files.digests import digest
 from daskkm.files.failures import for_each
 from daskkm.files.shards import FileSet
+from daskkm.inputs.boxes import Box, Shape
+from daskkm.inputs.sources.grid import Grid
 from daskkm.inputs.sources.shards import ShardSource
 from daskkm.inputs.values import row_dtype
 
@@ -35,19 +38,13 @@ class Layout(NamedTuple):
 
     @property
     def row_dtype(self) -> np.dtype:
-        return (
-            np.dtype(np.float32) if self.dtype == BFLOAT16 else row_dtype(self.dtype, "the array", text=True)
-        )
+        return np.dtype("f4") if self.dtype == BFLOAT16 else row_dtype(self.dtype, "the array", text=True)
 
 
 class FlatSource(ShardSource):
-    def __init__(
-        self, files: FileSet, layouts: Sequence[Layout], exact: bool = False, member: str = ""
-    ) -> None:
-        """``member`` tells apart the arrays of one file."""
+    def __init__(self, files: FileSet, layouts: Sequence[Layout], exact: bool = False) -> None:
         dtypes = [each.row_dtype for each in layouts]
         super().__init__(files, [each[:2] for each in layouts], dtypes, not files.root.is_local, exact)
-        self._member = member
         self._files, self._layouts, self._requests = files, layouts, self.files_at_once
 
     def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
@@ -95,11 +92,28 @@ class FlatSource(ShardSource):
             most *= 3  # with its float32 copy
         return most if self._requests == 1 else 2 * most  # a response is gathered, then joined
 
-    def stored_dtypes(self) -> set[np.dtype]:
-        return {each.row_dtype for each in self._layouts if each.n_rows}
+    def fingerprint(self) -> str:
+        return digest(self._files.fingerprint(), self.shape, self.dtype.str)
+
+
+class FlatGrid(Grid):
+    """One of the arrays in a file. It is read by its runs of values."""
+
+    def __init__(self, files: FileSet, name: str, shape: Shape, layout: Layout) -> None:
+        super().__init__(f"{name} in {files}", shape, layout.row_dtype)
+        self.values = FlatSource(files, [Layout(prod(shape), 1, layout.dtype, layout.offset)])
+        self._name, self._fortran, self.is_remote = name, layout.fortran, self.values.is_remote
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        shape, box, out = (self.shape[::-1], box[::-1], out.T) if self._fortran else (self.shape, box, out)
+        axis = max((axis for axis, length in enumerate(shape) if out.shape[axis] < length), default=0)
+        corner = int(np.ravel_multi_index([part.start for part in box], shape))
+        for index in np.ndindex(out.shape[:axis]):
+            run, first = out[index], corner + sum(at * prod(shape[1 + n :]) for n, at in enumerate(index))
+            run[...] = self.values.read(first, first + run.size).reshape(run.shape)
 
     def fingerprint(self) -> str:
-        return digest(self._files.fingerprint(), self.shape, self.dtype.str) + self._member
+        return self.values.fingerprint() + self._name
 
 
 def _copy(values: np.ndarray, target: np.ndarray) -> None:

@@ -3,46 +3,43 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from daskkm.errors import InputError
 from daskkm.files.digests import digest
-from daskkm.inputs.boxes import Box, Shape, block_shape, boxes, edges_of, shape_of
+from daskkm.inputs.boxes import Box, Shape, block_shape, boxes, cover, edges_of, shape_of
 from daskkm.inputs.decoding import Decoding
-from daskkm.inputs.sources.base import Absent, BaseSource, total_absent
+from daskkm.inputs.sources.base import Absent, BaseSource, Values, total_absent
 from daskkm.inputs.sources.reuse import chunk_parts
 from daskkm.inputs.values import cast_exactly, chunk_like, row_dtype
 from daskkm.protocols import center_dtype
 
-if TYPE_CHECKING:
-    import dask.array as da
-
-MAX_CHUNKS = 2**28
+_MAX_CHUNKS = 2**28
 _DASK_BLOCK_BYTES = 32 * 2**20
 
 
 class Grid(ABC):
     """A picklable array of any rank, read a box at a time."""
 
-    name: str
-    shape: Shape
-    chunks: Shape
-    dtype: np.dtype
-    in_memory = False
-    is_remote = False
+    in_memory = is_remote = False
     fill: Any = 0  # what a chunk that was never written reads as
+
+    def __init__(self, name: str, shape: Shape, dtype: np.dtype, chunks: Shape | None = None) -> None:
+        self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks or (1,) * len(shape)
+        if chunks and prod(cover(shape, chunks)) > _MAX_CHUNKS:
+            raise InputError(f"{name} has more than {_MAX_CHUNKS:,} chunks; store it in larger ones")
 
     @abstractmethod
     def read(self, box: Box, out: np.ndarray) -> None:
         """Fill ``out``, which may have any strides and a wider type."""
 
-    @abstractmethod
     def overhead_bytes(self, box: Shape) -> int:
         """The most that reading one of the boxes that tile the array takes, or keeps for the next."""
+        return 0 if self.in_memory else 2 * prod(box) * self.dtype.itemsize
 
     @abstractmethod
     def fingerprint(self) -> str: ...
@@ -54,24 +51,26 @@ class Grid(ABC):
     def chunk_name(self, chunk: Shape) -> str:
         return f"{self.name} at {tuple(at * length for at, length in zip(chunk, self.chunks, strict=True))}"
 
-    def count_absent(self, absent: np.ndarray | None) -> Absent:
-        if absent is None:
-            return Absent()
-        first = tuple(map(int, np.unravel_index(absent.argmax(), absent.shape)))
-        return Absent(int(absent.sum()), self.chunk_name(first))
-
     def close(self) -> None:  # noqa: B027 (not every grid holds something open)
         """Give up open files and buffers. A later read opens them again."""
 
 
-@dataclass(frozen=True, eq=False)
 class Layer:
     """A grid that supplies one feature of each row, or as many as its feature axis is long."""
 
-    grid: Grid
-    axes: Shape  # for each axis of the grid, its place among the row axes; -1 for the features
-    decoding: Decoding = Decoding()  # noqa: RUF009 (it is immutable)
-    omitted: np.ndarray | None = None  # True for each chunk that reads as NaN
+    def __init__(
+        self, grid: Grid, axes: Shape, decoding: Decoding | None = None, omits: bool = False
+    ) -> None:
+        """``axes`` has each of the grid's axes' place among those of the rows, and -1 for the features."""
+        self.grid, self.axes, self.decoding, self.absent = grid, axes, decoding or Decoding(), Absent()
+        if (missing := grid.absent_chunks()) is not None:
+            first = tuple(map(int, np.unravel_index(missing.argmax(), missing.shape)))
+            self.absent = Absent(int(missing.sum()), grid.chunk_name(first))
+        self.omitted = missing if omits else None  # True for each chunk that reads as NaN
+
+    def fills_with_gaps(self, nodata: float | None) -> bool:
+        fill = np.full(1, self.grid.fill, float)
+        return bool(fill[0] == nodata or np.isnan(self.decoding.apply(fill)[0]))
 
     def dtype(self, text: bool) -> np.dtype:
         decoded = self.decoding.dtype(row_dtype(self.grid.dtype, self.grid.name, text))
@@ -101,8 +100,7 @@ class GridSource(BaseSource):
     """A ``Source`` whose features are those of its layers, side by side."""
 
     def __init__(self, layers: Sequence[Layer], text: bool = False) -> None:
-        self._layers = tuple(layers)
-        first = layers[0]
+        self.layers, first, self.absent = layers, layers[0], total_absent(each.absent for each in layers)
         self.row_shape = first.along_rows(first.grid.shape)
         self._row_chunks = first.along_rows(first.grid.chunks)
         self.shape = (prod(self.row_shape), sum(layer.width for layer in layers))
@@ -121,7 +119,7 @@ class GridSource(BaseSource):
             count = prod(shape_of(box))
             view = out[row : row + count].reshape(*shape_of(box), self.shape[1])
             column = 0
-            for layer in self._layers:
+            for layer in self.layers:
                 layer.read(box, view[..., column : column + layer.width])
                 column += layer.width
             row += count
@@ -129,58 +127,22 @@ class GridSource(BaseSource):
 
     def read_overhead_bytes(self, rows: int) -> int:
         block = block_shape(self.row_shape, (1,) * len(self.row_shape), rows)
-        masks = max(rows * layer.width if layer.decoding != Decoding() else 0 for layer in self._layers)
+        masks = max(rows * layer.width if layer.decoding != Decoding() else 0 for layer in self.layers)
         return masks + sum(
             layer.grid.overhead_bytes(tuple((*block, layer.width)[axis] for axis in layer.axes))
-            for layer in self._layers
+            for layer in self.layers
         )
 
     def fingerprint(self) -> str:
-        return digest(
-            [
-                (
-                    each.grid.fingerprint(),
-                    each.axes,
-                    each.decoding,
-                    *(() if each.omitted is None else ["omit"]),
-                )
-                for each in self._layers
-            ]
-        )
-
-    def absent(self) -> Absent:
-        return total_absent(layer.grid.count_absent(layer.grid.absent_chunks()) for layer in self._layers)
+        layers = [(each.grid.fingerprint(), each.axes, each.decoding) for each in self.layers]
+        return digest(layers, *["omit"] * any(each.omitted is not None for each in self.layers))
 
     def close(self) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             layer.grid.close()
 
 
-class DecodedColumn(BaseSource):
-    """A column that is stored in another form, such as times as days since 2000."""
-
-    def __init__(
-        self, stored: BaseSource, decode: Callable[[np.ndarray], np.ndarray], dtype: np.dtype
-    ) -> None:
-        self._stored, self._decode = stored, decode
-        self.shape, self.dtype, self.in_memory = (stored.shape[0], 1), dtype, stored.in_memory
-
-    def read(self, start: int, stop: int, out: np.ndarray | None = None) -> np.ndarray:
-        out = np.empty((stop - start, 1), self.dtype) if out is None else out
-        out[:, 0] = self._decode(self._stored.read(start, stop))
-        return out
-
-    def read_overhead_bytes(self, rows: int) -> int:
-        return self._stored.read_overhead_bytes(rows)
-
-    def fingerprint(self) -> str:
-        return self._stored.fingerprint()
-
-    def close(self) -> None:
-        self._stored.close()
-
-
-def dask_rows(arrays: list[da.Array], axes: list[Shape], decodings: list[Decoding], text: bool) -> da.Array:
+def dask_rows(arrays: list[Values], axes: list[Shape], decodings: list[Decoding], text: bool) -> Values:
     """What ``GridSource`` gives, for layers that are Dask arrays."""
     import dask.array as da
 
@@ -188,14 +150,14 @@ def dask_rows(arrays: list[da.Array], axes: list[Shape], decodings: list[Decodin
     for array, places, decoding in zip(arrays, axes, decodings, strict=True):
         if -1 not in places:
             array, places = array[..., None], (*places, -1)
-        array = da.moveaxis(array, range(array.ndim), places)
+        if places != (*range(array.ndim - 1), -1):
+            array = da.moveaxis(array, range(array.ndim), places)
         dtype = decoding.dtype(row_dtype(array.dtype, "the array", text))
         if decoding != Decoding() or dtype != array.dtype:
-            array = array.rechunk({-1: -1})  # a scale may be one for each feature
             meta = chunk_like(array).astype(dtype)
             array = array.map_blocks(_decode_block, decoding, dtype, dtype=dtype, meta=meta)
         layers.append(array)
-    cube = da.concatenate(layers, axis=-1)
+    cube = da.concatenate(layers, axis=-1) if layers[1:] else layers[0]
     if cube.ndim == 2:
         return cube
     # Chunks that are runs in C order make the reshape a matter of each chunk alone.

@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from math import prod
 from operator import floordiv
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
+import h5py
 import numpy as np
 
 from daskkm.errors import InputError
@@ -19,12 +20,11 @@ from daskkm.files.failures import for_each
 from daskkm.files.ranges import RangeReader
 from daskkm.files.shards import FileSet
 from daskkm.inputs.boxes import Box, Shape, cover, shape_of
-from daskkm.inputs.messages import require
-from daskkm.inputs.sources.grid import MAX_CHUNKS, Grid
+from daskkm.inputs.sources.grid import Grid
 from daskkm.inputs.sources.reuse import ChunkCache, ChunkPart, chunk_parts, chunks_in_flight
 
-if TYPE_CHECKING:
-    import h5py
+with suppress(ImportError):
+    import hdf5plugin  # noqa: F401 (this registers its filters)
 
 _CACHE_BYTES = 96 * 2**20
 _READ_AHEAD_BYTES = 2**16  # HDF5 reads its metadata in many small pieces
@@ -48,16 +48,11 @@ class Handle:
     def node(self, path: str) -> h5py.HLObject:
         with self._lock:
             if not self._nodes:
-                h5py = require("h5py", "hdf5", "reading HDF5")
-                with suppress(ImportError):
-                    import hdf5plugin  # noqa: F401 (this registers its filters)
                 # Through a Python file HDF5 takes no lock, which another reader's settings could clash with.
                 self._stream = self._files[0].open(int(self._files.sizes[0]), _READ_AHEAD_BYTES)
                 self._open.callback(self._stream.close)
-                file = h5py.File(
-                    self._stream, "r", rdcc_nbytes=self._cache_bytes, rdcc_nslots=10007, rdcc_w0=1
-                )
-                self._nodes["/"] = self._open.enter_context(file)
+                cache = {"rdcc_nbytes": self._cache_bytes, "rdcc_nslots": 10007, "rdcc_w0": 1}
+                self._nodes["/"] = self._open.enter_context(h5py.File(self._stream, "r", **cache))
             if path not in self._nodes:  # a dataset's chunk cache lives as long as its object
                 self._nodes[path] = self._nodes["/"][path]
             return self._nodes[path]
@@ -78,18 +73,11 @@ class Hdf5Grid(Grid):
     """A ``Grid`` over one dataset."""
 
     def __init__(self, files: FileSet, dataset: h5py.Dataset) -> None:
-        self._files, self._path = files, dataset.name
-        self.name = f"{dataset.name} in {files}"
-        if dataset.is_virtual or dataset.external:
-            raise InputError(
-                f"{self.name} lies in other files, whose loss would read as fill; copy it into one"
-            )
-        _check_filters(dataset, self.name)
-        self.shape: Shape = dataset.shape
-        self.chunks: Shape = dataset.chunks or (1,) * dataset.ndim
-        self._check_size(dataset)
-        self.fill = dataset.fillvalue
-        self.dtype = np.dtype(dataset.dtype.str)
+        super().__init__(
+            f"{dataset.name} in {files}", dataset.shape, np.dtype(dataset.dtype.str), dataset.chunks
+        )
+        _check_readable(dataset, self.name, int(files.sizes[0]))
+        self._files, self._path, self.fill = files, dataset.name, dataset.fillvalue
         self._chunk_bytes = prod(dataset.chunks or (0,)) * self.dtype.itemsize
         strip = self._chunk_bytes * prod(cover(self.shape, self.chunks)[1:])
         self._cache_bytes = min(strip, max(self._chunk_bytes, _CACHE_BYTES))
@@ -100,16 +88,6 @@ class Hdf5Grid(Grid):
         self._offset = dataset.id.get_offset()  # None unless it is stored in one piece
         self._places = np.zeros((*cover(self.shape, self.chunks), 2) if self._by_chunk else 0, np.int64)
         self._absent = self._survey(dataset)
-
-    def _check_size(self, dataset: h5py.Dataset) -> None:
-        """A header can claim any shape, and the file need not hold it."""
-        if (
-            dataset.chunks is None
-            and not prod(self.shape) <= dataset.id.get_storage_size() <= self._files.sizes[0]
-        ):
-            raise InputError(f"{self.name} has shape {self.shape}, but its values were never written")
-        if dataset.chunks is not None and prod(cover(self.shape, self.chunks)) > MAX_CHUNKS:
-            raise InputError(f"{self.name} has more than {MAX_CHUNKS:,} chunks; store it in larger ones")
 
     def _survey(self, dataset: h5py.Dataset) -> np.ndarray | None:
         """Find the absent chunks, and in a remote file the offset and length of the others."""
@@ -135,15 +113,15 @@ class Hdf5Grid(Grid):
             if self._by_chunk:
                 parts = chunk_parts(self.shape, self.chunks, box, out)
                 with self._cache.reading(
-                    {part.chunk for part in parts}, self._cache_bytes // self._chunk_bytes
+                    {each.chunk for each in parts}, self._cache_bytes // self._chunk_bytes
                 ):
                     for_each(partial(self._read_part, dataset), parts, chunks_in_flight(self._chunk_bytes))
                 return
             with self._handle.prefetched(*self._span(box)):
-                if out.flags.c_contiguous and out.dtype == self.dtype and self.dtype.kind not in "OS":
+                if out.flags.c_contiguous and out.dtype == self.dtype != object:
                     dataset.read_direct(out, box)
                 else:
-                    out[...] = self._values(dataset, box)
+                    out[...] = self._values(dataset, box, out)
 
     def _span(self, box: Box) -> tuple[int, int]:
         """The offset and length of a box that is one run of bytes in a remote file."""
@@ -158,13 +136,13 @@ class Hdf5Grid(Grid):
         def decode() -> np.ndarray:
             box = tuple(slice(at * n, (at + 1) * n) for at, n in zip(part.chunk, self.chunks, strict=True))
             with self._handle.prefetched(*self._places[part.chunk].tolist()):
-                return self._values(dataset, box)
+                return self._values(dataset, box, part.out)
 
         part.out[...] = self._cache.take(part.chunk, part.chunk_size, part.out.size, decode)[part.box]
 
-    def _values(self, dataset: h5py.Dataset, box: Box) -> np.ndarray:
+    def _values(self, dataset: h5py.Dataset, box: Box, out: np.ndarray) -> np.ndarray:
         # Latin-1 names and binary keys are no damage, and with escapes they stay distinct.
-        return dataset.asstr("utf-8", "backslashreplace")[box] if self.dtype.kind in "OS" else dataset[box]
+        return dataset.asstr("utf-8", "backslashreplace")[box] if out.dtype == object else dataset[box]
 
     def overhead_bytes(self, box: Shape) -> int:
         chunks = 3 * self._chunk_bytes
@@ -184,9 +162,13 @@ class Hdf5Grid(Grid):
         self._cache = ChunkCache()
 
 
-def _check_filters(dataset: h5py.Dataset, name: str) -> None:
-    """HDF5 would report a missing decompressor as it does damage."""
-    h5py, settings = require("h5py", "hdf5", "reading HDF5"), dataset.id.get_create_plist()
+def _check_readable(dataset: h5py.Dataset, name: str, file_bytes: int) -> None:
+    if dataset.is_virtual or dataset.external:
+        raise InputError(f"{name} lies in other files, whose loss would read as fill; copy it into one")
+    # A header can claim any shape, and the file need not hold it.
+    if dataset.chunks is None and not prod(dataset.shape) <= dataset.id.get_storage_size() <= file_bytes:
+        raise InputError(f"{name} has shape {dataset.shape}, but its values were never written")
+    settings = dataset.id.get_create_plist()  # HDF5 would report a missing decompressor as it does damage
     for number, *_, label in map(settings.get_filter, range(settings.get_nfilters())):
         if not h5py.h5z.filter_avail(number):
             codec = label.decode(errors="replace").partition(";")[0] or number

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,17 +15,16 @@ from pyarrow.parquet import ParquetFile
 
 from daskkm.files.locations import Location
 
-_WHOLE_FILE_BYTES = 8 * 2**20  # about what an object store sends in the time of two more requests
-_FOOTER_BYTES = 2**16  # what Arrow reads to find the footer
 
-
-def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0, whole: bool = False) -> ParquetFile:
+def open_parquet_file(
+    file: Location, size: int, buffer_bytes: int = 0, whole: bool = False, **options: object
+) -> ParquetFile:
     """With a buffer, Arrow holds one page of a column at a time and not its whole row group."""
     if whole:
         source = pa.BufferReader(file.fetch("", 0, size))
     else:
         source = pa.OSFile(os.fsencode(file.path)) if file.is_plain_file else file.open(size)
-    options = {"buffer_size": 0 if whole else buffer_bytes, "pre_buffer": False}
+    options |= {"buffer_size": 0 if whole else buffer_bytes, "pre_buffer": False}
     open_file = partial(ParquetFile, source, page_checksum_verification=True, **options)
     # In nanoseconds, Spark's INT96 times wrap round after 2262. Only pandas says that it needs them.
     reader = open_file(coerce_int96_timestamp_unit="us")
@@ -33,22 +32,12 @@ def open_parquet_file(file: Location, size: int, buffer_bytes: int = 0, whole: b
     return open_file(metadata=reader.metadata) if has_nanoseconds else reader
 
 
-def open_cursor(
-    file: Location, size: int, columns: Sequence[str], batch_rows: int, buffer_bytes: int, whole: bool = False
-) -> Cursor:
-    """With ``whole``, a small remote file takes one request, not one for its footer and each column."""
-    whole = not file.is_local and size <= (_WHOLE_FILE_BYTES if whole else _FOOTER_BYTES)
-    return Cursor(open_parquet_file(file, size, buffer_bytes, whole), columns, batch_rows, whole)
-
-
 class Cursor:
     """A place in one file. A row group can only be decoded from its start."""
 
-    def __init__(
-        self, reader: ParquetFile, columns: Sequence[str], batch_rows: int, holds_file: bool = False
-    ) -> None:
+    def __init__(self, reader: ParquetFile, columns: list[str], batch_rows: int, holds_file: bool) -> None:
+        self._reader, self._columns, self._batch_rows = reader, columns, batch_rows
         self.holds_file = holds_file
-        self._reader, self._columns, self._batch_rows = reader, list(columns), batch_rows
         lengths = [reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)]
         self._group_edges = np.cumsum([0, *lengths])
         self._group = -1
@@ -62,8 +51,7 @@ class Cursor:
     def group_start(self, row: int) -> int:
         return int(self._group_edges[self._group_of(row)])
 
-    def batches(self, start: int, stop: int) -> Iterator[tuple[int, RecordBatch]]:
-        """The given rows, in pieces, each with the number of its first row."""
+    def batches(self, start: int, stop: int) -> Iterator[RecordBatch]:
         while start < stop:
             group = self._group_of(start)
             if group != self._group or start < self._batch_start:
@@ -77,7 +65,7 @@ class Cursor:
                 if self._batch is None:
                     raise ValueError(f"row group {group} has fewer rows than the footer says")
             piece = self._batch.slice(start - self._batch_start, stop - start)
-            yield start, piece
+            yield piece
             start += len(piece)
 
     def close(self) -> None:

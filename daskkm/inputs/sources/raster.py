@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from math import ceil
-from typing import TYPE_CHECKING
 
 import numpy as np
+import rasterio
+from rasterio.io import DatasetReader
 
 from daskkm.files.connections import REMOTE_REQUESTS
 from daskkm.files.damage import blaming
@@ -21,14 +22,9 @@ from daskkm.files.ranges import RangeReader
 from daskkm.files.shards import FileSet
 from daskkm.inputs.boxes import Box, Shape
 from daskkm.inputs.decoding import Decoding
-from daskkm.inputs.messages import require
 from daskkm.inputs.sources.grid import Grid
 from daskkm.inputs.sources.reuse import ChunkCache
-from daskkm.inputs.values import row_dtype
 from daskkm.protocols import center_dtype
-
-if TYPE_CHECKING:
-    from rasterio.io import DatasetReader
 
 _WINDOW_BYTES = 2**24  # of the tiles that one opening of the file decodes
 _LEAST_STRIP_BYTES, _MOST_STRIP_BYTES = 2**21, 96 * 2**20
@@ -58,7 +54,6 @@ class _WatchedStream(io.RawIOBase):
 @contextmanager
 def open_raster(file: Location, size: int, held: Held | None = None) -> Iterator[DatasetReader]:
     """A remote file is read through fsspec, with its options. Files beside it are not looked for."""
-    rasterio = require("rasterio", "geotiff", "reading GeoTIFF")
     failures: list[Exception] = []
     ranges = {} if held is None else held
 
@@ -98,30 +93,27 @@ class RasterGrid(Grid):
         self,
         files: FileSet,
         number: int,
-        raster: DatasetReader,
-        bands: Sequence[int],
-        decodings: Sequence[Decoding],
-        masks: Sequence[int],
-        alphas: Sequence[int],
+        bands: dict[int, Decoding],
+        masks: list[int],
+        alphas: list[int],
         share: float,
+        zeroes: bool,
     ) -> None:
-        """``masks`` are the bands whose masks apply. ``share`` is of all chosen bands and their memory."""
-        self._files, self._number, self._bands, self._decodings = files, number, list(bands), list(decodings)
-        self._masks, self._alphas = list(masks), list(alphas)
-        self._masked, self.is_remote = bool(masks or alphas), not files.root.is_local
-        self._header: Held = {}
-        self.name = str(files[number])
-        self._stored = row_dtype(np.dtype(raster.dtypes[0]), self.name)
+        """The masks of ``masks`` apply, and gaps are NaN or ``zeroes``. ``share`` is of all chosen bands."""
+        self._files, self._number, self._masks, self._alphas = files, number, masks, alphas
+        self._bands, self._decodings, self._zeroes = list(bands), list(bands.values()), zeroes
+        self._masked, self.is_remote, self._header = bool(masks or alphas), not files.root.is_local, Held()
+        with open_raster(files[number], int(files.sizes[number]), self._header) as raster:
+            self._stored, (tile_height, tile_width) = np.dtype(raster.dtypes[0]), raster.block_shapes[0]
         least = center_dtype(self._stored) if self._masked else self._stored
-        self.dtype = np.result_type(least, *(decoding.dtype(self._stored) for decoding in decodings))
-        self.shape: Shape = (len(bands), raster.height, raster.width)
-
-        tile_height, tile_width = raster.block_shapes[0]
+        dtype = np.result_type(least, *(decoding.dtype(self._stored) for decoding in self._decodings))
         line_bytes = raster.width * (len(bands) * self._stored.itemsize + self._masked)
         height = tile_height * max(1, _LEAST_STRIP_BYTES // (tile_height * line_bytes))
         n_parts = ceil(height * line_bytes / (share * _MOST_STRIP_BYTES))  # each decodes the tiles again
         height = min(raster.height, -(-height // n_parts))
-        self.chunks: Shape = (len(bands), height, raster.width)
+        super().__init__(
+            str(files[number]), (len(bands), *raster.shape), dtype, (len(bands), height, raster.width)
+        )
         self._strip_bytes = height * line_bytes
         column_bytes = max(height, tile_height) * tile_width * raster.count * self._stored.itemsize
         self._window_width = tile_width * max(1, _WINDOW_BYTES // column_bytes)
@@ -139,7 +131,6 @@ class RasterGrid(Grid):
             held = dict(self._header)
             with open_raster(self._files[self._number], int(self._files.sizes[self._number]), held) as raster:
                 if self.is_remote:
-                    self._header = dict(held)
                     held |= self._fetch_tiles(raster, range(top, bottom), range(left, right))
                 raster.read(self._bands, window=window, out=values[:, :, left:right])
                 for band in self._masks:
@@ -151,25 +142,27 @@ class RasterGrid(Grid):
     def _fetch_tiles(self, raster: DatasetReader, lines: range, pixels: range) -> Held:
         """GDAL would ask for one tile after another. Those that lie close together take one request."""
         height, width = raster.block_shapes[0]
-        rows, columns = (
-            range(each[0] // n, each[-1] // n + 1) for each, n in ((lines, height), (pixels, width))
-        )
-        tiles = set()
-        for band, y, x in product([*self._bands, *self._alphas], rows, columns):
-            start, size = (
-                raster.get_tag_item(f"BLOCK_{tag}_{x}_{y}", "TIFF", band) for tag in ("OFFSET", "SIZE")
+        rows, columns = (range(at[0] // n, at[-1] // n + 1) for at, n in ((lines, height), (pixels, width)))
+        tiles = {
+            tuple(
+                int(raster.get_tag_item(f"BLOCK_{tag}_{x}_{y}", "TIFF", band) or 0)
+                for tag in ("OFFSET", "SIZE")
             )
-            tiles.add((int(start or 0), int(size or 0)))
-        runs: list[list[int]] = []
+            for band, y, x in product([*self._bands, *self._alphas], rows, columns)
+        }
+        runs: dict[
+            int, int
+        ] = {}  # where each begins and ends. GDAL checks four bytes on either side of a tile.
         for start, size in sorted(tile for tile in tiles if tile[1]):
-            if not runs or start > runs[-1][1] + _REQUEST_BYTES:
-                runs.append([start, start])
-            runs[-1][1] = start + size + 4  # GDAL checks the four bytes that follow a tile of a COG
+            first = next(reversed(runs), 0)
+            runs[first if runs and start <= runs[first] + _REQUEST_BYTES else max(0, start - 4)] = (
+                start + size + 4
+            )
         file = self._files[self._number]
         fetched = for_each(
-            lambda run: file.fetch("", max(0, run[0] - 4), run[1] - max(0, run[0] - 4)), runs, REMOTE_REQUESTS
+            lambda start: file.fetch("", start, runs[start] - start), list(runs), REMOTE_REQUESTS
         )
-        return {max(0, start - 4): data for (start, _), data in zip(runs, fetched, strict=True)}
+        return dict(zip(runs, fetched, strict=True))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         (_, lines, pixels), height = box, self.chunks[1]
@@ -187,6 +180,8 @@ class RasterGrid(Grid):
                     decoding.apply(target[band])
                 if self._masked:
                     target[:, np.ma.getmaskarray(part)[0]] = np.nan
+        if self._zeroes:
+            out[np.isnan(out)] = 0
 
     def overhead_bytes(self, box: Shape) -> int:
         return self._strip_bytes + (2 + 2 * self.is_remote) * self._window_bytes + box[1] * box[2]
@@ -196,11 +191,3 @@ class RasterGrid(Grid):
 
     def close(self) -> None:
         self._cache = ChunkCache()
-
-
-class WeightGrid(RasterGrid):
-    """A raster of weights, in which a pixel without a value weighs nothing."""
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        super().read(box, out)
-        out[np.isnan(out)] = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
@@ -46,43 +46,31 @@ def chunk_parts(shape: Shape, chunks: Shape, box: Box, out: np.ndarray) -> list[
     return [ChunkPart(at, within, out[target], prod(lengths)) for at, within, target, lengths in parts]
 
 
-class Scratch:
-    """A byte buffer that only grows, since fresh pages cost as much as reading into them."""
-
-    def __init__(self) -> None:
-        self._buffer = np.empty(0, np.uint8)
-
-    @staticmethod
-    def size_for(nbytes: int) -> int:
-        """With room for the next compressed chunk, which is often a little longer."""
-        return nbytes + nbytes // 64
-
-    def __call__(self, nbytes: int) -> np.ndarray:
-        if nbytes > len(self._buffer):
-            self._buffer = np.empty(0, np.uint8)  # free the old one first
-            self._buffer = np.empty(self.size_for(nbytes), np.uint8)
-        return self._buffer[:nbytes]
-
-
 class ScratchPool:
-    """Lends scratch buffers to threads. It pickles empty."""
+    """Lends byte buffers that only grow, since fresh pages cost as much as reading into them."""
 
     def __init__(self) -> None:
-        self._idle: list[Scratch] = []
+        self._idle: list[list[np.ndarray]] = []
 
     def __reduce__(self) -> tuple[object, ...]:
         return ScratchPool, ()
 
     @contextmanager
-    def borrow(self) -> Iterator[Scratch]:
-        try:
-            scratch = self._idle.pop()
-        except IndexError:
-            scratch = Scratch()
-        try:
-            yield scratch
-        finally:
-            self._idle.append(scratch)
+    def borrow(self) -> Iterator[Callable[[int], np.ndarray]]:
+        held = []
+        with suppress(IndexError):
+            held = self._idle.pop()
+
+        def allocate(nbytes: int) -> np.ndarray:
+            if not held or nbytes > len(held[0]):
+                held.clear()  # free the old one first
+                held.append(
+                    np.empty(nbytes + nbytes // 64, np.uint8)
+                )  # the next chunk may be a little longer
+            return held[0][:nbytes]
+
+        yield allocate
+        self._idle.append(held)
 
 
 @dataclass

@@ -10,9 +10,19 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.files.connections import REMOTE_REQUESTS
 from daskkm.files.damage import blaming
+from daskkm.files.digests import digest
 from daskkm.files.failures import for_each
 from daskkm.files.shards import FileSet
 from daskkm.inputs.sources.base import BaseSource
+
+
+def spans(offsets: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each shard that has some of these rows, and their range in it."""
+    while start < stop:
+        index = int(np.searchsorted(offsets, start, side="right")) - 1
+        first, end = int(offsets[index]), min(stop, int(offsets[index + 1]))
+        yield index, start - first, end - first
+        start = end
 
 
 class ShardSource(BaseSource):
@@ -43,7 +53,8 @@ class ShardSource(BaseSource):
             if dtypes[index].hasobject != dtypes[filled[0]].hasobject:
                 raise InputError(f"of {files[filled[0]]} and {files[index]}, one holds text and one numbers")
         self.shape = (int(self._offsets[-1]), width)
-        self.dtype = np.result_type(*{dtypes[index] for index in filled})
+        self.stored_dtypes = {dtypes[index] for index in filled}
+        self.dtype = np.result_type(*self.stored_dtypes)
         if exact and self.dtype.kind == "f" and any(dtypes[index].kind in "iu" for index in filled):
             examples = {dtypes[index]: index for index in reversed(filled)}
             found = " and ".join(f"{dtype} in {files[index]}" for dtype, index in examples.items())
@@ -55,10 +66,11 @@ class ShardSource(BaseSource):
 
         def read_span(span: tuple[int, int, int]) -> None:
             index, low, high = span
+            at = int(self._offsets[index]) - start
             with blaming(self._names[index]):
-                self._read_shard(index, low - int(self._offsets[index]), out[low - start : high - start])
+                self._read_shard(index, low, out[at + low : at + high])
 
-        for_each(read_span, list(self._spans(start, stop)), self.files_at_once)
+        for_each(read_span, list(spans(self._offsets, start, stop)), self.files_at_once)
         return out
 
     def most_files_open(self, rows: int) -> int:
@@ -67,19 +79,25 @@ class ShardSource(BaseSource):
         spanned = np.searchsorted(ends[:-1], ends - 1 + rows) - np.arange(len(ends)) + 1
         return min(self.files_at_once, int(spanned.max(initial=1)))
 
-    def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        while start < stop:
-            index = self._shard_of(start)
-            end = min(stop, int(self._offsets[index + 1]))
-            yield index, start, end
-            start = end
-
-    def _shard_of(self, row: int) -> int:
-        return int(np.searchsorted(self._offsets, row, side="right")) - 1
-
     @abstractmethod
     def _read_shard(self, index: int, start: int, out: np.ndarray) -> None: ...
 
     def locate(self, row: int) -> str | None:
-        index = self._shard_of(row)
-        return f"row {row - self._offsets[index]} of {self._names[index]}"
+        index, own, _ = next(spans(self._offsets, row, row + 1))
+        return f"row {own} of {self._names[index]}"
+
+    def file_names(self) -> FileNames:
+        return FileNames(self._names, np.diff(self._offsets).tolist())
+
+
+class FileNames(ShardSource):
+    """The file of each row, as one column of text."""
+
+    def __init__(self, files: FileSet | Sequence[str], lengths: Sequence[int]) -> None:
+        super().__init__(files, [(length, 1) for length in lengths], [np.dtype(object)] * len(lengths), False)
+
+    def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
+        out[...] = str(self._names[index])
+
+    def fingerprint(self) -> str:
+        return digest([str(self._names[index]) for index in range(len(self._names))])

@@ -64,6 +64,7 @@ def test_an_output_behind_a_cache_lands_in_the_store(s3, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The asyn(core|chat) module is deprecated:DeprecationWarning")
 def test_ftp_takes_an_output_and_gives_it_back(tmp_path):
     pytest.importorskip("pyftpdlib")
     from pyftpdlib import authorizers, handlers, ioloop, servers

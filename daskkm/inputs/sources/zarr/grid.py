@@ -20,15 +20,8 @@ from daskkm.files.digests import digest, digest_unordered
 from daskkm.files.failures import ForbiddenError, for_each
 from daskkm.files.locations import Allocate, Entry, Location
 from daskkm.inputs.boxes import Box, Shape, cover, shape_of
-from daskkm.inputs.sources.grid import MAX_CHUNKS, Grid
-from daskkm.inputs.sources.reuse import (
-    ChunkCache,
-    ChunkPart,
-    Scratch,
-    ScratchPool,
-    chunk_parts,
-    chunks_in_flight,
-)
+from daskkm.inputs.sources.grid import Grid
+from daskkm.inputs.sources.reuse import ChunkCache, ChunkPart, ScratchPool, chunk_parts, chunks_in_flight
 from daskkm.inputs.sources.zarr.codecs import ChunkCodec
 from daskkm.inputs.sources.zarr.folder import StoreFolder, location_of
 
@@ -49,24 +42,19 @@ class ZarrGrid(Grid):
 
         root = root or location_of(array.store)
         self._folder = StoreFolder(array.store, array.path) if root is None else root / array.path
-        self.name = str(self._folder)
-        self.is_remote = not self._folder.is_local
+        name, self.is_remote = str(self._folder), not self._folder.is_local
         self._metadata_key = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", UNSPECIFIED_TYPE)
             files = array.metadata.to_buffer_dict(cpu.buffer_prototype)
         metadata = json.loads(files[self._metadata_key].to_bytes())
         if metadata.get("chunk_grid", {"name": "regular"})["name"] != "regular":
-            raise InputError(f"{self.name} has chunks of varying size; pass dask.array.from_zarr of it")
-        self.shape: Shape = tuple(array.shape)
-        self.dtype = np.dtype(array.dtype)
-        self._codec = ChunkCodec(metadata, self.dtype, self.name)
-        self.chunks = self._codec.shape
+            raise InputError(f"{name} has chunks of varying size; pass dask.array.from_zarr of it")
+        self._codec = ChunkCodec(metadata, np.dtype(array.dtype), name)
+        super().__init__(name, tuple(array.shape), np.dtype(array.dtype), self._codec.shape)
         self.fill = np.zeros((), self.dtype)[()] if array.fill_value is None else array.fill_value
         self._per_file = self._codec.sharding.counts if self._codec.sharding else (1,) * len(self.shape)
         self._chunk_counts = cover(self.shape, self.chunks)
-        if prod(self._chunk_counts) > MAX_CHUNKS:
-            raise InputError(f"{self.name} has more than {MAX_CHUNKS:,} chunks; store it in larger ones")
         self._file_counts = cover(self._chunk_counts, self._per_file)
         self._prefix, self._separator = _key_style(metadata)
         self._largest_file = 0
@@ -188,7 +176,7 @@ class ZarrGrid(Grid):
                 each += codec.nbytes
         index = 0 if codec.sharding is None else 3 * codec.sharding.index_bytes
         copies = 1 if self._folder.is_local else 2  # a response is gathered, then joined
-        return self._requests() * Scratch.size_for(each) * copies + kept * codec.nbytes + index
+        return self._requests() * (each + each // 64) * copies + kept * codec.nbytes + index
 
     def read(self, box: Box, out: np.ndarray) -> None:
         pieces = chunk_parts(self.shape, self.chunks, box, out)
