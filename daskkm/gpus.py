@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -58,6 +59,18 @@ def count_usable_gpus() -> int:
             f"this machine has a GPU, but the CPU does the work: {reason}", RuntimeWarning, stacklevel=1
         )
     return 0
+
+
+def cores_of_gpu_worker() -> int:
+    """This process's share of the machine if dask-cuda has started it, with its one thread. Otherwise 0.
+
+    Each of its workers sees all their GPUs, in an order of its own.
+    """
+    from dask.system import CPU_COUNT
+
+    if "dask_cuda" not in sys.modules or not (visible := _visible()):
+        return 0
+    return min(CPU_COUNT, (os.cpu_count() or 1) // len(visible))
 
 
 def physical_devices(devices: Sequence[str]) -> list[str]:

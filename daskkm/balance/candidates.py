@@ -50,6 +50,8 @@ class RankRows(Pass[Ranking]):
     quotas: np.ndarray
     seed: int
 
+    works_on_host = True
+
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
         centers = priced_centers(np.asarray(self.centers), self.pricing.prices)
         return backend.load_centers(centers, center_dtype(dtype))

@@ -32,7 +32,7 @@ def check_labels(job: LabelJob, dataset: Dataset, top: int = 0) -> None:
 
 def output_footprint(dataset: Dataset, n_clusters: int, top: int = 0) -> Footprint:
     row_bytes, held_bytes = dataset.row_columns.memory(dataset.values.shape[0])
-    kept = Footprint(per_thread=held_bytes, side_per_row=_KEPT_COPIES * row_bytes)
+    kept = Footprint(host_per_thread=held_bytes, side_per_row=_KEPT_COPIES * row_bytes)
     return writing_footprint(n_clusters, top) + kept
 
 

@@ -17,7 +17,7 @@ from daskkm.fitting.prediction import check_for, locating_bad_rows, pricing_of, 
 from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.outputs.model import Model
-from daskkm.passes.base import centers_footprint
+from daskkm.passes.base import centers_footprint, host_values
 from daskkm.passes.labelling import AgainstCenters
 from daskkm.passes.prices import pricing_footprint
 from daskkm.protocols import OMITTED, Backend, Block, center_dtype
@@ -92,7 +92,7 @@ class _SpillLabelled(Work):
             labels != OMITTED
         )
 
-        values, writer = backend.download(block.values), RunWriter(folder, self.buffer_bytes)
+        values, writer = host_values(backend, block), RunWriter(folder, self.buffer_bytes)
         distances = np.sqrt(distances).astype(center_dtype(values.dtype))
         for start, table in read_in_steps(
             self.columns, block.start, block.start + len(labels), self.buffer_bytes

@@ -77,6 +77,8 @@ class _Stage(PerBlock):
     work: Work
     folder: Location
 
+    works_on_host = True
+
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
         if self.folder.is_local and not self.folder.exists():
             raise missing_from(self.folder)
@@ -188,7 +190,7 @@ class Workspace:
         return engine
 
     def _footprint(self) -> Footprint:
-        return Footprint(per_thread=_BUFFERS_IN_A_TASK * self.buffer_bytes, purpose="sorting the rows")
+        return Footprint(host_per_thread=_BUFFERS_IN_A_TASK * self.buffer_bytes, purpose="sorting the rows")
 
     def reading(self, dataset: Dataset, extra: Footprint | None = None) -> AbstractContextManager[BaseEngine]:
         """An engine over the input, whose pass needs ``extra`` memory beside a task's buffers."""
@@ -198,10 +200,9 @@ class Workspace:
             footprints=[extra + self._footprint() if extra else self._footprint()],
             client=self.client,
             transient=True,
-            _host_cache_bytes=0,  # each block is read once
-            _device_cache_bytes=0,
+            reads_once=True,
         )
-        self.n_threads = sum(worker.threads for worker in engine.plan.workers)
+        self.n_threads = sum(worker.helpers or worker.threads for worker in engine.plan.workers)
         return self.watch(engine, dataset)
 
     def folder_for(self, engine: BaseEngine) -> Location:

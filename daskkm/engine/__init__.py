@@ -66,6 +66,7 @@ def open_engine(
     client: Client | None = _CURRENT,
     memory_limit: int | str | None = None,
     transient: bool = False,
+    reads_once: bool = False,
     _backend_factory: Callable[[], Backend] | None = None,
     _device_cache_bytes: int | None = None,
     _host_cache_bytes: int | None = None,
@@ -85,6 +86,8 @@ def open_engine(
         Of this process, or of each worker whose own limit is higher.
     transient
         Passes will prepare a copy of each block, so blocks must be small even if the rows are on the device.
+    reads_once
+        Only one pass will run, so no block is cached.
 
     The arguments with an underscore replace what would be chosen, for tests and benchmarks.
     """
@@ -95,7 +98,7 @@ def open_engine(
     if is_sparse(values) and _backend_factory is None:
         _backend_factory = partial(create_sparse_backend, backend, row_bytes_of(values))
     replaced = _backend_factory, _device_cache_bytes, _host_cache_bytes, _threads
-    options = Options(backend, tuple(footprints), memory_limit, transient, *replaced)
+    options = Options(backend, tuple(footprints), memory_limit, transient, reads_once, *replaced)
     if client is _CURRENT:
         client = current_client()
     if client is None:

@@ -31,6 +31,7 @@ class Options:
     footprints: tuple[Footprint, ...]
     memory_limit: int | None
     transient: bool
+    reads_once: bool
     backend_factory: Callable[[], Backend] | None
     device_cache: int | None
     host_cache: int | None
@@ -40,7 +41,8 @@ class Options:
         return self.backend_factory() if self.backend_factory else create_backend(self.backend)
 
     def needs(self, data: BlockedColumns, local: bool) -> Needs:
-        return Needs.of(data, local, self.device_cache, self.host_cache)
+        caches = (0, 0) if self.reads_once else (self.device_cache, self.host_cache)
+        return Needs.of(data, local, *caches, self.reads_once)
 
 
 class BaseEngine(ABC):

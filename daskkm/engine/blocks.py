@@ -27,7 +27,7 @@ NARROW_ROWS, NARROW_BYTES = 2**15, 2**19
 AMPLE_BYTES = 2**22  # up to this size, halving the number of blocks still saves time in Python
 LARGE_PARTIAL_BYTES = 2**25
 _ENOUGH_BLOCKS = 64
-_MOST_SIDE_BYTES = 2**27  # of a block's kept columns, in all their copies
+_MOST_SIDE_BYTES = 2**27  # of a block's kept columns in all their copies, and of one copy of its results
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,9 @@ class BlockedColumns:
         target = rule.target_rows(n_rows, max(1, row_bytes))
         if backend_name == "cpu":
             target = min([target, *_rows_for_small_values(footprints)])
-        if side_bytes := max((each.side_per_row for each in footprints), default=0):
+        with_results = backend_name == "cuda"  # its blocks are so long that their results may be huge
+        per_row = (each.side_per_row + with_results * each.result_per_row // 2 for each in footprints)
+        if side_bytes := max(per_row, default=0):
             target = min(target, 1 << max(0, (_MOST_SIDE_BYTES // side_bytes).bit_length() - 1))
         edges = np.unique(np.asarray(values.block_edges(target) if n_rows else [0], np.int64))
         if len(edges) > MAX_TERMS:

@@ -10,12 +10,13 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from daskkm.engine.blocks import VALUES, RowData
 from daskkm.engine.reader import Loaded
+from daskkm.engine.relay import Call, Relay
 from daskkm.errors import InputError
-from daskkm.protocols import Pass
+from daskkm.protocols import Backend, DeviceBackend, Pass
 from daskkm.protocols.stopping import check_stop, stopping_when
 
 if TYPE_CHECKING:
@@ -49,8 +50,9 @@ class _Visit:
 class Fold:
     """Every thread of the pool reads its own block, but only so many compute, and the others read meanwhile.
 
-    A device computes on the folding thread. So does a single CPU thread with no reader, if the block is
-    at hand. Otherwise the pool computes, also while the folding thread waits for a claim's answer.
+    The folding thread launches a device's kernels. It also computes, unless the pass works on the host: the
+    pool then does, and relays its launches. A single CPU thread with no reader folds too, if the block is at
+    hand. Otherwise the pool computes, also while the folding thread waits for a claim's answer.
     """
 
     def __init__(
@@ -65,8 +67,9 @@ class Fold:
         self.subtotal = subtotal
         self.running: dict[int, _Visit] = {}
         self.failure: tuple[int, BaseException] | None = None
-        self._ready: SimpleQueue[_Visit] = SimpleQueue()
-        self._computing = threading.Semaphore(runner.plan.threads)
+        self._ready: SimpleQueue[_Visit | Call] = SimpleQueue()
+        self._relays = bool(job.works_on_host and runner.plan.helpers)
+        self._computing = threading.Semaphore(runner.plan.helpers if self._relays else runner.plan.threads)
 
     @property
     def room(self) -> int:
@@ -98,7 +101,7 @@ class Fold:
                     self._start(index)
                 if self.running:
                     with suppress(Empty):
-                        self._add(self._ready.get(timeout=_POLL_SECONDS))
+                        self._take(self._ready.get(timeout=_POLL_SECONDS))
                 check_stop()
         finally:
             self._end()
@@ -112,7 +115,7 @@ class Fold:
             values.in_memory and (not on_device or getattr(values, "on_device", False))
         )
         is_alone = runner.plan.threads == 1 and (on_device or not runner.plan.readers)
-        if (at_hand and is_alone) or runner.layout.n_blocks == 1:
+        if (at_hand and is_alone and not self._relays) or runner.layout.n_blocks == 1:
             self._ready.put(visit)
         else:
             visit.future = runner.pool.submit(copy_context().run, self._in_pool, visit, context)
@@ -121,27 +124,34 @@ class Fold:
         runner = self._runner
         visit.value = self._job.recall(visit.index)
         if visit.value is None and self._job.needs_rows(visit.index):
-            visit.loaded = runner.loader.load(visit.index, self._columns, visit.stop)
+            visit.loaded = runner.loader.load(visit.index, self._columns, visit.stop, self._relays)
         elif visit.value is None:
             visit.loaded = Loaded(None, None)
         visit.is_read = True
         runner.longest_read = max(runner.longest_read, perf_counter() - visit.began)
 
-    def _compute(self, visit: _Visit, context: object) -> None:
+    def _compute(self, visit: _Visit, backend: Backend, context: object) -> None:
         if visit.loaded is not None:
             with self._computing:
                 loaded, visit.loaded = visit.loaded, None
-                visit.value = self._runner.apply(self._job, context, visit.index, loaded)
+                visit.value = self._runner.apply(self._job, backend, context, visit.index, loaded)
 
     def _in_pool(self, visit: _Visit, context: object) -> None:
         try:
             with stopping_when(visit.stop.is_set):
                 self._read(visit)
-                if not self._runner.backend.on_device:
-                    self._compute(visit, context)
+                backend = self._runner.backend
+                if self._relays:
+                    relay = Relay(cast(DeviceBackend, backend), self._ready.put)
+                    self._compute(visit, cast(Backend, relay), context)
+                elif not backend.on_device:
+                    self._compute(visit, backend, context)
         except BaseException as error:
             visit.error = error
         self._ready.put(visit)
+
+    def _take(self, item: _Visit | Call) -> None:
+        return item.make() if isinstance(item, Call) else self._add(item)
 
     def _add(self, visit: _Visit) -> None:
         if visit.stop.is_set():
@@ -153,7 +163,7 @@ class Fold:
                 raise visit.error
             if visit.future is None:
                 self._read(visit)
-            self._compute(visit, self._context())
+            self._compute(visit, runner.backend, self._context())
         except BAD_BLOCK as error:
             if self.failure is None or index < self.failure[0]:
                 self.failure = index, error
@@ -182,4 +192,6 @@ class Fold:
                 wait([visit.future], max(0, visit.began + _LAST_READ_SECONDS - perf_counter()))
                 wait([visit.future], None if visit.is_read else 0)
             self.give_up(visit.index)
+        while not self._ready.empty():  # calls that were given up hold their blocks
+            self._ready.get()
         self._runner.loader.tidy()

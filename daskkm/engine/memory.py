@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,9 +44,11 @@ class Needs:
     views: bool  # and blocks are views of them
     device_cache: int | None  # replaces the planned size
     host_cache: int | None
+    reads_once: bool = False  # both are then zero, since a cache would get no hits
 
     @classmethod
-    def of(cls, data: BlockedColumns, local: bool, device_cache: int | None, host_cache: int | None) -> Needs:
+    def of(cls, data: BlockedColumns, local: bool, *caching: Any) -> Needs:
+        """``caching`` are the last three fields."""
         layout, values = data.layout, data.columns[0]
         stored = list(filter(is_stored, data.columns))
         remote = any(getattr(column, "is_remote", False) for column in stored)
@@ -55,7 +57,7 @@ class Needs:
         handed_over = not held and not is_stored(values)
         chunk = int(np.diff(data.chunk_edges).max(initial=0)) * layout.row_bytes if handed_over else 0
         on_device = data.on_device and (local or data.placed)
-        return cls(layout, overhead, remote, chunk, held, on_device, data.views, device_cache, host_cache)
+        return cls(layout, overhead, remote, chunk, held, on_device, data.views, *caching)
 
     @property
     def block(self) -> int:
@@ -76,6 +78,8 @@ class PassBytes(NamedTuple):
     declared: Footprint
     per_worker: int
     per_thread: int
+    held_on_host: int
+    held_on_device: int
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,7 @@ class WorkerPlan:
     host: Budget
     device: Budget | None
     task_threads: int  # on which Dask computes lazy results, however few the plan uses
+    helpers: int = 0  # the readers that may also do a pass's work on the host, beside a device
 
     @property
     def in_flight(self) -> int:
@@ -204,9 +209,9 @@ def _reading(needs: Needs, n_reads: int) -> int:
     return n_reads * (needs.block + needs.read_overhead)
 
 
-def _batch_room(least: int, data: int, spare: int) -> int:
+def _batch_room(needs: Needs, least: int, data: int, spare: int) -> int:
     """Chunks that cannot stay come in batches. Each batch has a fixed cost, so they get half the room."""
-    return least if data + least <= spare else max(least, spare // 2)
+    return least if data + least <= spare and not needs.reads_once else max(least, spare // 2)
 
 
 def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
@@ -217,7 +222,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
             lambda each: Budget(
                 read_ahead=_reading(needs, threads + readers),
                 partials=each.declared.on_host + _partials(needs, each.declared, in_flight, True),
-                workspace=threads * each.per_thread,
+                workspace=threads * (each.per_thread + each.held_on_host),
                 shared=each.per_worker,
             ),
         )
@@ -249,8 +254,8 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     if needs.on_device:
         data = 0  # a CPU back end cannot tell how many chunks the device has room for
     elif needs.chunk:
-        read_ahead = _batch_room(read_ahead, everything, spare)
-    elif needs.data + rows * capacity.per_row + decoding <= spare:
+        read_ahead = _batch_room(needs, read_ahead, everything, spare)
+    elif needs.data + rows * capacity.per_row + decoding <= spare and not needs.reads_once:
         read_ahead = decoding  # every block is read straight into its place
     resident, row_state = _divide(spare - read_ahead, rows, data, capacity.per_row, data and needs.data)
     if least.total > capacity.budget:  # memos are small beside such a job, and save much of its work
@@ -272,16 +277,25 @@ def _device_readers(needs: Needs, capacity: Capacity, usable: int) -> int:
     return readers
 
 
+def _helpers(capacity: Capacity, readers: int, usable: int) -> int:
+    """Together they may hold a third of the host's budget, and a quarter of the device's."""
+    on_host = max(1, *(each.held_on_host for each in capacity.passes))
+    on_device = max(1, *(each.held_on_device for each in capacity.passes))
+    return min(readers, max(1, min(capacity.budget // 3 // on_host, usable // 4 // on_device)))
+
+
 def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     usable, data = capacity.device_budget, needs.share_bytes(rows)
     if capacity.shares_host_memory:
         usable = min(usable, capacity.budget)
     readers = _device_readers(needs, capacity, usable)
+    helpers = _helpers(capacity, readers, usable)
     host, declared = _largest(
         capacity,
         lambda each: Budget(
             read_ahead=0 if needs.on_device else _reading(needs, readers),
             partials=each.declared.on_host + _TOTALS * each.declared.total,
+            workspace=max(1, helpers) * each.held_on_host,
         ),
     )
     if host.total > capacity.ceiling:
@@ -296,7 +310,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
             read_ahead=blocks + needs.on_device * _reading(needs, 0),
             # Picked rows may go back to the device, to be compared there.
             partials=each.declared.on_host // 2 + _partials(needs, each.declared, 1, False),
-            workspace=each.per_thread,
+            workspace=each.per_thread + max(1, helpers) * each.held_on_device,
             shared=each.per_worker,
         ),
     )
@@ -306,7 +320,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         raise _refusal(needs, capacity, least, declared, capacity.device_free, "device")
     if needs.chunk and needs.on_device:
         spare = usable - least.total + least.read_ahead
-        least = replace(least, read_ahead=_batch_room(least.read_ahead, data, spare))
+        least = replace(least, read_ahead=_batch_room(needs, least.read_ahead, data, spare))
     wanted = 8 * rows * needs.layout.weighted if already_there else data
     most = wanted if already_there else needs.data
     resident, row_state = _divide(usable - least.total, rows, wanted, capacity.per_row, most)
@@ -317,12 +331,17 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
     if not (needs.held or needs.on_device or capacity.shares_host_memory):
         if needs.chunk:
             host = replace(
-                host, read_ahead=_batch_room(host.read_ahead, data, capacity.budget - host.partials)
+                host,
+                read_ahead=_batch_room(
+                    needs, host.read_ahead, data, capacity.budget - host.total + host.read_ahead
+                ),
             )
         # Blocks that a shrinking device cache gives up may come here, so there is room for all of them.
         resident = max(0, min(needs.data, capacity.budget - host.total))
     host = replace(host, resident=resident if needs.host_cache is None else needs.host_cache)
-    return WorkerPlan(capacity.name, capacity.limit, rows, 1, readers, host, device, capacity.threads)
+    return WorkerPlan(
+        capacity.name, capacity.limit, rows, 1, readers, host, device, capacity.threads, helpers
+    )
 
 
 def plan_worker(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:

@@ -52,6 +52,7 @@ class Plan:
             lines.append(
                 f"  {worker.name}: {worker.rows:,} rows, limit {format_size(worker.limit)}, "
                 f"threads: {worker.threads} computing, {worker.readers} reading"
+                + (f", of which {worker.helpers} also sort and write" if worker.helpers else "")
             )
             for kind, budget in (("host", worker.host), ("device", worker.device)):
                 if budget:

@@ -24,6 +24,7 @@ class Loaded(NamedTuple):
     borrowed: Sequence[Array] = ()  # from the back end
     buffers: Sequence[np.ndarray] = ()  # from the ring
     was_read: bool = False
+    host_values: np.ndarray | None = None
 
 
 class Loader:
@@ -43,20 +44,25 @@ class Loader:
     def is_resident(self, index: int) -> bool:
         return any((index, VALUES) in cache.values for cache in (self.device, self.host))
 
-    def load(self, index: int, columns: Sequence[RowData], stop: threading.Event) -> Loaded:
-        """The block, until it is given to ``release``. ``stop`` ends a read that waits."""
+    def load(self, index: int, columns: Sequence[RowData], stop: threading.Event, both: bool) -> Loaded:
+        """The block, until it is given to ``release``. ``stop`` ends a read that waits.
+
+        With ``both``, values that go to a device also stay on the host for so long.
+        """
         self._reader.stop, was_read = stop, not (self.is_resident(index) or columns[VALUES].in_memory)
         borrowed: list[Array] = []
         buffers: list[np.ndarray] = []
         try:
-            values = self._place((index, VALUES), columns[VALUES], borrowed, buffers)
+            values, source = self._place((index, VALUES), columns[VALUES], borrowed, buffers)
+            while buffers and self._backend.on_device and not both:
+                self._ring.append(buffers.pop())
             weights = None
             if self._layout.weighted:
-                weights = self._place((index, WEIGHTS), columns[WEIGHTS], borrowed, buffers)
+                weights, _ = self._place((index, WEIGHTS), columns[WEIGHTS], borrowed, buffers)
         except BaseException:
             self.release(Loaded(None, None, borrowed, buffers))
             raise
-        return Loaded(values, weights, borrowed, buffers, was_read)
+        return Loaded(values, weights, borrowed, buffers, was_read, source if both else None)
 
     def release(self, loaded: Loaded) -> None:
         for array in loaded.borrowed:
@@ -88,34 +94,35 @@ class Loader:
         buffers.append(buffer)
         return buffer[:n_rows]
 
-    def _place(self, key: Key, column: RowData, borrowed: list[Array], buffers: list[np.ndarray]) -> Array:
+    def _place(
+        self, key: Key, column: RowData, borrowed: list[Array], buffers: list[np.ndarray]
+    ) -> tuple[Array, np.ndarray | None]:
+        """The array, and the one on the host that it has just been uploaded from."""
         backend = self._backend
         if (array := self.device.values.get(key)) is not None:
-            return array
+            return array, None
         stays = False
         if (array := self.host.values.get(key)) is not None:
             pass
         elif column.in_memory:
             array = self._read(key, column, None)
             if backend.on_device and key[1] == VALUES and is_device_array(array):
-                return backend.upload(array)
+                return backend.upload(array), None
             stays = backend.on_device and self._admit(self.device, key)
         else:
             stays = backend.on_device and self._admit(self.device, key)
             array = self._read_stored(key, column, not stays and self._admit(self.host, key), buffers)
         if not backend.on_device:
-            return backend.upload(array)
-        began = perf_counter()
+            return backend.upload(array), None
+        began, source = perf_counter(), array
         array = backend.upload(array, keep=stays)
         with self._lock:
             self.stats.transfer_seconds += perf_counter() - began
-        while buffers:
-            self._ring.append(buffers.pop())
         if stays:
             self.device.fill(key, array)
         else:
             borrowed.append(array)
-        return array
+        return array, source if isinstance(source, np.ndarray) else None
 
     def _read_stored(self, key: Key, column: RowData, stays: bool, buffers: list[np.ndarray]) -> Array:
         n_rows = self._edges[key[0] + 1] - self._edges[key[0]]

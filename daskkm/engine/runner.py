@@ -50,7 +50,9 @@ class Runner:
             device_free=backend.free_device_bytes() + claimed_bytes("device"),
             shares_host_memory=bool(backend.describe().get("shares_host_memory")),
             passes=tuple(
-                PassBytes(each, *each.sizes(backend, max(1, layout.block_rows)))
+                PassBytes(
+                    each, *each.sizes(backend, max(1, layout.block_rows)), *each.held(layout.block_rows)
+                )
                 for each in footprints or [Footprint()]
             ),
         )
@@ -129,14 +131,15 @@ class Runner:
                 else:
                     memos.resize(memos.n_bytes // 2)
 
-    def apply(self, job: Pass, context: object, index: int, loaded: Loaded) -> object:
+    def apply(self, job: Pass, backend: Backend, context: object, index: int, loaded: Loaded) -> object:
         began, (start, stop) = perf_counter(), self._edges[index : index + 2]
         try:
             check_stop()
             is_passing = loaded.values is not None and start >= self.first_passing_row
             stays = not is_passing and (not loaded.was_read or self.loader.is_resident(index))
-            block = Block(index, start, loaded.values, loaded.weights, BlockMemo(self._memos, index), stays)
-            value = job.apply(self.backend, context, block)
+            memo = BlockMemo(self._memos, index)
+            block = Block(index, start, loaded.values, loaded.weights, memo, stays, loaded.host_values)
+            value = job.apply(backend, context, block)
         finally:
             self.loader.release(loaded)
         with self._lock:

@@ -68,6 +68,7 @@ def open_engine_for(
         backend=backend,
         footprints=footprints,
         transient=prepared or bool(task.balance),
+        reads_once=isinstance(task, Model) and not (passes or labelling.partial),  # sums take a second pass
         **options,
     )
 

@@ -16,6 +16,10 @@ def rows_of(block: Block, preparation: Preparation) -> Rows:
     return Rows(block.values, block.weights, preparation)
 
 
+def host_values(backend: Backend, block: Block) -> np.ndarray:
+    return backend.download(block.values) if block.host_values is None else block.host_values
+
+
 def host_weights(backend: Backend, block: Block) -> np.ndarray | None:
     return None if block.weights is None else backend.download(block.weights)
 
@@ -88,6 +92,10 @@ class Together(Pass[list[Any]]):
     @property
     def reads_all_rows(self) -> bool:  # type: ignore[override]
         return any(job.reads_all_rows for job in self.jobs)
+
+    @property
+    def works_on_host(self) -> bool:  # type: ignore[override]
+        return any(job.works_on_host for job in self.jobs)
 
     @property
     def may_need_rows(self) -> bool:

@@ -58,19 +58,45 @@ class Extremes:
                 rows[field.name] = pc.utf8_slice_codeunits(text, 0, MAX_TEXT_LENGTH)
         return cls(sign, labels[chosen], distances[chosen], start + chosen, pa.table(rows))
 
-    def __add__(self, other: Extremes) -> Extremes:
-        labels, distances, positions = (
-            np.concatenate([getattr(self, name), getattr(other, name)])
-            for name in ("labels", "distances", "positions")
-        )
-        order = np.argsort(positions)
-        chosen = order[_least(labels[order], self.sign * distances[order], labels.max(initial=0) + 1)]
-        rows = pa.concat_tables([self.rows, other.rows]).take(chosen)
-        return Extremes(self.sign, labels[chosen], distances[chosen], positions[chosen], rows)
+    def take(self, chosen: np.ndarray) -> Extremes:
+        arrays = self.labels[chosen], self.distances[chosen], self.positions[chosen]
+        return Extremes(self.sign, *arrays, self.rows.take(chosen))
 
     def offsets(self, n_clusters: int) -> np.ndarray:
         """The rows of cluster ``i`` are those from ``offsets[i]`` up to ``offsets[i + 1]``."""
         return np.searchsorted(self.labels, np.arange(n_clusters + 1))
+
+
+class Contenders:
+    """The extremes of many blocks. A merge goes over all clusters, so rows wait until there are many."""
+
+    def __init__(self, first: Extremes, n_clusters: int) -> None:
+        self.pieces, self._n_waiting = [first], 0
+        self._limits = np.full(n_clusters, np.inf)  # a row beyond its cluster's cannot get in
+
+    def add(self, other: Extremes) -> None:
+        chosen = np.flatnonzero(other.sign * other.distances <= self._limits[other.labels])
+        if len(chosen):
+            self.pieces.append(other.take(chosen))
+            self._n_waiting += len(chosen)
+        if 4 * self._n_waiting > 3 * len(self.pieces[0].labels):
+            self.merged()
+
+    def merged(self) -> Extremes:
+        pieces, sign = self.pieces, self.pieces[0].sign
+        labels, distances, positions = (
+            np.concatenate([getattr(piece, name) for piece in pieces])
+            for name in ("labels", "distances", "positions")
+        )
+        order = np.argsort(positions)
+        chosen = order[_least(labels[order], sign * distances[order], len(self._limits))]
+        rows = pa.concat_tables([piece.rows for piece in pieces])
+        best = Extremes(sign, labels, distances, positions, rows).take(chosen)
+        edges = best.offsets(len(self._limits))
+        is_full = np.diff(edges) == ROWS_PER_CLUSTER
+        self._limits[is_full] = sign * best.distances[edges[1:][is_full] - 1]
+        self.pieces, self._n_waiting = [best], 0
+        return best
 
 
 def _take(column: pa.ChunkedArray, indices: np.ndarray | pa.Array) -> pa.ChunkedArray:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from daskkm.kernels.accumulators import BinnedSums
 from daskkm.passes.base import SummingPass, host_weights, rows_of
 from daskkm.passes.checks import Check, refuse_overflow
-from daskkm.passes.extremes import Extremes, extremes_bytes
+from daskkm.passes.extremes import Contenders, Extremes, extremes_bytes
 from daskkm.passes.prices import Pricing
 from daskkm.protocols import OMITTED, Array, Assignment, Backend, Block, Pass, Preparation, Rows
 from daskkm.protocols.passes import Footprint
@@ -32,12 +32,12 @@ Observer: TypeAlias = Callable[[Backend, Rows, int, np.ndarray], list[Any]]
 
 def ranking_footprint(n: int) -> Footprint:
     """What the ``n`` nearest centres of each row add to labelling: labels, distances and their roots."""
-    return Footprint(per_thread=lambda backend, block_rows: 20 * n * block_rows)
+    return Footprint(result_per_row=20 * n)
 
 
 def writing_footprint(n_clusters: int, top: int = 0) -> Footprint:
     """What ``LabelRows`` adds when it writes labels, beside the memory of the writer itself."""
-    return ranking_footprint(top) + Footprint(on_host=extremes_bytes(n_clusters))
+    return ranking_footprint(top) + Footprint(result_per_row=48 + 8 * top, on_host=extremes_bytes(n_clusters))
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,18 +173,16 @@ class _LabelTotals:
     sums: BinnedSums  # a row for each cluster
     overall: BinnedSums  # one row: the inertia, the omitted rows and the zero rows
     observed: dict[int, list[Any]]  # by block
-    extremes: tuple[Extremes, ...]
+    extremes: list[Contenders]
 
     def __iadd__(self, other: _LabelTotals) -> _LabelTotals:
         self.sums += other.sums
         self.overall += other.overall
         self.observed |= other.observed
-        self.extremes = _joined(self.extremes, other.extremes)
+        for own, more in zip(self.extremes, other.extremes, strict=True):
+            for piece in more.pieces:
+                own.add(piece)
         return self
-
-
-def _joined(first: tuple[Extremes, ...], second: tuple[Extremes, ...]) -> tuple[Extremes, ...]:
-    return tuple(left + right for left, right in zip(first, second, strict=True)) if first else second
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +193,8 @@ class LabelRows(AgainstCenters, Pass[Labelling]):
     observer: Observer | None = None
     top: int = 0  # how many nearest centres ``write`` gets for each row
     receipts: Receipts | None = None
+
+    works_on_host = True
 
     @cached_property
     def _digest(self) -> str:
@@ -253,10 +253,15 @@ class LabelRows(AgainstCenters, Pass[Labelling]):
 
     def add(self, backend: Backend, total: _LabelTotals | None, index: int, value: BlockLabelling) -> Any:
         shape = len(self.centers), value.sums.shape[1]
-        total = total or _LabelTotals(BinnedSums.zeros(*shape), BinnedSums.zeros(1, 3), {}, ())
+        if total is None:
+            extremes = [Contenders(each, len(self.centers)) for each in value.extremes]
+            total = _LabelTotals(BinnedSums.zeros(*shape), BinnedSums.zeros(1, 3), {}, extremes)
+        else:
+            for own, more in zip(total.extremes, value.extremes, strict=True):
+                own.add(more)
         total.sums.add(value.sums, value.clusters)
         total.overall.add(np.array([value.inertia, value.n_omitted, value.n_zero_rows]))
-        total.observed[index], total.extremes = value.observed, _joined(total.extremes, value.extremes)
+        total.observed[index] = value.observed
         return total
 
     def finish(self, backend: Backend, context: Any, total: _LabelTotals) -> Labelling:
@@ -265,7 +270,8 @@ class LabelRows(AgainstCenters, Pass[Labelling]):
         sizes, weights, inertias, *bounded = total.sums.rounded().T.copy()
         observed = [each for index in sorted(total.observed) for each in total.observed[index]]
         counts = sizes.astype(np.int64), int(n_omitted), int(n_zero_rows)
-        labelling = Labelling(inertia, *counts, observed, weights, inertias, *total.extremes)
+        extremes = (each.merged() for each in total.extremes)
+        labelling = Labelling(inertia, *counts, observed, weights, inertias, *extremes)
         if bounded:
             return replace(
                 labelling, n_displaced=int(bounded[0].sum()), unweighted_inertia=float(bounded[1].sum())

@@ -50,6 +50,8 @@ class MeasureSeparation(Pass[Separation]):
     preparation: Preparation
     centers: np.ndarray
 
+    works_on_host = True
+
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
         return backend.load_centers(self.centers, dtype)
 

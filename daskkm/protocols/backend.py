@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Device(Protocol):
     """Where a back end computes: its memory, and the way to and from it."""
 
     name: str  # "cpu" or "cuda"
-    on_device: bool
+    on_device: bool  # it is then a ``DeviceBackend``
     threads: int  # set by the engine: how many a pass's ``finish`` may use, since nothing else runs beside it
 
     def describe(self) -> dict[str, Any]:
@@ -187,3 +187,17 @@ class Backend(Device, Labeller, Summer, Seeder, Protocol):
     several at once unless ``on_device``. Device work is only queued: a method waits for it when it
     returns host values. A failed device allocation raises ``DeviceMemoryError``.
     """
+
+
+class DeviceBackend(Backend, Protocol):
+    """What a back end adds whose memory is not the host's, so that rows can stay there."""
+
+    def copy_out(self, values: Array) -> np.ndarray:
+        """As ``download``, but from any thread, and beside the kernels that are queued later."""
+
+    def pick(self, rows: Rows, offsets: np.ndarray) -> Array:
+        """As ``gather``, but they stay on the device."""
+
+
+def is_on_device(backend: Backend) -> TypeGuard[DeviceBackend]:
+    return backend.on_device

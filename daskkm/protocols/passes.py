@@ -23,6 +23,7 @@ class Block:
     weights: Array | None
     memo: Memo
     stays: bool = True  # in memory, so that the next pass need not read it
+    host_values: np.ndarray | None = None  # what a device's values were uploaded from, if that is still there
 
 
 Size: TypeAlias = int | Callable[[Backend, int], int]
@@ -41,8 +42,8 @@ def _add(first: Size, second: Size) -> Size:
 class Footprint:
     """The memory that a pass takes beside the blocks, in bytes, declared when its engine is opened.
 
-    It lies where the back end computes, except for ``on_host``. Passes run one at a time, so the plan is
-    that of the largest. ``a + b`` is the footprint of two passes that share one read.
+    It lies where the back end computes, unless its name says otherwise. Passes run one at a time, so the
+    plan is that of the largest. ``a + b`` is the footprint of two passes that share one read.
     """
 
     per_worker: Size = 0  # what the threads share, such as laid-out centres
@@ -50,8 +51,11 @@ class Footprint:
     per_row: int = 0  # memos that save more time than cached rows would; they may still be refused
     total: int = 0  # of all blocks that a worker has added
     partial: int = 0  # the largest value of one block
-    partial_per_row: int = 0  # if not 0, that value on the CPU is at most so much for each row
-    side_per_row: int = 0  # what ``apply`` reads beside each row, such as kept columns
+    partial_per_row: int = 0  # if not 0, that value is at most so much for each row
+    side_per_row: int = 0  # on the host: what ``apply`` reads beside each row, such as kept columns
+    result_per_row: int = 0  # what ``apply`` finds for each row; beside a device, it lies on both sides
+    host_per_thread: int = 0  # further arrays of one ``apply``
+    device_per_thread: int = 0  # what each ``apply`` keeps on a device between its calls to the back end
     on_host: int = 0  # once a worker, such as the rows that a pass picks
     purpose: str = "a pass"  # these two complete the message that refuses a job
     remedy: str = ""
@@ -67,13 +71,23 @@ class Footprint:
             partial=self.partial + other.partial,
             partial_per_row=(self.partial_per_row + other.partial_per_row) * compact,
             side_per_row=self.side_per_row + other.side_per_row,
+            result_per_row=self.result_per_row + other.result_per_row,
+            host_per_thread=self.host_per_thread + other.host_per_thread,
+            device_per_thread=self.device_per_thread + other.device_per_thread,
             on_host=self.on_host + other.on_host,
         )
 
     def sizes(self, backend: Backend, block_rows: int) -> tuple[int, int]:
         """``per_worker`` and ``per_thread`` with this back end."""
-        per_thread = _bytes(self.per_thread, backend, block_rows) + block_rows * self.side_per_row
-        return _bytes(self.per_worker, backend, block_rows), per_thread
+        return _bytes(self.per_worker, backend, block_rows), _bytes(self.per_thread, backend, block_rows)
+
+    def held(self, block_rows: int) -> tuple[int, int]:
+        """What each thread with a block holds beside ``per_thread``: on the host, and on a device."""
+        results = block_rows * self.result_per_row
+        return (
+            results + block_rows * self.side_per_row + self.host_per_thread,
+            results + self.device_per_thread,
+        )
 
 
 Result = TypeVar("Result", covariant=True)
@@ -89,6 +103,8 @@ class Pass(ABC, Generic[Result]):
     reads_all_rows = (
         True  # if not, only blocks that it has to read from their source count towards ``passes``
     )
+
+    works_on_host = False  # beside a device, ``apply`` has so much to do there that it gets the other cores
 
     @property
     def may_need_rows(self) -> bool:

@@ -9,10 +9,23 @@ from daskkm import open_data
 from daskkm.fitting import label, open_engine_for
 from daskkm.fitting.summary import cluster_table
 from daskkm.outputs.model import bare_model
-from daskkm.passes.extremes import MAX_DESCRIBED_CLUSTERS, MAX_TEXT_LENGTH, ROWS_PER_CLUSTER, Extremes
+from daskkm.passes.extremes import (
+    MAX_DESCRIBED_CLUSTERS,
+    MAX_TEXT_LENGTH,
+    ROWS_PER_CLUSTER,
+    Contenders,
+    Extremes,
+)
 from daskkm.passes.labelling import BlockLabelling, LabelRows
 from tests import oracle
 from tests.algorithms.helpers import blobs
+
+
+def merged(n_clusters, first, *rest):
+    contenders = Contenders(first, n_clusters)
+    for part in rest:
+        contenders.add(part)
+    return contenders.merged()
 
 
 def extreme_rows(labels, keys, cluster):
@@ -38,7 +51,7 @@ def test_extremes_do_not_depend_on_the_blocks(seed, n_clusters, n_values, length
     expected = [
         row for cluster in range(n_clusters) for row in extreme_rows(labels, sign * distances, cluster)
     ]
-    assert sum(rest, first).rows["id"].to_pylist() == expected
+    assert merged(n_clusters, first, *rest).rows["id"].to_pylist() == expected
 
 
 def test_kept_text_is_bounded_at_any_k():
@@ -64,7 +77,7 @@ def test_ids_and_kept_columns_of_any_plain_type(column):
     part = Extremes.of_block(
         -1, 0, np.zeros(2, int), np.arange(2.0), pa.table({"id": column, "kept": column}), 1
     )
-    rows = (part + part).rows
+    rows = merged(1, part, part).rows
     assert rows["id"].to_pylist() == column.to_pylist()[::-1]
     assert [text.lower() for text in rows["kept"].to_pylist()] == [
         str(v).lower() for v in column.to_pylist()[::-1]

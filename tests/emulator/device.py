@@ -1,6 +1,7 @@
 """The stand-in for ``daskkm.kernels.cuda.device.Device``."""
 
 import math
+import threading
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -50,7 +51,8 @@ class EmulatedDevice:
         self.seconds_per_block = 60.0  # of processor time, after which a block counts as hung
         self.launches = Counter()  # by file and kernel name
         self.n_waits = 0  # how often the host has waited for the kernels
-        self.n_uploads = self.n_downloads = 0
+        self.uploaded, self.downloaded = [], []  # the bytes of each transfer
+        self.launchers = set()  # threads
         self.pool = PoolModel()
         self.peak_bytes = 0
         self._folder = Path(source_folder)
@@ -66,6 +68,7 @@ class EmulatedDevice:
         def launch(n_blocks, n_threads, *arguments, shared_bytes=0):
             compiled.check_limits(n_blocks, n_threads, shared_bytes, self.max_shared_bytes)
             self.launches[variant.file, name] += 1
+            self.launchers.add(threading.current_thread().name)
             seed = (self._seed << 32) + self.launches.total()
             compiled.run(n_blocks, n_threads, arguments, shared_bytes, seed, self.seconds_per_block)
 
@@ -90,8 +93,8 @@ class EmulatedDevice:
             launches=self.launches.total(),
             waits=self.n_waits,
             fresh_allocations=self.pool.n_fresh,
-            uploads=self.n_uploads,
-            downloads=self.n_downloads,
+            uploads=len(self.uploaded),
+            downloads=len(self.downloaded),
         )
 
     def empty(self, shape, dtype):
@@ -123,7 +126,7 @@ class EmulatedDevice:
                 return values
             values = values.contents
         else:
-            self.n_uploads += 1
+            self.uploaded.append(values.nbytes)
         array = self.empty(values.shape, values.dtype)
         array.contents[...] = values
         return array
@@ -133,7 +136,7 @@ class EmulatedDevice:
 
     def all_to_host(self, *arrays):
         self.n_waits += 1
-        self.n_downloads += len(arrays)
+        self.downloaded += [array.nbytes for array in arrays]
         return [_contents(array).copy() for array in arrays]
 
     def matmul_transposed(self, left, right, out):
@@ -162,8 +165,14 @@ class EmulatedDevice:
             raise ValueError("copy_in copies contiguous bytes")
         if values.nbytes > target.nbytes:
             raise ValueError(f"copy_in of {values.nbytes} bytes overruns a target of {target.nbytes}")
-        self.n_uploads += 1
+        self.uploaded.append(values.nbytes)
         target.contents.reshape(-1).view(np.uint8)[: values.nbytes] = values.reshape(-1).view(np.uint8)
+
+    def copy_out(self, array, after):
+        if not (isinstance(after, _Mark) and _contents(array).flags.c_contiguous):
+            raise TypeError("copy_out copies contiguous bytes, after a mark")
+        self.downloaded.append(array.nbytes)
+        return array.contents.copy()
 
     def synchronize(self):
         self.n_waits += 1

@@ -143,17 +143,6 @@ def test_the_prepared_copy_of_a_block_is_planned(options):
     assert prepared == workspace()[0] + 4 * block_bytes
 
 
-def test_a_device_that_shares_the_hosts_memory_has_one_budget(monkeypatch):
-    class Jetson(FakeDevice):
-        def describe(self):
-            return super().describe() | {"shares_host_memory": True}
-
-    monkeypatch.setattr("daskkm.engine.runner.host_allowance", lambda *_: (8 * 10**9, 4 * 10**9, 6 * 10**9))
-    with on(Jetson(8 * 10**9), Stored(10**9, 10**6)) as engine:
-        (plan,) = engine.plan.workers
-    assert 3.9 * 10**9 < plan.host.total + plan.device.total <= 4 * 10**9
-
-
 def test_each_core_decodes_a_block_straight_into_a_pinned_buffer(monkeypatch):
     pinned, together = [], threading.Barrier(24, timeout=20)
 

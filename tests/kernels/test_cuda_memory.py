@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from daskkm import KMeans
+from daskkm.engine import open_engine
 from daskkm.errors import DeviceMemoryError, InputError
 from daskkm.kernels import resolve_backend
 from daskkm.kernels.cuda import compiler, why_unavailable
@@ -16,6 +17,7 @@ from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.protocols import Rows
 from tests import oracle, stand_ins
 from tests.emulator import EmulatedDevice
+from tests.engine.helpers import Stored
 from tests.kernels.backend_checks import check_block, noise
 
 MB = 1 << 20
@@ -121,11 +123,14 @@ def test_where_pinning_is_refused_pageable_memory_does(cupy, monkeypatch):
         assert backend.totals(partial).counts.sum() == len(VALUES)
 
 
-def test_a_card_says_whether_it_shares_the_hosts_memory(cupy):
+def test_a_card_that_shares_the_hosts_memory_has_one_budget(cupy, monkeypatch):
     if card := getattr(cupy.cuda, "card", None):
         card.integrated = 1
-    integrated = cupy.cuda.runtime.getDeviceProperties(0)["integrated"]
-    assert open_backend().shares_host_memory is bool(integrated)
+    monkeypatch.setattr("daskkm.engine.runner.host_allowance", lambda *_: (2000 * MB, 1000 * MB, 1500 * MB))
+    with open_engine(Stored(10**9, 10**6), backend="cuda", client=None) as engine:
+        (plan,) = engine.plan.workers
+    is_one_budget = 990 * MB < plan.host.total + plan.device.total <= 1000 * MB
+    assert is_one_budget == bool(cupy.cuda.runtime.getDeviceProperties(0)["integrated"])
 
 
 def test_a_card_that_nvrtc_13_has_dropped_is_named_with_the_remedy(stand_in_cupy):

@@ -256,7 +256,7 @@ class DistributedEngine(BaseEngine):
             self.on_progress(rows)
 
     def _warn_of_fallback(self) -> None:
-        if not self._warned and (cause := self.describe()["fallback"]):
+        if self.backend_name == "cuda" and not self._warned and (cause := self.describe()["fallback"]):
             self._warned = True
             message = f"a worker's GPU runs the slower portable kernels, not the fused ones: {cause}"
             warnings.warn(message, KernelFallbackWarning, stacklevel=2)

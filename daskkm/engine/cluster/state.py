@@ -29,6 +29,7 @@ from daskkm.engine.held import Request, Shelf
 from daskkm.engine.memory import Needs
 from daskkm.engine.runner import Runner
 from daskkm.errors import KernelFallbackWarning
+from daskkm.gpus import cores_of_gpu_worker
 from daskkm.protocols import Pass
 
 _LEASE_CHECK_SECONDS = 0.5
@@ -75,8 +76,10 @@ class WorkerJob(Shelf):
             limit = min(
                 filter(None, (worker.memory_manager.memory_limit, options.memory_limit)), default=None
             )
-            threads = options.threads or worker.state.nthreads
-            backend, name = options.make_backend(), self.name
+            backend, name, threads = options.make_backend(), self.name, worker.state.nthreads
+            threads = options.threads or (
+                threads if backend.on_device else max(threads, cores_of_gpu_worker())
+            )
             self.opened_runner = Runner(self.setup.needs, options.footprints, backend, name, limit, threads)
         return self.opened_runner
 

@@ -51,7 +51,6 @@ class CudaBackend:
     def __init__(self, device: Device, *, fused: bool | None = None) -> None:
         """The self-check chooses the kernels, unless ``fused`` does."""
         self._device = device
-        self.shares_host_memory = device.shares_host_memory
         self._launcher = Launcher(device)
         self._uploads = Uploads(device)
         self._prepare = row_kernels.Preparer(self._launcher)
@@ -91,6 +90,7 @@ class CudaBackend:
         return {
             "device": self._device.name,
             "device_memory": self._device.total_bytes,
+            "shares_host_memory": self._device.shares_host_memory,
             "kernels": "fused" if self._fused else "portable",
             "fallback": _fallbacks[self._device.identity] if self._forced is None else None,
         }
@@ -117,6 +117,11 @@ class CudaBackend:
 
     def download(self, values: Array) -> np.ndarray:
         return values if isinstance(values, np.ndarray) else self._device.to_host(values)
+
+    def copy_out(self, values: Array) -> np.ndarray:
+        return (
+            values if isinstance(values, np.ndarray) else self._device.copy_out(values, self._device.mark())
+        )
 
     def close(self) -> None:
         self._device.synchronize()
@@ -254,12 +259,16 @@ class CudaBackend:
             distances, _ = row_kernels.mark_finite(self._launcher, self._prepared(rows))
         return seeding.draw(self._launcher, distances, rows.weights, seed, first_row, count, ceiling)
 
-    def gather(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
+    def pick(self, rows: Rows, offsets: np.ndarray) -> Array:
         dtype = center_dtype(rows.values.dtype)
         if not len(offsets):
-            return np.empty((0, rows.values.shape[1]), dtype)
-        gathered = Rows(row_kernels.gather(self._launcher, rows.values, offsets), None, rows.preparation)
-        return self._device.to_host(self._prepared(gathered)).astype(dtype, copy=False)
+            return self._device.empty((0, rows.values.shape[1]), dtype)
+        return self._prepare(
+            row_kernels.gather(self._launcher, rows.values, offsets), rows.preparation, dtype
+        )
+
+    def gather(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
+        return self._device.to_host(self.pick(rows, offsets))
 
     def greedy(
         self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float

@@ -59,7 +59,7 @@ def _is_pinned(values: np.ndarray) -> bool:
 
 
 class Device:
-    """The current GPU. Kernels run on the current stream; ``copy_in`` runs beside it.
+    """The current GPU. Kernels run on the current stream; ``copy_in`` and ``copy_out`` run beside it.
 
     Given an older ``architecture``, it runs that one's kernels, which the driver translates.
     """
@@ -143,9 +143,12 @@ class Device:
 
     def to_host(self, array: Array) -> np.ndarray:
         """Waits for the kernels queued so far."""
+        return array.get(out=self._target_for(array))
+
+    def _target_for(self, array: Array) -> np.ndarray | None:
         if array.nbytes in PINNED_DOWNLOAD_BYTES:
-            return array.get(out=self._pinned(cupyx.empty_pinned, array.shape, array.dtype))
-        return array.get()
+            return self._pinned(cupyx.empty_pinned, array.shape, array.dtype)
+        return None
 
     def all_to_host(self, *arrays: Array) -> list[np.ndarray]:
         """Several arrays for one wait."""
@@ -169,7 +172,7 @@ class Device:
             return self._pinned(_pin_outside_pool, shape, dtype)
 
     def mark(self) -> Any:
-        """A point in the kernels' queue, for ``copy_in`` to wait for."""
+        """A point in the kernels' queue, for a copy to wait for."""
         with cupy.cuda.Device(self._device.id):
             return self._stream.record(cupy.cuda.Event(disable_timing=True))
 
@@ -178,13 +181,21 @@ class Device:
         with cupy.cuda.Device(self._device.id), self._stream:
             return self.empty(nbytes, np.uint8)
 
+    def _own_stream(self, after: Any) -> Any:
+        if not hasattr(self._reader, "stream"):
+            self._reader.stream = cupy.cuda.Stream(non_blocking=True)
+        self._reader.stream.wait_event(after)
+        return self._reader.stream
+
+    def copy_out(self, array: Array, after: Any) -> np.ndarray:
+        """Copy a C-contiguous array on this thread's own stream. Only this thread waits for it."""
+        with cupy.cuda.Device(self._device.id):
+            return array.get(stream=self._own_stream(after), out=self._target_for(array))
+
     def copy_in(self, target: Array, values: np.ndarray, after: Any) -> None:
         """Copy C-contiguous host values on this thread's own stream. Only this thread waits for it."""
         with cupy.cuda.Device(self._device.id):
-            if not hasattr(self._reader, "stream"):
-                self._reader.stream = cupy.cuda.Stream(non_blocking=True)
-            stream = self._reader.stream
-            stream.wait_event(after)
+            stream = self._own_stream(after)
             if _is_pinned(values) or not self._can_pin:
                 target.data.copy_from_host_async(values.ctypes.data, values.nbytes, stream)
             else:

@@ -23,8 +23,9 @@ class Preparer:
         self._host = np.empty(0)
         self._on_device: Array = None
 
-    def __call__(self, rows: Array, preparation: Preparation) -> Array:
-        if preparation.is_identity:
+    def __call__(self, rows: Array, preparation: Preparation, dtype: np.dtype | None = None) -> Array:
+        """Rows that need no preparation keep their type, unless ``dtype`` asks for their ``center_dtype``."""
+        if preparation.is_identity and (dtype is None or dtype == rows.dtype):
             return rows
         prepared = self._launcher.device.empty(rows.shape, center_dtype(rows.dtype))
         nodata = math.nan if preparation.nodata is None else float(preparation.nodata)
