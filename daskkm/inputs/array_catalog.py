@@ -16,7 +16,13 @@ from daskkm.inputs.catalog import Catalog, Field, Rows, Use
 from daskkm.inputs.choice import Choice
 from daskkm.inputs.coordinates import coordinates_of, decoded_field, feature_labels, holds_times, stored_cube
 from daskkm.inputs.cubes import Cube, check_same_grid
-from daskkm.inputs.decoding import Decoding, check_group_attributes, common_mark, decoding_of, share_nodata
+from daskkm.inputs.decoding import (
+    Decoding,
+    check_attributes,
+    check_group_attributes,
+    common_mark,
+    share_nodata,
+)
 from daskkm.inputs.messages import check_known, check_rows_shape, listed, option
 from daskkm.inputs.sources.base import Absent, BaseSource, Values
 from daskkm.inputs.sources.grid import GridSource, Layer, dask_rows
@@ -34,9 +40,9 @@ class ArrayCatalog(Catalog):
         arrays, dim = [self.fields[name] for name in choice.features], choice.feature_dim
         sizes, title = self._row_sizes(choice), self._title(*choice.features)
         check_rows_shape((prod(sizes.values()), sum(each.sizes.get(dim or "", 1) for each in arrays)), title)
-        for each in (each for each in arrays if holds_times(each) and choice.decode is not False):
+        if times := [each.name for each in arrays if holds_times(each) and choice.decode is not False]:
             raise InputError(
-                f"{self._title(each.name)} holds times, which cannot be features; "
+                f"{self._title(*times)} holds times, which cannot be features; "
                 f"to cluster the numbers that are stored, pass {option('decode', False)}"
             )
         axes = [self._axes(each, sizes, dim) for each in arrays]
@@ -77,32 +83,29 @@ class ArrayCatalog(Catalog):
         opened, nodata = [each.open() for each in arrays], choice.nodata if use == "features" else None
         if isinstance(source := opened[0], BaseSource) or is_sparse(source):
             if len(opened) > 1 or (use == "features" and axes != [(0, -1)]):
-                raise InputError(
-                    f"{self.subject} is read as one array of rows × features, and in no other way"
-                )
+                raise InputError(f"{self.subject} is read only as one array of rows × features")
             _check_written(getattr(source, "absent", Absent()), choice.absent == "fill", can_omit=False)
             return source, common_mark(nodata, getattr(source, "stored_dtypes", ()), source.dtype)
         pairs = zip(arrays, opened, strict=True)
-        decodings = [self._decoding(each, grid.dtype, use, choice.decode, nodata) for each, grid in pairs]
+        decodings = [self._decoding(each, grid.dtype, use, choice) for each, grid in pairs]
         if use == "features":
             if choice.decode is not False:
                 check_group_attributes(self.attrs, decodings, self.subject)
             decodings, nodata = share_nodata(decodings)
-        text, omits = use in ("ids", "keep"), use == "features" and choice.absent == "omit"
         if is_dask(source):
-            return dask_rows(opened, axes, decodings, text), nodata
-        source = GridSource([Layer(*each, omits) for each in zip(opened, axes, decodings, strict=True)], text)
-        for layer in source.layers if use != "keep" and choice.absent is None else ():
-            _check_written(
-                layer.absent, use == "features" and layer.fills_with_gaps(nodata), use == "features"
-            )
+            return dask_rows(opened, axes, decodings, text=use in ("ids", "keep")), nodata
+        omits = use == "features" and choice.absent == "omit"
+        layers = [Layer(*each, omits) for each in zip(opened, axes, decodings, strict=True)]
+        source = GridSource(layers, text=use in ("ids", "keep"))
+        for layer in layers:
+            is_excused = use == "keep" or (use == "features" and layer.fills_with_gaps(nodata))
+            _check_written(layer.absent, is_excused or choice.absent is not None, can_omit=use == "features")
         return source, nodata
 
-    def _decoding(
-        self, array: Field, dtype: np.dtype, use: Use, decode: bool | None, nodata: Any
-    ) -> Decoding:
-        is_object = self.cube_of_object is not None
-        decoding = decoding_of(array.attrs, dtype, self._title(array.name), decode, is_object, nodata)
+    def _decoding(self, array: Field, dtype: np.dtype, use: Use, choice: Choice) -> Decoding:
+        nodata, title = choice.nodata if use == "features" else None, self._title(array.name)
+        check_attributes(array.attrs, dtype, title, choice, is_object=self.cube_of_object is not None)
+        decoding = Decoding.declared({} if choice.decode is False else array.attrs, dtype, nodata)
         # Unless packed, an id or a kept whole number stays what it is. A missing weight must not count.
         is_exact = use == "ids" or (use == "keep" and dtype.kind != "f")
         return Decoding() if is_exact and not decoding.is_packed else decoding

@@ -16,6 +16,7 @@ from daskkm.inputs.values import chunk_like, is_dask, is_instance, is_on_device,
 from daskkm.protocols import Array, center_dtype
 
 _SAMPLED_VALUES = 4096
+_OTHER_GPU_LIBRARIES = ("torch", "cudf", "numba", "jax", "jaxlib")
 
 
 class ArraySource(BaseSource):
@@ -95,13 +96,7 @@ def as_array(data: Any, subject: str) -> Array:
     kind = type(chunk_like(data) if is_dask(data) else data)
     if "sparse" in kind.__module__.split("."):
         raise InputError(f"{subject} is a sparse {kind.__name__}; only rows may be sparse, as SciPy's")
-    if is_on_device(data) and kind.__module__.partition(".")[0] in (
-        "torch",
-        "cudf",
-        "numba",
-        "jax",
-        "jaxlib",
-    ):
+    if is_on_device(data) and kind.__module__.partition(".")[0] in _OTHER_GPU_LIBRARIES:
         raise InputError(f"{subject} is a {kind.__name__} on a GPU: pass cupy.asarray of it")
     if is_dask(data) or is_on_device(data):
         return data

@@ -32,28 +32,29 @@ def choose(catalog: Catalog, request: Request, fitted: Fitted | None = None) -> 
     """What the request leaves open is as in the ``fitted`` model's choice, if this input has the same."""
     fitted = fitted or Fitted(Choice(), 0)
     _check_options(catalog, request)
-    nodata = fitted.choice.nodata if request.nodata is None else request.nodata
-    choice = Choice(
-        positions=request.positions,
-        nodata=nodata if nodata is not None and isfinite(nodata) else None,
-        decode=fitted.choice.decode if request.decode is None else request.decode,
-        decimal=(request.dialect.decimal or fitted.choice.decimal) if catalog.is_text else None,
-        absent=request.absent,
-    )
-    if catalog.kind in ("array", "arrays"):
-        choice = _choose_arrays(catalog, request, fitted, choice)
-    else:
-        choice = _choose_columns(catalog, request, fitted, choice)
+    is_arrays, earlier = catalog.kind in ("array", "arrays"), fitted.choice
+    choice = (_choose_arrays if is_arrays else _choose_columns)(catalog, request, fitted)
+    _check_stand_in(catalog, earlier, choice)
     ids = _find_beside(catalog, request.ids, choice)
     if request.ids is None and request.wants_default_ids:
-        defaults = (_default_ids(catalog, choice), *(table.default_ids for table in catalog.tables))
-        ids = catalog.default_ids or next(filter(None, defaults), None)
+        ids = catalog.default_ids or (_default_ids(catalog, choice) if is_arrays else None)
+        ids = ids or next(filter(None, (table.default_ids for table in catalog.tables)), None)
     keep = [_find_beside(catalog, name, choice) or name for name in _rejoined(request.keep, catalog.names)]
     known = (*catalog.names, FILE) if catalog.locations else catalog.names
     if keep and not catalog.names and keep != list(known):
         raise InputError(f"'keep' does not apply to {catalog.subject}, unless {option('metadata')} is given")
     check_known(keep, known, "column" if catalog.tables else _UNITS[catalog.kind], catalog.subject)
-    return replace(choice, weights=_find_beside(catalog, request.weights, choice), ids=ids, keep=tuple(keep))
+    nodata = earlier.nodata if request.nodata is None else request.nodata
+    return replace(
+        choice,
+        nodata=nodata if nodata is not None and isfinite(nodata) else None,
+        decode=earlier.decode if request.decode is None else request.decode,
+        decimal=(request.dialect.decimal or earlier.decimal) if catalog.is_text else None,
+        weights=_find_beside(catalog, request.weights, choice),
+        ids=ids,
+        keep=tuple(keep),
+        absent=request.absent,
+    )
 
 
 def choose_per_row(catalog: Catalog) -> str:
@@ -83,8 +84,7 @@ def _rejoined(names: Sequence[str], known: Collection[str]) -> list[str]:
 
 def _check_options(catalog: Catalog, request: Request) -> None:
     allowed: tuple[str, ...] = _OPTIONS[catalog.kind]
-    if any(each.labels for each in catalog.fields.values()):
-        allowed += ("columns",)
+    allowed += ("columns",) * any(each.labels is not None for each in catalog.fields.values())
     for name in ("array", "columns", "variables", "feature_dim"):
         if getattr(request, name) is not None and name not in allowed:
             raise InputError(f"{name!r} does not apply to {catalog.subject}; it takes {listed(allowed)}")
@@ -102,58 +102,57 @@ def _replayed(catalog: Catalog, fitted: Fitted) -> tuple[str, ...] | None:
     return None
 
 
-def _check_stand_in(catalog: Catalog, fitted: Fitted, found: str, remedy: str) -> None:
+def _check_stand_in(catalog: Catalog, earlier: Choice, choice: Choice) -> None:
     """No field of another name stands in for the one column or array that a fit was told to take."""
-    named = fitted.choice.features
-    if fitted.choice.was_named and len(named) == 1 and catalog.kind != "array" and found not in ("", *named):
+    found, remedy = catalog.fields[choice.features[0]], "array" if catalog.kind == "arrays" else "columns"
+    is_default = not choice.was_named and (catalog.kind == "arrays" or found.is_list)
+    is_nameless = not catalog.locations and list(catalog.fields) == [SERIES]
+    was_told = earlier.was_named and len(earlier.features) == 1
+    if is_default and not is_nameless and was_told and found.name not in earlier.features:
         raise InputError(
-            f"the model was fitted on {named[0]!r}, which {catalog.subject} does not have; "
-            f"to take {found!r} in its place, name that with {option(remedy)}"
+            f"the model was fitted on {listed(earlier.features)}, which {catalog.subject} does not have; "
+            f"to take {found.name!r} in its place, name that with {option(remedy)}"
         )
 
 
-def _choose_columns(catalog: Catalog, request: Request, fitted: Fitted, choice: Choice) -> Choice:
+def _choose_columns(catalog: Catalog, request: Request, fitted: Fitted) -> Choice:
     """For tables, and for rasters, whose bands are chosen as columns are."""
     fields, unit = catalog.fields, _UNITS[catalog.kind]
     check_known([request.feature_dim or "band"], ["band"], "dimension of features", catalog.subject)
     if named := request.variables or request.columns:
         check_known(names := _rejoined(named, fields), fields, unit, catalog.subject)
-        return replace(choice, features=tuple(names), was_named=True)
-    ids = request.ids or catalog.default_ids  # a column called id is no feature, even if rows are numbered
-    free = [
-        each for each in fields.values() if each.role != "index" and each.name not in (request.weights, ids)
-    ]
+        return Choice(tuple(names), was_named=True)
+    # A column called id is no feature, even if the rows are numbered.
+    taken, cut = (request.weights, request.ids or catalog.default_ids), request.positions
+    free = [each for each in fields.values() if each.role != "index" and each.name not in taken]
     kept = _rejoined(request.keep, fields)
     others = [each for each in free if not any(f"{each.name}.".startswith(f"{name}.") for name in kept)]
     columns = [each.name for each in _outermost(others)]
-    replayed = _replayed(catalog, fitted) if request.positions is None else None
+    replayed = _replayed(catalog, fitted) if cut is None else None
     # As in scikit-learn, a frame of the fit's columns in another order is refused.
     if replayed and (catalog.kind != "frame" or catalog.is_text or sorted(replayed) != sorted(columns)):
-        return replace(choice, features=replayed, was_named=True)
+        return Choice(replayed, was_named=True)
     vectors = _outermost([each for each in others if _is_vector(each)] or [*filter(_is_vector, free)])
     if len(vectors) > 1:
         raise _several(catalog, "columns of vectors", vectors, option("columns"))
     if vectors:
-        if catalog.locations or list(fields) != [SERIES]:
-            _check_stand_in(catalog, fitted, vectors[0].name, "columns")
-        return replace(choice, features=(vectors[0].name,))
+        return Choice((vectors[0].name,), positions=cut)
     if catalog.kind == "bands":
         if catalog.default is None:
             remedy = f"{option('variables')}, since one is marked as alpha and does not look like a mask"
             raise _several(catalog, "bands", others, remedy)
         columns = list(catalog.default)
-    elif catalog.kind == "table" and request.positions is None:
+    elif catalog.kind == "table" and cut is None:
         check_known(fitted.names or (), fields, unit, catalog.subject)
         columns = [_lone_column(catalog, others)]
-    if len(columns) > 1 and (lists := [name for name in columns if fields[name].is_list]):
-        if request.positions is None or set(lists) & set(columns[request.positions]):
-            remedy = f"{option('columns')}; only lists of floats or of 8-bit integers are vectors by default"
-            raise _several(catalog, "columns", [fields[name] for name in columns], remedy)
-    elif len(columns) == 1 and fields[columns[0]].is_list:
-        return replace(choice, features=tuple(columns))
-    columns = columns[request.positions or slice(None)]
-    check_rows_shape((1, len(columns)), catalog.subject)
-    return replace(choice, features=tuple(columns), was_named=request.positions is not None, positions=None)
+    if len(columns) == 1 and fields[columns[0]].is_list:
+        return Choice(tuple(columns), positions=cut)
+    chosen = columns[cut or slice(None)]
+    if any(fields[name].is_list for name in chosen):
+        remedy = f"{option('columns')}; only lists of floats or of 8-bit integers are vectors by default"
+        raise _several(catalog, "columns", [fields[name] for name in columns], remedy)
+    check_rows_shape((1, len(chosen)), catalog.subject)
+    return Choice(tuple(chosen), was_named=cut is not None)
 
 
 def _is_vector(column: Field) -> bool:
@@ -162,15 +161,16 @@ def _is_vector(column: Field) -> bool:
     return column.is_list and dtype is not None and (dtype.kind == "f" or dtype.str[1:] in ("i1", "u1"))
 
 
+def _has_numbers(field: Field) -> bool:
+    return field.dtype is not None and is_numeric(field.dtype)
+
+
 def _lone_column(catalog: Catalog, columns: Sequence[Field]) -> str:
     """Text or bytes beside a number may be the vectors in another form, so they count as candidates."""
     parents = {each.name.rpartition(".")[0] for each in columns if each.role == "member"}
-    candidates = [
-        each
-        for each in columns
-        if each.name not in parents and (each.dtype is None or each.dtype.kind not in "Mm")
-    ]
-    if not any(each.dtype is not None and is_numeric(each.dtype) for each in candidates):
+    leaves = [each for each in columns if each.name not in parents]
+    candidates = [each for each in leaves if each.dtype is None or each.dtype.kind not in "Mm"]
+    if not any(map(_has_numbers, candidates)):
         raise InputError(f"{catalog.subject} has no column of numbers; it has {listed(catalog.fields)}")
     if len(candidates) > 1:
         raise _several(catalog, "columns", candidates, option("columns"))
@@ -186,7 +186,7 @@ def _several(catalog: Catalog, what: str, candidates: Sequence[Field], remedy: s
     return InputError(f"{catalog.subject} has several {what}: {names}; choose with {remedy}")
 
 
-def _choose_arrays(catalog: Catalog, request: Request, fitted: Fitted, choice: Choice) -> Choice:
+def _choose_arrays(catalog: Catalog, request: Request, fitted: Fitted) -> Choice:
     names, was_named = _array_names(catalog, request, fitted)
     arrays = [catalog.fields[name] for name in names]
     are_features = request.variables is not None or names == fitted.names
@@ -200,7 +200,7 @@ def _choose_arrays(catalog: Catalog, request: Request, fitted: Fitted, choice: C
         # That of an array without names says nothing of another array, unless the length agrees.
         dim = earlier if arrays[0].named_dims or arrays[0].sizes[earlier] == fitted.n_features else None
     dim = _feature_dim(catalog, arrays, dim, are_features)
-    return replace(choice, features=names, was_named=was_named, feature_dim=dim, labels=labels)
+    return Choice(names, was_named, dim, request.positions, labels=labels)
 
 
 def _array_names(catalog: Catalog, request: Request, fitted: Fitted) -> tuple[tuple[str, ...], bool]:
@@ -220,25 +220,16 @@ def _array_names(catalog: Catalog, request: Request, fitted: Fitted) -> tuple[tu
     if not path and (replayed := _replayed(catalog, fitted)):
         return replayed, True
     beside = {(name or "").strip("/") for name in (request.weights, request.ids, *request.keep)}
-    candidates = [
-        each
-        for each in members
-        if each.role == "data" and each.name not in beside and len(each.shape) >= 2
-        if each.dtype is not None and is_numeric(each.dtype)
-    ]
+    free = [each for each in members if each.role == "data" and each.name not in beside]
+    candidates = [each for each in free if len(each.shape) >= 2 and _has_numbers(each)]
     if catalog.default is not None and not path:
-        is_lost = fitted.choice.was_named and fitted.choice.feature_dim and len(candidates) > 1
-        wanted = fitted.choice.features if is_lost else catalog.default
-        check_known(wanted, [each.name for each in candidates], "array", catalog.subject)
-        _check_stand_in(catalog, fitted, catalog.default[0], "array")
+        check_known(catalog.default, [each.name for each in candidates], "array", catalog.subject)
         return catalog.default, False
     banded = [each for each in candidates if _feature_dims(each, request.feature_dim)]
     candidates = banded if len(banded) == 1 else candidates or members
     if len(candidates) > 1:
         remedy = f"{option('array')}, or one for each feature with {option('variables')}"
         raise _several(catalog, "arrays", candidates, remedy)
-    if not path:
-        _check_stand_in(catalog, fitted, candidates[0].name, "array")
     return (candidates[0].name,), bool(path)
 
 
@@ -300,8 +291,6 @@ def _feature_dim(catalog: Catalog, arrays: list[Field], wanted: str | None, are_
 
 def _default_ids(catalog: Catalog, choice: Choice) -> str | None:
     """An array called id with a value for each row: beside the features, or as one of their dimensions."""
-    if catalog.kind not in ("array", "arrays"):
-        return None
     first = catalog.fields[choice.features[0]]
     folder, slash, _ = first.name.rpartition("/")
     shape = tuple(length for dim, length in first.sizes.items() if dim != choice.feature_dim)

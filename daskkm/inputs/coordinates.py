@@ -55,9 +55,8 @@ def with_roles(
             elif leaf not in each.dims:
                 coordinates.add(path or leaf)
     fields |= {name: replace(fields[name], role="coordinate") for name in coordinates & fields.keys()}
-    return fields | {
-        leaf: replace(outer, role="inherited") for leaf in sorted(missing) if (outer := above(leaf))
-    }
+    outer = filter(None, map(above, sorted(missing)))
+    return fields | {each.name: replace(each, role="inherited") for each in outer}
 
 
 def coordinates_of(array: Field, fields: Mapping[str, Field], sizes: Mapping[str, int]) -> dict[str, Field]:
@@ -65,11 +64,9 @@ def coordinates_of(array: Field, fields: Mapping[str, Field], sizes: Mapping[str
     found = {}
     for path in sorted(fields, key=len):
         each, (folder, slash, leaf) = fields[path], path.rpartition("/")
-        is_usable = (
-            each.role in ("coordinate", "inherited") and each.dtype is not None and each.dtype.kind != "V"
-        )
+        is_plain = each.dtype is not None and each.dtype.kind != "V"
         fits = (each.named_dims or not each.shape) and each.sizes.items() <= sizes.items()
-        if is_usable and fits and array.name.startswith(folder + slash):
+        if each.role != "data" and is_plain and fits and array.name.startswith(folder + slash):
             found[leaf] = each
     return found
 
@@ -79,10 +76,8 @@ def stored_cube(array: Field, sizes: Mapping[str, int], fields: Mapping[str, Fie
     decoded = {name: _decoded(each, name) for name, each in coordinates_of(array, fields, sizes).items()}
     lazy = {name: values for name, values in decoded.items() if values.chunks}
     coords = xarray.Coordinates({name: values for name, values in decoded.items() if name not in lazy})
-    coords, mapping = (
-        coords.assign(xarray.Coordinates(lazy, indexes={})),
-        str(array.attrs.get("grid_mapping")),
-    )
+    coords = coords.assign(xarray.Coordinates(lazy, indexes={}))
+    mapping = str(array.attrs.get("grid_mapping"))
     return Cube(tuple(sizes), tuple(sizes.values()), coords, mapping if mapping in decoded else None)
 
 
@@ -103,11 +98,8 @@ def feature_labels(
 
 def _labels_along(array: Field, dim: str, fields: Mapping[str, Field]) -> tuple[Labels, Labels]:
     length = array.sizes[dim]
-    found = {
-        leaf: _whole(each)
-        for leaf, each in coordinates_of(array, fields, {dim: length}).items()
-        if each.shape
-    }
+    along = coordinates_of(array, fields, {dim: length})
+    found = {leaf: _whole(each) for leaf, each in along.items() if each.shape}
     if dim in found and all(isinstance(value, str) for value in found[dim]):
         return tuple(map(str, found[dim])), None
     if dim in found and isinstance(found[dim][0], tuple):  # a stack, whose levels are there too
@@ -139,10 +131,9 @@ def as_labels(values: np.ndarray) -> list[str]:
 
 def holds_times(array: Field) -> bool:
     """Whether its numbers stand for times or durations."""
-    is_marked = str(array.attrs.get("dtype")).startswith("timedelta64") or _TIME.match(
-        str(array.attrs.get("units"))
-    )
-    return bool(is_marked) and array.dtype is not None and array.dtype.kind in "iuf"
+    is_duration = str(array.attrs.get("dtype")).startswith("timedelta64")
+    is_dated = bool(_TIME.match(str(array.attrs.get("units"))))
+    return (is_duration or is_dated) and array.dtype is not None and array.dtype.kind in "iuf"
 
 
 def decoded_field(array: Field) -> Field:

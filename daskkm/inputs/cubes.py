@@ -14,8 +14,6 @@ from daskkm.inputs.boxes import Shape, block_shape, edges_of
 from daskkm.inputs.messages import listed, require
 from daskkm.inputs.values import is_dask
 
-_BY_POSITION = "or pass plain values, which are matched by position"
-
 
 @dataclass(frozen=True, eq=False)
 class Cube:
@@ -66,8 +64,7 @@ def shape_like(cube: Cube, flat: Any, name: str) -> Any:
 def spread_over(cube: Cube, array: Any, subject: str) -> Any:
     """The values of a DataArray over some of the cube's dimensions, such as area weights, in its shape."""
     for dim in set(cube.dims) & set(array.dims) & set(array.coords):
-        wanted = cube.along(dim)
-        positions = None if wanted is None else _positions(dim, wanted, array[dim].values, subject)
+        positions = _positions(dim, cube.along(dim), array[dim].values, subject)
         array = array if positions is None else array.isel({dim: positions})
     sizes = dict(zip(cube.dims, cube.shape, strict=True))
     # rioxarray gives a file of one band a dimension for it.
@@ -87,12 +84,7 @@ def check_same_grid(cube: Cube, other: Cube, subject: str) -> None:
     if other.dims != cube.dims and set(other.dims) == set(cube.dims):
         raise InputError(f"{subject} lies along {listed(other.dims)}, but the rows along {listed(cube.dims)}")
     for ours, theirs in zip(cube.dims[::-1], other.dims[::-1], strict=False):
-        wanted, found = cube.along(ours), other.along(theirs)
-        if (
-            wanted is not None
-            and found is not None
-            and _positions(theirs, wanted, found, subject) is not None
-        ):
+        if _positions(theirs, cube.along(ours), other.along(theirs), subject) is not None:
             raise InputError(
                 f"the coordinate {theirs!r} of {subject} runs in another order than that of the rows; "
                 "open it with xarray and pass a DataArray over the rows' dimensions, which is aligned"
@@ -100,28 +92,25 @@ def check_same_grid(cube: Cube, other: Cube, subject: str) -> None:
     _check_same_place(cube, other, subject)
 
 
-def _positions(dim: str, wanted: np.ndarray, found: np.ndarray, subject: str) -> np.ndarray | None:
-    """Where each of the rows' coordinates lies among those of another array. None if they are the same."""
+def _positions(dim: str, wanted: Any, found: Any, subject: str) -> np.ndarray | None:
+    """Where each of the rows' coordinates lies among another array's. None if they are the same or absent."""
     import pandas as pd
 
-    rows, index = pd.Index(wanted), pd.Index(found)
-    if index.equals(rows):
+    if wanted is None or found is None or pd.Index(found).equals(pd.Index(wanted)):
         return None
-    positions = np.array([-1])
-    if index.is_unique and wanted.dtype.kind in "iuf" and found.dtype.kind in "iuf":
-        order = np.argsort(found)
-        rounding = np.diff(found[order]).min() / 100 if len(found) > 1 else 1e-6 * abs(float(found[0]))
-        nearest = pd.Index(found[order], dtype=float).get_indexer(
-            rows.astype(float), "nearest", tolerance=float(rounding)
-        )
-        positions = np.where(nearest < 0, -1, order[nearest])
-    elif index.is_unique:
-        positions = index.get_indexer(rows)
-    if (positions < 0).any():
-        raise InputError(
-            f"the coordinate {dim!r} of {subject} does not match that of the rows; reindex it, {_BY_POSITION}"
-        )
-    return None if np.array_equal(positions, np.arange(len(found))) else positions
+    near: dict[str, Any] = {}
+    if wanted.dtype.kind in "iuf" and found.dtype.kind in "iuf":  # they may have been rounded
+        wanted, found = wanted.astype(float), found.astype(float)
+        step = np.diff(np.sort(found)).min() if len(found) > 1 else 1e-4 * abs(found[0])
+        near = {"method": "nearest", "tolerance": step / 100}
+    places = pd.Series(np.arange(len(found)), found).sort_index()
+    if not places.index.is_unique or (positions := places.reindex(wanted, **near)).isna().any():
+        raise _mismatch(f"the coordinate {dim!r} of {subject} does not match that of the rows", "reindex")
+    return None if np.array_equal(positions, np.arange(len(found))) else positions.to_numpy()
+
+
+def _mismatch(problem: str, remedy: str) -> InputError:
+    return InputError(f"{problem}; {remedy} it, or pass plain values, which are matched by position")
 
 
 def _check_same_place(cube: Cube, other: Cube, subject: str) -> None:
@@ -129,9 +118,7 @@ def _check_same_place(cube: Cube, other: Cube, subject: str) -> None:
     for name in sorted(other.coords.keys() & cube.coords.keys() - set(cube.dims)):
         ours, theirs = cube.coords[name].variable, other.coords[name].variable  # such as a stack's levels
         if ours.ndim == 1 and ours.sizes == theirs.sizes and not ours.equals(theirs):
-            raise InputError(
-                f"the coordinate {name!r} of {subject} differs from the rows'; reorder it, {_BY_POSITION}"
-            )
+            raise _mismatch(f"the coordinate {name!r} of {subject} differs from the rows'", "reorder")
     # Tiles of neighbouring UTM zones have equal coordinates. Only GDAL can tell if two WKT texts agree.
     if cube.crs_wkt and other.crs_wkt and cube.crs_wkt != other.crs_wkt:
         ours, theirs = cube.crs_wkt, other.crs_wkt
@@ -140,12 +127,8 @@ def _check_same_place(cube: Cube, other: Cube, subject: str) -> None:
 
             ours, theirs = CRS.from_user_input(ours), CRS.from_user_input(theirs)
         if ours != theirs:
-            raise InputError(
-                f"the CRS of {subject} is {theirs}, but that of the rows is {ours}; warp it, {_BY_POSITION}"
-            )
+            raise _mismatch(f"the CRS of {subject} is {theirs}, but that of the rows is {ours}", "warp")
     here, there = (str(each.mapping_attrs.get("GeoTransform", "")).split() for each in (cube, other))
     is_rotated = any(each.along(dim) is None for each in (cube, other) for dim in each.dims[-1:])
     if here and there and here != there and is_rotated:
-        raise InputError(
-            f"{subject} has another origin, pixel size or rotation than the rows; warp it, {_BY_POSITION}"
-        )
+        raise _mismatch(f"{subject} has another origin, pixel size or rotation than the rows", "warp")

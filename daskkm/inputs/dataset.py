@@ -122,7 +122,7 @@ def open_data(
     def assemble(catalog: Catalog) -> Dataset:
         if metadata is not None:
             catalog.tables += (with_catalog(metadata, hints, storage_options, lambda table: table),)
-        return _assemble(catalog, request, apart, _fitted, metadata is not None)
+        return _assemble(catalog, request, apart, _fitted)
 
     return with_catalog(data, hints, storage_options, assemble)
 
@@ -137,17 +137,16 @@ def _hints(request: Request, fitted: Fitted | None) -> Hints:
     return Hints(tuple(filter(None, features or ())), beside, request.ids, dialect=dialect)
 
 
-def _assemble(
-    catalog: Catalog, request: Request, apart: Apart, fitted: Fitted | None, beside: bool
-) -> Dataset:
-    """With ``beside``, the last of the catalog's tables is the metadata."""
+def _assemble(catalog: Catalog, request: Request, apart: Apart, fitted: Fitted | None) -> Dataset:
     every = (catalog, *catalog.tables)
     _check_options(every, request, apart)
+    if any(each.is_text for each in every):  # the options for text are then not for weights or ids
+        apart = apart._replace(dialect=Dialect())
     choice = choose(catalog, request, fitted)
     rows = catalog.open_features(choice)
-    if beside:
-        check_count(f"rows in {every[-1].subject}", every[-1].count_rows(), counted(rows.values).shape[0])
-        check_same_order(catalog.locations, every[-1].locations, "metadata")
+    for table in catalog.tables:
+        check_count(f"rows in {table.subject}", table.count_rows(), counted(rows.values).shape[0])
+        check_same_order(catalog.locations, table.locations, "metadata")
     kept = tuple(_open_kept(catalog, choice, rows.values))
     if choice.positions is None and fitted is not None and rows.values.shape[1] > fitted.n_features:
         choice = replace(choice, positions=fitted.choice.positions)
@@ -179,7 +178,7 @@ def _assemble(
         is_same = choice == replace(wanted, was_named=choice.was_named, labels=choice.labels)
         is_same &= wanted.labels in (choice.labels, dataset.feature_names)
         is_same &= dataset.n_features == model.n_features
-        return None if is_same else _assemble(catalog, request, apart, model, beside)
+        return None if is_same else _assemble(catalog, request, apart, model)
 
     return replace(dataset, reopen=reopen).with_apart(apart)
 
@@ -187,9 +186,7 @@ def _assemble(
 def _check_options(catalogs: Sequence[Catalog], request: Request, apart: Apart) -> None:
     given = [name for name, value in request.dialect._asdict().items() if value is not None]
     if given and not any(each.is_text for each in catalogs) and not any(map(is_path, apart[:2])):
-        raise InputError(
-            f"{listed(given)} is for delimited text, and does not apply to {catalogs[0].subject}"
-        )
+        raise InputError(f"{listed(given)} is for delimited text, which {catalogs[0].subject} is not")
     if catalogs[1:] and any(each.has_own_order for each in catalogs):
         raise InputError("a Dask frame with no fixed order cannot have or be metadata; persist() it first")
     if isinstance(number := apart.weights, Integral) and str(number) in catalogs[0].fields:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.errors import InputError
+from daskkm.inputs.choice import Choice
 from daskkm.inputs.messages import listed, option
 from daskkm.protocols import center_dtype
 
@@ -21,6 +22,8 @@ NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata", "nodatavals")
 DECODED_RANGE = "daskkm_decoded_range"  # a reader's note of an object's valid range, known to hold for it
 _PLAIN_FILL = 999  # a no-data value this far from 0 is not the result of scaling or stretching
 _FLOAT32_END = float(np.finfo(np.float32).max)
+
+Attrs = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Decoding:
         return f"Decoding({fields}{f', valid={self.valid!r}' if self.valid else ''})"
 
     @classmethod
-    def declared(cls, attrs: Mapping[str, Any], dtype: np.dtype, nodata: float | None) -> Decoding:
+    def declared(cls, attrs: Attrs, dtype: np.dtype, nodata: float | None) -> Decoding:
         """What the attributes say. A ``nodata`` given by the user counts beside theirs."""
         attrs = {} if dtype.kind == "b" else attrs  # a mask has only inherited them
         sign = {("i", "true"): 1, ("u", "false"): -1}.get((dtype.kind, str(attrs.get("_Unsigned")).lower()))
@@ -71,7 +74,7 @@ class Decoding:
     def dtype(self, stored: np.dtype) -> np.dtype:
         """The type of the decoded values: as in CF, packed numbers take that of their scale."""
         packing = [np.asarray(term).dtype for term in (self.scale, self.offset) if term is not None]
-        return stored if self == Decoding() else np.result_type(center_dtype(stored), *packing)
+        return stored if self == AS_STORED else np.result_type(center_dtype(stored), *packing)
 
     def decoded(self, stored: np.ndarray) -> np.ndarray:
         return self.apply(stored.astype(self.dtype(stored.dtype)))
@@ -91,13 +94,14 @@ class Decoding:
         return values
 
 
+AS_STORED = Decoding()
+
+
 def _fits(number: float | None, dtype: np.dtype) -> bool:
+    if number is None or dtype.kind not in "iuf":
+        return False
     with np.errstate(all="ignore"):
-        return (
-            number is not None
-            and dtype.kind in "iuf"
-            and np.float64(number).astype(dtype) == np.float64(number)
-        )
+        return np.float64(number).astype(dtype) == np.float64(number)
 
 
 def _wraps(values: float | np.ndarray, wrap: float) -> bool | np.ndarray:
@@ -108,7 +112,7 @@ def share_nodata(decodings: Sequence[Decoding]) -> tuple[list[Decoding], float |
     """Leave one common no-data value to the kernels, so that integer blocks stay narrow."""
     marks = decodings[0].nodata
     if len(marks) == 1 and all(each == Decoding(marks) for each in decodings):
-        return [Decoding()] * len(decodings), marks[0]
+        return [AS_STORED] * len(decodings), marks[0]
     return list(decodings), None
 
 
@@ -130,16 +134,9 @@ def common_mark(mark: float | None, stored: Iterable[np.dtype], dtype: np.dtype)
     return as_stored(mark, dtype)
 
 
-def decoding_of(
-    attrs: Mapping[str, Any],
-    dtype: np.dtype,
-    subject: str,
-    decode: bool | None,
-    is_object: bool,
-    nodata: Any = None,
-) -> Decoding:
+def check_attributes(attrs: Attrs, dtype: np.dtype, subject: str, choice: Choice, is_object: bool) -> None:
     """Arithmetic in xarray keeps attributes, so those of an object apply only where they cannot be stale."""
-    attrs = {} if decode is False else attrs
+    attrs = {} if choice.decode is False else attrs
     # rioxarray's scales and offsets describe all the bands of a file, whichever of them are left.
     of_file = ["scales", "offsets"] if is_object or {"scale_factor", "add_offset"} & attrs.keys() else []
     for name in ("scale_factor", "add_offset", "nodatavals", *of_file):
@@ -148,24 +145,25 @@ def decoding_of(
                 f"{subject} has other {name} for each band; apply them, as rioxarray's mask_and_scale=True "
                 f"does, or take the values as they are with {option('decode', False)}"
             )
-    decoding = Decoding.declared(attrs, dtype, nodata)
-    marks = [mark for mark in decoding.nodata if dtype.kind == "f" and mark != as_stored(nodata, dtype)]
+    decoding = Decoding.declared(attrs, dtype, None)
+    marks = [
+        mark for mark in decoding.nodata if dtype.kind == "f" and mark != as_stored(choice.nodata, dtype)
+    ]
     stale = [f"the no-data value {mark:g}" for mark in marks if abs(mark) < _PLAIN_FILL]
     stale += ["a scale_factor, add_offset or _Unsigned"] * decoding.is_packed
     stale += ["a valid range"] * bool(decoding.valid and DECODED_RANGE not in attrs)
-    if stale and is_object and decode is None:
+    if stale and is_object and choice.decode is None:
         raise InputError(
             f"{subject} has {stale[0]}, which may describe numbers that it no longer holds; pass "
             "open_data(..., decode=True) to apply its attributes, or decode=False to take it as it is"
         )
-    return decoding
 
 
-def check_group_attributes(attrs: Mapping[str, Any], decodings: Sequence[Decoding], subject: str) -> None:
+def check_group_attributes(attrs: Attrs, decodings: Sequence[Decoding], subject: str) -> None:
     """``to_dataset("band")`` moves an array's attributes to the Dataset, where they describe no variable."""
-    neutral: dict[str, Any] = (
-        {} if any(each.nodata for each in decodings) else dict.fromkeys(NODATA_ATTRIBUTES[:3])
-    )
+    neutral: dict[str, int | None] = {}
+    if not any(each.nodata for each in decodings):
+        neutral |= dict.fromkeys(("_FillValue", "missing_value", "nodata"))
     if not any(each.is_packed for each in decodings):
         neutral |= {"scale_factor": 1, "scales": 1, "add_offset": 0, "offsets": 0}
     for name, plain in neutral.items():
@@ -176,7 +174,7 @@ def check_group_attributes(attrs: Mapping[str, Any], decodings: Sequence[Decodin
             )
 
 
-def _numbers(attrs: Mapping[str, Any], name: str) -> list[Any]:
+def _numbers(attrs: Attrs, name: str) -> list[Any]:
     """An attribute's values. One that holds anything else, such as "N/A", gives None."""
     with suppress(TypeError, ValueError):
         return [
@@ -185,7 +183,7 @@ def _numbers(attrs: Mapping[str, Any], name: str) -> list[Any]:
     return [None]
 
 
-def _term(attrs: Mapping[str, Any], name: str, neutral: float) -> float | np.floating | None:
+def _term(attrs: Attrs, name: str, neutral: float) -> float | np.floating | None:
     numbers = set() if str(attrs.get(name)) in ("None", "") else set(_numbers(attrs, name))
     if None in numbers or len(numbers) > 1:
         raise InputError(f"the attribute {name} must be one number, not {attrs[name]!r}")

@@ -105,9 +105,9 @@ class Dataset(Rows):
         if apart.ids is not None:
             ids, files = open_apart(self, apart.ids, "ids", apart)
             dataset = replace(
-                dataset, choice=replace(self.choice, ids=None), locations=dataset.locations + files
+                dataset, ids=ids.values, id_type=ids.id_type, locations=dataset.locations + files
             )
-            dataset = replace(dataset, ids=ids.values, id_type=ids.id_type)
+            dataset = replace(dataset, choice=replace(self.choice, ids=None))
         return dataset
 
     def shape_output(self, flat: Any, name: str) -> Any:

@@ -16,7 +16,7 @@ from daskkm.inputs.catalog import Catalog, Hints, Rows, Use
 from daskkm.inputs.choice import Choice, Dialect
 from daskkm.inputs.choose import choose_per_row
 from daskkm.inputs.cubes import Cube, check_same_grid, spread_over
-from daskkm.inputs.decoding import Decoding, decoding_of
+from daskkm.inputs.decoding import Decoding, check_attributes
 from daskkm.inputs.formats import describe_object, format_of_object
 from daskkm.inputs.messages import check_count, listed
 from daskkm.inputs.paths import check_same_order, is_path, path_exists, with_catalog
@@ -49,7 +49,7 @@ def open_apart(dataset: Dataset, data: Any, use: Use, apart: Apart) -> tuple[Row
             raise InputError("one weight for all rows needs a Dask array of known length")
         data = np.broadcast_to(float(data), n_rows)
     if is_instance(data, "xarray", "DataArray"):
-        data = _decoded(data, use, choice.decode)
+        data = _decoded(data, use, choice)
         is_placed = place.dims != ("",) and (len(place.dims) > 1 or data.dims == place.dims)
         data = spread_over(place, data, f"the {use}") if is_placed else data.data
 
@@ -70,9 +70,7 @@ def open_apart(dataset: Dataset, data: Any, use: Use, apart: Apart) -> tuple[Row
         check_count(use + where, column.values.shape[0], n_rows)
         return column, catalog.locations
 
-    hints = Hints(
-        ids=use if use == "ids" else None, per_row=True, dialect=apart.dialect._replace(skip_rows=None)
-    )
+    hints = Hints(ids=use if use == "ids" else None, per_row=True, dialect=apart.dialect)
     if is_path(data) or format_of_object(data):
         return with_catalog(data, hints, apart.storage_options, open_column)
     array = _flat(data, use, place)
@@ -82,11 +80,11 @@ def open_apart(dataset: Dataset, data: Any, use: Use, apart: Apart) -> tuple[Row
     return open_column(one_array(f"the array of {use}", values, array.shape))
 
 
-def _decoded(array: Any, use: Use, decode: bool | None) -> Any:
+def _decoded(array: Any, use: Use, choice: Choice) -> Any:
     """A weight that a DataArray declares to be no-data becomes 0."""
-    decoding = Decoding.declared({} if decode is False else array.attrs, array.dtype, None)
+    decoding = Decoding.declared({} if choice.decode is False else array.attrs, array.dtype, None)
     if decoding.is_packed:
-        decoding_of(array.attrs, array.dtype, f"the DataArray of {use}", decode, is_object=True)
+        check_attributes(array.attrs, array.dtype, f"the DataArray of {use}", choice, is_object=True)
         values = array.data.map_blocks(decoding.decoded) if array.chunks else decoding.decoded(array.values)
         return array.copy(data=values).fillna(0) if use == "weights" else array.copy(data=values)
     return array.where(~array.isin(decoding.nodata), 0) if use == "weights" and decoding.nodata else array

@@ -96,10 +96,8 @@ class _OpenParts:
 
 class StackedSource(ShardSource):
     def __init__(self, names: Sequence[str], parts: Sequence[BaseSource], exact: bool = False) -> None:
-        if any(map(is_dask, parts)):
-            raise InputError(
-                f"of several files such as {names[0]}, ids that are times or characters are too long"
-            )
+        if any(map(is_dask, parts)):  # see decoded_field
+            raise InputError(f"{names[0]} has too many times or characters to decode as ids; keep them")
         shapes, dtypes = [part.shape for part in parts], [part.dtype for part in parts]
         super().__init__(names, shapes, dtypes, parts[0].is_remote, exact)
         if len({part.is_sparse for part in parts}) > 1:

@@ -73,7 +73,7 @@ def _field(column: Column) -> Field:
     return Field(column.name, column.dtype, role=role, is_list=column.is_list)
 
 
-def with_hive_keys(shards: Sequence[Shard]) -> Sequence[Shard]:
+def with_hive_keys(shards: list[Shard]) -> list[Shard]:
     """With a column for each key in the names of their folders, as in lang=de."""
     keys = [{unquote(key): unquote(value) for key, value in _HIVE_KEY.findall(each.name)} for each in shards]
     for key in {key: None for own in keys for key in own}:

@@ -248,7 +248,7 @@ def test_a_model_reads_the_matrix_of_its_fit(data, folder, options):
 
 def test_x_does_not_stand_in_for_the_layer_of_a_fit():
     model = KMeans(3, random_state=0).fit(open_data(CELLS, array="scaled"))
-    with pytest.raises(InputError, match="no array 'layers/scaled'"):
+    with pytest.raises(InputError, match="fitted on 'layers/scaled', which"):
         model.predict(ad.AnnData(CELLS.X, var=CELLS.var, layers={"counts": CELLS.X}))
 
 
@@ -265,6 +265,17 @@ def test_the_hdf5_of_10x_genomics(tmp_path, genes):
     np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.layers["counts"]))
     assert dataset.feature_names == tuple(CELLS.var_names)
     assert dataset.row_columns.read(0, 300)["id"].to_pylist() == list(CELLS.obs_names)
+
+
+def test_a_modality_of_mudata_is_read_by_its_path(tmp_path):
+    with h5py.File(tmp_path / "x.h5mu", "w") as file:
+        file.attrs["encoding-type"] = "MuData"
+        ad.io.write_elem(file.create_group("mod"), "rna", CELLS)
+    with pytest.raises(InputError, match="is MuData; add to its path /mod/ and one of 'rna'"):
+        open_data(tmp_path / "x.h5mu")
+    dataset = open_data(tmp_path / "x.h5mu/mod/rna", array="X_pca", keep="depth")
+    np.testing.assert_array_equal(rows_of(dataset), CELLS.obsm["X_pca"])
+    assert dataset.row_columns.read(1, 2).to_pydict() == {"id": ["cell-1"], "depth": [1]}
 
 
 def test_several_files_are_shards(tmp_path):

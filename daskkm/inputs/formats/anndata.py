@@ -133,13 +133,11 @@ class Store(NamedTuple):
     def column(self, obs: str, name: str) -> Any:
         import pandas as pd
 
+        values, categories = self.loaded(f"{obs}/{name}"), f"__categories/{name}"
         with self.node(obs) as node:
-            is_coded, values = f"__categories/{name}" in node, self.loaded(f"{obs}/{name}")  # by anndata 0.7
-        return (
-            pd.Categorical.from_codes(values, self.loaded(f"{obs}/__categories/{name}"))
-            if is_coded
-            else values
-        )
+            if categories in node:  # as anndata 0.7 wrote them
+                return pd.Categorical.from_codes(values, self.loaded(f"{obs}/{categories}"))
+        return values
 
 
 def _encoding(node: Node) -> str:
@@ -161,13 +159,10 @@ def describe_cells(store: Store, group: Node, hints: Hints) -> ArrayCatalog | No
     if kind in _SPARSE:
         return ArrayCatalog(subject, {"": store.matrix("", group)}, "array", pinned="")
     if kind == "MuData" and not hints.inner:
-        raise InputError(
-            f"{subject} is MuData; give one of {listed(f'{subject}/mod/{each}' for each in group['mod'])}"
-        )
-    is_early = (
-        is_hdf5 and not kind and all("_index" in group.get(name, group).attrs for name in ("obs", "var"))
-    )
-    if kind != "anndata" and not is_early:  # anndata 0.7 did not mark its files
+        raise InputError(f"{subject} is MuData; add to its path /mod/ and one of {listed(group['mod'])}")
+    if is_hdf5 and not kind and all("_index" in group.get(name, group).attrs for name in ("obs", "var")):
+        kind = "anndata"  # anndata 0.7 did not mark its files
+    if kind != "anndata":
         return _describe_10x(group, store) if is_hdf5 else None
     genes = {"X": "var", "raw/X": "raw/var"}
     matrices = [store.matrix(name, group[name], group[var]) for name, var in genes.items() if name in group]
@@ -176,9 +171,8 @@ def describe_cells(store: Store, group: Node, hints: Hints) -> ArrayCatalog | No
         matrices += [store.matrix(f"{folder}/{name}", group[folder][name], var) for name in group[folder]]
     obs = group["obs"]
     columns = {str(name): partial(store.column, obs.name, name) for name in obs.attrs.get("column-order", ())}
-    return replace(
-        _catalog(subject, matrices, store.matrix("", _index(obs)), columns), pinned=hints.inner or None
-    )
+    catalog = _catalog(subject, matrices, store.matrix("", _index(obs)), columns)
+    return replace(catalog, pinned=hints.inner or None)
 
 
 def _describe_10x(file: Node, store: Store) -> ArrayCatalog | None:

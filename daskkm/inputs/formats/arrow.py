@@ -38,7 +38,7 @@ class _Index(NamedTuple):
 
 def describe(place: FileSet | Location, hints: Hints) -> Catalog:
     table = ArrowTable(place if isinstance(place, FileSet) else _saved_files(place))
-    table.shards = list(with_hive_keys(table.shards))
+    table.shards = with_hive_keys(table.shards)
     return TableCatalog(str(place), table)
 
 

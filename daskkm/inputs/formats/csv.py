@@ -8,8 +8,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +33,7 @@ from daskkm.inputs.tables import TableCatalog, with_hive_keys
 
 _DELIMITERS = "\t;|, "  # the likelier to occur inside a cell, the later
 _LINES = "\x1f"  # a delimiter that no text has, so that each line is one cell
+_PLAIN_TEXT = re.compile(r"\.txt(\.\w+)?$", re.I)
 _HEAD_LINES = 200
 _BATCH_VALUES = 2**21
 _READ_AHEAD_BYTES = 2**22
@@ -66,8 +66,9 @@ class _Text(NamedTuple):
     n_skipped: int
     is_spaced: bool  # a space follows each delimiter
 
-    def about_first_row(self) -> str:
-        return f"the first row of {self.subject}, {self.delimiter.join(self.first)[:60]!r},"
+    def refusal(self, fault: str) -> InputError:
+        first = self.delimiter.join(self.first)[:60]
+        return InputError(f"the first row of {self.subject}, {first!r}, {fault}")
 
 
 class _Parsed(NamedTuple):
@@ -81,16 +82,12 @@ class _Parsed(NamedTuple):
 def describe(files: FileSet, hints: Hints) -> Catalog:
     names = tuple(sorted(set(filter(_NUMBER.fullmatch, hints.features))))
     dialect = hints.dialect
-    if hints.per_row and re.search(
-        r"\.txt(\.\w+)?$", files[0].name, re.I
-    ):  # one value a line, with no header
-        dialect = dialect._replace(delimiter=_LINES, header=False)
+    if hints.per_row and _PLAIN_TEXT.search(files[0].name):  # one value a line
+        dialect = dialect._replace(delimiter=_LINES, header=bool(dialect.header))
     recipe = _Recipe(dialect, names, hints.ids, hints.per_row and hints.ids is not None)
     copy, parsed = scratch_copy(files, recipe, partial(_convert, files, recipe))
     table = ArrowTable(copy)
-    table.shards = list(
-        with_hive_keys([_as_text_file(files, parsed[each.number], each) for each in table.shards])
-    )
+    table.shards = with_hive_keys([_as_text_file(files, parsed[each.number], each) for each in table.shards])
     catalog = TableCatalog(str(files), table)
     catalog.kind, catalog.is_text = "frame", True
     if not parsed[0].has_header:
@@ -126,8 +123,10 @@ def _convert(files: FileSet, recipe: _Recipe, folder: str) -> list[_Parsed]:
     with duckdb.connect(config=settings) as connection:
         for index, size in enumerate(files.sizes.tolist()):
             text = _decoded(files[index], size, recipe.dialect, f"{folder}/.text")
-            with _parsing(text):
+            try:
                 parsed.append(_write_arrow(connection, text, recipe, f"{folder}/{index}.arrow"))
+            except (duckdb.Error, OSError) as error:
+                raise _parse_error(text, error) from None
     os.remove(f"{folder}/.text")
     if len({each.has_header for each in parsed}) > 1:
         raise InputError(f"some files of {files} begin with a header and some do not")
@@ -193,21 +192,14 @@ def _delimiter(lines: Sequence[str], dialect: Dialect) -> str:
     return max(shares, key=shares.__getitem__) if any(shares.values()) else "\t"
 
 
-@contextmanager
-def _parsing(text: _Text) -> Iterator[None]:
-    try:
-        yield
-    except (duckdb.Error, OSError) as error:
-        line = re.search(r"on Line: (\d+)", str(error))
-        if line is None:
-            raise InputError(
-                f"{text.subject} cannot be read as delimited text: {str(error).splitlines()[0]}"
-            ) from None
-        raise InputError(
-            f"line {int(line[1]) + text.n_skipped} of {text.subject} has a stray quote, or not the "
-            f"{len(text.first)} cell(s) of the first row with {text.delimiter!r} between them. "
-            f"Correct it, or pass {option('skip_rows')} for title rows, or {option('delimiter')}"
-        ) from None
+def _parse_error(text: _Text, error: Exception) -> InputError:
+    if not (line := re.search(r"on Line: (\d+)", str(error))):
+        return InputError(f"{text.subject} cannot be read as delimited text: {str(error).splitlines()[0]}")
+    return InputError(
+        f"line {int(line[1]) + text.n_skipped} of {text.subject} has a stray quote, or not the "
+        f"{len(text.first)} cell(s) of the first row with {text.delimiter!r} between them. "
+        f"Correct it, or pass {option('skip_rows')} for title rows, or {option('delimiter')}"
+    )
 
 
 def _number(cell: str, dialect: Dialect) -> str:
@@ -241,13 +233,9 @@ def _rows(connection: duckdb.DuckDBPyConnection, text: _Text, has_header: bool) 
     """The rows that are not empty, as text in the columns c0, c1 and so on."""
     cells = [f"c{at}" for at in range(len(text.first))]
     quote = "" if text.delimiter == _LINES else '"'
-    form: dict[str, Any] = {
-        "sep": text.delimiter,
-        "quotechar": quote,
-        "escapechar": quote,
-        "header": has_header,
-    }
-    rows = connection.read_csv(text.path, auto_detect=False, columns=dict.fromkeys(cells, "VARCHAR"), **form)
+    form: dict[str, Any] = {"sep": text.delimiter, "quotechar": quote, "escapechar": quote}
+    types = dict.fromkeys(cells, "VARCHAR")
+    rows = connection.read_csv(text.path, header=has_header, auto_detect=False, columns=types, **form)
     filled = ", ".join(f"nullif(trim({cell}), '')" for cell in cells)
     return rows.filter(f"coalesce({filled}) IS NOT NULL")
 
@@ -311,17 +299,10 @@ def _is_header(text: _Text, top: list[tuple[int, float]], kinds: list[int], belo
     if counts and (has_index or (len(first) > 2 and all(is_unlike))):
         return True  # as pandas writes columns that have no names
     is_odd = are_whole and (any(is_unlike) if len(first) > 2 else all(is_unlike))
-    if (
-        has_text
-        or has_index
-        or (counts and (len(first) > 1 or is_odd))
-        or (is_odd and len(first) > 1 and _are_ordered(first))
-        or _stands_out(first, below[:, list(numbers)])
-    ):
-        raise InputError(
-            f"{text.about_first_row()} may be names or data; "
-            f"say which with {option('header', True)} or {option('header', False)}"
-        )
+    are_labels = (counts or (is_odd and _are_ordered(first))) if len(first) > 1 else counts and is_odd
+    if has_text or has_index or are_labels or _stands_out(first, below[:, list(numbers)]):
+        remedy = f"{option('header', True)} or {option('header', False)}"
+        raise text.refusal(f"may be names or data; say which with {remedy}")
     return False
 
 
@@ -347,8 +328,6 @@ def _stands_out(first: np.ndarray, below: np.ndarray) -> bool:
 def _names(text: _Text, kinds: list[int]) -> list[str]:
     """pandas and R leave the name of the index blank. A column with neither a name nor a value gets none."""
     if any(kind and not name for name, kind in zip(text.first[1:], kinds[1:], strict=True)):
-        raise InputError(
-            f"{text.about_first_row()} does not name every column; for a title, pass {option('skip_rows')}"
-        )
+        raise text.refusal(f"does not name every column; for a title, pass {option('skip_rows')}")
     index = next(name for at in itertools.count() if (name := f"Unnamed: {at}") not in text.first)
     return [name or (index if kind else "") for name, kind in zip(text.first, kinds, strict=True)]

@@ -21,7 +21,7 @@ from daskkm.inputs.cubes import Cube, check_same_grid
 from daskkm.inputs.decoding import Decoding, share_nodata
 from daskkm.inputs.messages import require
 from daskkm.inputs.sources.grid import GridSource, Layer
-from daskkm.inputs.sources.raster import RasterGrid, open_raster
+from daskkm.inputs.sources.raster import Bands, RasterGrid, open_raster
 from daskkm.inputs.values import row_dtype
 
 _PROBED_TILES, _PROBED_PIXELS = 9, 4096  # the least that tell an alpha band from a measured one
@@ -54,12 +54,9 @@ def _bands_of(raster: DatasetReader, file: int, name: str) -> Iterator[_Band]:
     dtype = row_dtype(
         np.dtype(raster.dtypes[0].replace("_int16", "64")), name
     )  # NumPy has no complex integers
-    for at, number in enumerate(raster.indexes):
-        attrs = {
-            "nodata": raster.nodatavals[at],
-            "scale_factor": raster.scales[at],
-            "add_offset": raster.offsets[at],
-        }
+    terms = zip(raster.nodatavals, raster.scales, raster.offsets, strict=True)
+    for at, (nodata, scale, offset) in enumerate(terms):
+        number, attrs = at + 1, {"nodata": nodata, "scale_factor": scale, "add_offset": offset}
         flags = set(raster.mask_flag_enums[at])
         mask = None if flags - {MaskFlags.per_dataset} else 1 if flags else number
         band = _Band(file, number, raster.descriptions[at], dtype, attrs, mask, None)
@@ -167,10 +164,8 @@ class _BandCatalog(Catalog):
     def _source(
         self, bands: list[_Band], decodings: list[Decoding], masks: bool, choice: Choice, zeroes: bool = False
     ) -> GridSource:
-        first, layers = (
-            (self._bands[self._positions[choice.features[0]]] if choice.features else bands[0]).file,
-            [],
-        )
+        first = self._bands[self._positions[choice.features[0]]].file if choice.features else bands[0].file
+        layers = []
         for file, run in groupby(zip(bands, decodings, strict=True), lambda pair: pair[0].file):
             try:
                 check_same_grid(self._cubes[first], self._cubes[file], "it")
@@ -184,6 +179,6 @@ class _BandCatalog(Catalog):
             masked = sorted({band.mask for band in own if band.mask and band.number in chosen})
             # GDAL's mask has the alpha band only in unsigned files of 2 or 4 bands with no no-data value.
             alphas = [band.number for band in own if band.alpha == "mask" and band not in bands]
-            grid = RasterGrid(self._files, file, chosen, masked, alphas, len(chosen) / len(bands), zeroes)
-            layers.append(Layer(grid, (-1, 0, 1)))
+            read = Bands(chosen, masked, alphas, len(chosen) / len(bands), zeroes)
+            layers.append(Layer(RasterGrid(self._files, file, read), (-1, 0, 1)))
         return GridSource(layers)

@@ -19,7 +19,7 @@ from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet
 from daskkm.inputs.array_catalog import ArrayCatalog
 from daskkm.inputs.catalog import Catalog, Field, Hints
-from daskkm.inputs.coordinates import as_labels, with_roles
+from daskkm.inputs.coordinates import as_labels, in_reach, with_roles
 from daskkm.inputs.decoding import NETCDF_FILLS
 from daskkm.inputs.formats.anndata import Store, describe_cells
 from daskkm.inputs.sources.hdf5 import Handle, Hdf5Grid
@@ -77,14 +77,10 @@ def _fields(files: FileSet, group: h5py.Group, hints: Hints) -> dict[str, Field]
         paths += [name.strip("/")] if name in group else []  # visit follows no link
     fields = {path: _field(files, path, group[path]) for path in paths if _holds_values(group[path])}
     for name, array in list(fields.items()):  # a scale is its axis' coordinate, wherever else it lies
-        folders = PurePosixPath(group[name].name).parents
         for axis, scale in _scales(group[name]).items():
             dim, path = array.dims[axis], str(PurePosixPath(name).with_name(array.dims[axis]))
-            if (
-                _holds_values(scale)
-                and scale.ndim == 1
-                and all(scale.name != str(each / dim) for each in folders)
-            ):
+            is_found = scale.name in in_reach(group[name].name, dim)  # by the name of its dimension
+            if _holds_values(scale) and scale.ndim == 1 and not is_found:
                 fields.setdefault(path, replace(_field(files, path, scale), named_dims=(dim,)))
 
     def above(leaf: str) -> Field | None:
@@ -156,10 +152,8 @@ def _open(files: FileSet, path: str) -> Any:
         for axis, scale in _scales(dataset).items():
             # An unlimited dimension without a coordinate is as long as its longest variable.
             users = scale.attrs.get("REFERENCE_LIST", ()) if scale.maxshape == (None,) else ()
-            full = max(
-                [*scale.shape[:1], *(scale.file[user].shape[along] for user, along in users)], default=0
-            )
-            if full > dataset.shape[axis]:
+            lengths = [*scale.shape[:1], *(scale.file[user].shape[along] for user, along in users)]
+            if (full := max(lengths, default=0)) > dataset.shape[axis]:
                 raise InputError(
                     f"{path} in {files} has only {dataset.shape[axis]} of the {full} values along "
                     f"{scale.name}; pass xarray.open_dataset of the file, which fills in the rest"

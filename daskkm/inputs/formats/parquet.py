@@ -66,9 +66,8 @@ class ParquetTable(Table):
         def create() -> Cursor:
             # A small remote file takes one request, and not one for its footer and each column.
             size = int(self._files.sizes[shard.number])
-            whole = self.is_remote and size <= (
-                _WHOLE_FILE_BYTES if self.use == "features" else _FOOTER_BYTES
-            )
+            small = _WHOLE_FILE_BYTES if self.use == "features" else _FOOTER_BYTES
+            whole = self.is_remote and size <= small
             reader = open_parquet_file(self._files[shard.number], size, self._buffer_bytes, whole)
             return Cursor(reader, [".".join(path) for path in paths], self.batch_rows, whole)
 
@@ -93,11 +92,8 @@ class ParquetTable(Table):
         if column.dtype != object or column.is_list or column.implied is not None:
             return column.row_bytes
         path, size = ".".join(column.path), int(self._files.sizes[shard.number])
-        with (
-            blaming(file),
-            decoding(),
-            open_parquet_file(file, size, 2**16, read_dictionary=[path]) as reader,
-        ):
+        opened = partial(open_parquet_file, file, size, _FOOTER_BYTES, read_dictionary=[path])
+        with blaming(file), decoding(), opened() as reader:
             leaf = reader.reader.column_paths.index(list(column.path))
             chunks = [reader.metadata.row_group(at).column(leaf) for at in range(reader.num_row_groups)]
             sizes = [each.total_uncompressed_size * bool(each.num_values) for each in chunks]

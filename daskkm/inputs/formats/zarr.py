@@ -27,9 +27,9 @@ from daskkm.inputs.coordinates import in_reach, referred, with_roles
 from daskkm.inputs.decoding import VALID_ATTRIBUTES
 from daskkm.inputs.formats.anndata import Store, describe_cells
 from daskkm.inputs.messages import option
-from daskkm.inputs.sources.zarr.codecs import refuse_pickle
+from daskkm.inputs.sources.zarr.codecs import UNSPECIFIED_TYPE, refuse_pickle
 from daskkm.inputs.sources.zarr.folder import StoreFolder, location_of
-from daskkm.inputs.sources.zarr.grid import UNSPECIFIED_TYPE, ZarrGrid
+from daskkm.inputs.sources.zarr.grid import ZarrGrid
 
 _METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _GROUP_FILES = ("zarr.json", ".zgroup")
@@ -73,9 +73,7 @@ def _open_node(location: Location) -> Any:
         with suppress(zarr.errors.NodeTypeValidationError, FileNotFoundError):
             return zarr.open_array(store, path=path, mode="r")
         # Consolidated metadata can be out of date, so it serves only where nothing can be listed.
-        return zarr.open_group(
-            store, path=path, mode="r", use_consolidated=None if location.is_http else False
-        )
+        return zarr.open_group(store, path=path, mode="r", use_consolidated=location.is_http and None)
     except InputError:
         raise
     except _BAD_METADATA as error:
@@ -147,20 +145,16 @@ def _arrays_in(group: Any, hints: Hints, place: Location | None) -> dict[str, An
     named = [name.strip("/") for name in (hints.inner, *hints.features) if name]
     members: dict[str, Any] = {}
     try:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as .DS_Store
-                members = dict(group.members(max_depth=None))
-        except _BAD_METADATA:
-            if not named:  # the unreadable one may be the one that is meant
-                raise
+        # An unreadable neighbour does no harm to an array that is named.
+        with suppress(*_BAD_METADATA if named else ()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Object at .* is not recognized")  # such as .DS_Store
+            members = dict(group.members(max_depth=None))
         if not members or (place is not None and place.is_http):
             members |= _look_up(group, [*named, *hints.beside])
     except _BAD_METADATA as error:
+        problem = f"an array in {place or 'the group'} has unreadable metadata: {one_line(error)}"
         hint = "" if named else f"; if another is meant, choose it with {option('array')}"
-        raise StoreError(
-            f"an array in {place or 'the group'} has unreadable metadata: {one_line(error)}{hint}"
-        ) from None
+        raise StoreError(problem + hint) from None
     return {name: member for name, member in sorted(members.items()) if isinstance(member, zarr.Array)}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.inputs.boxes import Box, Shape, block_shape, boxes, cover, edges_of, shape_of
-from daskkm.inputs.decoding import Decoding
+from daskkm.inputs.decoding import AS_STORED, Decoding
 from daskkm.inputs.sources.base import Absent, BaseSource, Values, total_absent
 from daskkm.inputs.sources.reuse import chunk_parts
 from daskkm.inputs.values import cast_exactly, chunk_like, row_dtype
@@ -58,11 +58,9 @@ class Grid(ABC):
 class Layer:
     """A grid that supplies one feature of each row, or as many as its feature axis is long."""
 
-    def __init__(
-        self, grid: Grid, axes: Shape, decoding: Decoding | None = None, omits: bool = False
-    ) -> None:
-        """``axes`` has each of the grid's axes' place among those of the rows, and -1 for the features."""
-        self.grid, self.axes, self.decoding, self.absent = grid, axes, decoding or Decoding(), Absent()
+    def __init__(self, grid: Grid, axes: Shape, decoding: Decoding = AS_STORED, omits: bool = False) -> None:
+        """``axes`` says where each axis of the grid lies among those of the rows. The features' is -1."""
+        self.grid, self.axes, self.decoding, self.absent = grid, axes, decoding, Absent()
         if (missing := grid.absent_chunks()) is not None:
             first = tuple(map(int, np.unravel_index(missing.argmax(), missing.shape)))
             self.absent = Absent(int(missing.sum()), grid.chunk_name(first))
@@ -100,7 +98,7 @@ class GridSource(BaseSource):
     """A ``Source`` whose features are those of its layers, side by side."""
 
     def __init__(self, layers: Sequence[Layer], text: bool = False) -> None:
-        self.layers, first, self.absent = layers, layers[0], total_absent(each.absent for each in layers)
+        self._layers, first, self.absent = layers, layers[0], total_absent(each.absent for each in layers)
         self.row_shape = first.along_rows(first.grid.shape)
         self._row_chunks = first.along_rows(first.grid.chunks)
         self.shape = (prod(self.row_shape), sum(layer.width for layer in layers))
@@ -119,7 +117,7 @@ class GridSource(BaseSource):
             count = prod(shape_of(box))
             view = out[row : row + count].reshape(*shape_of(box), self.shape[1])
             column = 0
-            for layer in self.layers:
+            for layer in self._layers:
                 layer.read(box, view[..., column : column + layer.width])
                 column += layer.width
             row += count
@@ -127,18 +125,18 @@ class GridSource(BaseSource):
 
     def read_overhead_bytes(self, rows: int) -> int:
         block = block_shape(self.row_shape, (1,) * len(self.row_shape), rows)
-        masks = max(rows * layer.width if layer.decoding != Decoding() else 0 for layer in self.layers)
+        masks = max(rows * layer.width if layer.decoding != AS_STORED else 0 for layer in self._layers)
         return masks + sum(
             layer.grid.overhead_bytes(tuple((*block, layer.width)[axis] for axis in layer.axes))
-            for layer in self.layers
+            for layer in self._layers
         )
 
     def fingerprint(self) -> str:
-        layers = [(each.grid.fingerprint(), each.axes, each.decoding) for each in self.layers]
-        return digest(layers, *["omit"] * any(each.omitted is not None for each in self.layers))
+        layers = [(each.grid.fingerprint(), each.axes, each.decoding) for each in self._layers]
+        return digest(layers, *["omit"] * any(each.omitted is not None for each in self._layers))
 
     def close(self) -> None:
-        for layer in self.layers:
+        for layer in self._layers:
             layer.grid.close()
 
 
@@ -153,7 +151,7 @@ def dask_rows(arrays: list[Values], axes: list[Shape], decodings: list[Decoding]
         if places != (*range(array.ndim - 1), -1):
             array = da.moveaxis(array, range(array.ndim), places)
         dtype = decoding.dtype(row_dtype(array.dtype, "the array", text))
-        if decoding != Decoding() or dtype != array.dtype:
+        if decoding != AS_STORED or dtype != array.dtype:
             meta = chunk_like(array).astype(dtype)
             array = array.map_blocks(_decode_block, decoding, dtype, dtype=dtype, meta=meta)
         layers.append(array)

@@ -19,7 +19,7 @@ from daskkm.files.digests import digest
 from daskkm.files.failures import for_each
 from daskkm.files.ranges import RangeReader
 from daskkm.files.shards import FileSet
-from daskkm.inputs.boxes import Box, Shape, cover, shape_of
+from daskkm.inputs.boxes import Box, Shape, box_of, cover, shape_of
 from daskkm.inputs.sources.grid import Grid
 from daskkm.inputs.sources.reuse import ChunkCache, ChunkPart, chunk_parts, chunks_in_flight
 
@@ -112,9 +112,7 @@ class Hdf5Grid(Grid):
             dataset = self._handle.node(self._path)
             if self._by_chunk:
                 parts = chunk_parts(self.shape, self.chunks, box, out)
-                with self._cache.reading(
-                    {each.chunk for each in parts}, self._cache_bytes // self._chunk_bytes
-                ):
+                with self._cache.reading(parts, self._cache_bytes // self._chunk_bytes):
                     for_each(partial(self._read_part, dataset), parts, chunks_in_flight(self._chunk_bytes))
                 return
             with self._handle.prefetched(*self._span(box)):
@@ -134,11 +132,10 @@ class Hdf5Grid(Grid):
 
     def _read_part(self, dataset: h5py.Dataset, part: ChunkPart) -> None:
         def decode() -> np.ndarray:
-            box = tuple(slice(at * n, (at + 1) * n) for at, n in zip(part.chunk, self.chunks, strict=True))
             with self._handle.prefetched(*self._places[part.chunk].tolist()):
-                return self._values(dataset, box, part.out)
+                return self._values(dataset, box_of(part.chunk, self.chunks), part.out)
 
-        part.out[...] = self._cache.take(part.chunk, part.chunk_size, part.out.size, decode)[part.box]
+        self._cache.copy(part, decode)
 
     def _values(self, dataset: h5py.Dataset, box: Box, out: np.ndarray) -> np.ndarray:
         # Latin-1 names and binary keys are no damage, and with escapes they stay distinct.

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 import rasterio
@@ -23,7 +24,7 @@ from daskkm.files.shards import FileSet
 from daskkm.inputs.boxes import Box, Shape
 from daskkm.inputs.decoding import Decoding
 from daskkm.inputs.sources.grid import Grid
-from daskkm.inputs.sources.reuse import ChunkCache
+from daskkm.inputs.sources.reuse import ChunkCache, chunk_parts
 from daskkm.protocols import center_dtype
 
 _WINDOW_BYTES = 2**24  # of the tiles that one opening of the file decodes
@@ -82,6 +83,22 @@ def open_raster(file: Location, size: int, held: Held | None = None) -> Iterator
                 raise failures[0]
 
 
+def _place_of(raster: DatasetReader, band: int, y: int, x: int) -> tuple[int, int]:
+    """A tile's offset and length in the file. Both are 0 if it was never written."""
+    start, size = (raster.get_tag_item(f"BLOCK_{tag}_{x}_{y}", "TIFF", band) for tag in ("OFFSET", "SIZE"))
+    return int(start or 0), int(size or 0)
+
+
+class Bands(NamedTuple):
+    """What is read of one file. Bands go by their numbers from 1."""
+
+    decodings: dict[int, Decoding]
+    masks: list[int]  # the bands whose masks apply
+    alphas: list[int]
+    share: float  # of all chosen bands, and so of their memory
+    zeroes: bool  # whether a pixel without a value is 0 and not NaN
+
+
 class RasterGrid(Grid):
     """A ``Grid`` of (band, y, x), with no-data, masks and scales applied.
 
@@ -89,31 +106,21 @@ class RasterGrid(Grid):
     decoded once, and kept until all of it has been read.
     """
 
-    def __init__(
-        self,
-        files: FileSet,
-        number: int,
-        bands: dict[int, Decoding],
-        masks: list[int],
-        alphas: list[int],
-        share: float,
-        zeroes: bool,
-    ) -> None:
-        """The masks of ``masks`` apply, and gaps are NaN or ``zeroes``. ``share`` is of all chosen bands."""
-        self._files, self._number, self._masks, self._alphas = files, number, masks, alphas
-        self._bands, self._decodings, self._zeroes = list(bands), list(bands.values()), zeroes
-        self._masked, self.is_remote, self._header = bool(masks or alphas), not files.root.is_local, Held()
+    def __init__(self, files: FileSet, number: int, bands: Bands) -> None:
+        self._files, self._number, self._bands, self._header = files, number, bands, Held()
+        self._masked, self.is_remote = bool(bands.masks or bands.alphas), not files.root.is_local
         with open_raster(files[number], int(files.sizes[number]), self._header) as raster:
             self._stored, (tile_height, tile_width) = np.dtype(raster.dtypes[0]), raster.block_shapes[0]
         least = center_dtype(self._stored) if self._masked else self._stored
-        dtype = np.result_type(least, *(decoding.dtype(self._stored) for decoding in self._decodings))
-        line_bytes = raster.width * (len(bands) * self._stored.itemsize + self._masked)
+        dtype = np.result_type(
+            least, *(decoding.dtype(self._stored) for decoding in bands.decodings.values())
+        )
+        count, share = len(bands.decodings), bands.share
+        line_bytes = raster.width * (count * self._stored.itemsize + self._masked)
         height = tile_height * max(1, _LEAST_STRIP_BYTES // (tile_height * line_bytes))
         n_parts = ceil(height * line_bytes / (share * _MOST_STRIP_BYTES))  # each decodes the tiles again
         height = min(raster.height, -(-height // n_parts))
-        super().__init__(
-            str(files[number]), (len(bands), *raster.shape), dtype, (len(bands), height, raster.width)
-        )
+        super().__init__(str(files[number]), (count, *raster.shape), dtype, (count, height, raster.width))
         self._strip_bytes = height * line_bytes
         column_bytes = max(height, tile_height) * tile_width * raster.count * self._stored.itemsize
         self._window_width = tile_width * max(1, _WINDOW_BYTES // column_bytes)
@@ -121,8 +128,9 @@ class RasterGrid(Grid):
         self._window_bytes = ceil(share * n_tiles * column_bytes)  # files are read one after another
         self._cache = ChunkCache()
 
-    def _decode_strip(self, top: int, bottom: int) -> np.ma.MaskedArray:
-        values = np.empty((len(self._bands), bottom - top, self.shape[2]), self._stored)
+    def _decode_strip(self, strip: int) -> np.ma.MaskedArray:
+        top, bottom = strip * self.chunks[1], min((strip + 1) * self.chunks[1], self.shape[1])
+        values = np.empty((self.shape[0], bottom - top, self.shape[2]), self._stored)
         hidden = np.zeros(values.shape[1:] if self._masked else (), bool)
         for left in range(0, self.shape[2], self._window_width):
             right = min(left + self._window_width, self.shape[2])
@@ -132,10 +140,10 @@ class RasterGrid(Grid):
             with open_raster(self._files[self._number], int(self._files.sizes[self._number]), held) as raster:
                 if self.is_remote:
                     held |= self._fetch_tiles(raster, range(top, bottom), range(left, right))
-                raster.read(self._bands, window=window, out=values[:, :, left:right])
-                for band in self._masks:
+                raster.read(list(self._bands.decodings), window=window, out=values[:, :, left:right])
+                for band in self._bands.masks:
                     hidden[:, left:right] |= raster.read_masks(band, window=window) == 0
-                for alpha in self._alphas:
+                for alpha in self._bands.alphas:
                     hidden[:, left:right] |= raster.read(alpha, window=window) == 0
         return np.ma.MaskedArray(values, np.broadcast_to(hidden, values.shape))
 
@@ -143,51 +151,33 @@ class RasterGrid(Grid):
         """GDAL would ask for one tile after another. Those that lie close together take one request."""
         height, width = raster.block_shapes[0]
         rows, columns = (range(at[0] // n, at[-1] // n + 1) for at, n in ((lines, height), (pixels, width)))
-        tiles = {
-            tuple(
-                int(raster.get_tag_item(f"BLOCK_{tag}_{x}_{y}", "TIFF", band) or 0)
-                for tag in ("OFFSET", "SIZE")
-            )
-            for band, y, x in product([*self._bands, *self._alphas], rows, columns)
-        }
-        runs: dict[
-            int, int
-        ] = {}  # where each begins and ends. GDAL checks four bytes on either side of a tile.
-        for start, size in sorted(tile for tile in tiles if tile[1]):
-            first = next(reversed(runs), 0)
-            runs[first if runs and start <= runs[first] + _REQUEST_BYTES else max(0, start - 4)] = (
-                start + size + 4
-            )
+        runs: list[list[int]] = []  # GDAL checks the four bytes on either side of a tile of a COG
+        tiles = product([*self._bands.decodings, *self._bands.alphas], rows, columns)
+        for start, size in sorted({_place_of(raster, *tile) for tile in tiles} - {(0, 0)}):
+            if not runs or start > runs[-1][1] + _REQUEST_BYTES:
+                runs.append([max(0, start - 4), start])
+            runs[-1][1] = start + size + 4
         file = self._files[self._number]
-        fetched = for_each(
-            lambda start: file.fetch("", start, runs[start] - start), list(runs), REMOTE_REQUESTS
-        )
-        return dict(zip(runs, fetched, strict=True))
+        fetched = for_each(lambda run: file.fetch("", run[0], run[1] - run[0]), runs, REMOTE_REQUESTS)
+        return {start: data for (start, _), data in zip(runs, fetched, strict=True)}
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        (_, lines, pixels), height = box, self.chunks[1]
-        tops = range(lines.start // height * height, lines.stop, height)
-        with self._cache.reading({(top,) for top in tops}, 1):
-            for top in tops:
-                bottom = min(top + height, self.shape[1])
-                low, high = max(top, lines.start), min(bottom, lines.stop)
-                target = out[:, low - lines.start : high - lines.start]
-                size, decode = (bottom - top) * self.shape[2], partial(self._decode_strip, top, bottom)
-                strip = self._cache.take((top,), size, target[0].size, decode)
-                part = strip[:, low - top : high - top, pixels]
-                for band, decoding in enumerate(self._decodings):
-                    target[band] = np.ma.getdata(part)[band]
-                    decoding.apply(target[band])
+        with self._cache.reading(parts := chunk_parts(self.shape, self.chunks, box, out), 1):
+            for part in parts:
+                values = self._cache.copy(part, partial(self._decode_strip, part.chunk[1]))
+                for band, decoding in zip(part.out, self._bands.decodings.values(), strict=True):
+                    decoding.apply(band)
                 if self._masked:
-                    target[:, np.ma.getmaskarray(part)[0]] = np.nan
-        if self._zeroes:
+                    part.out[np.ma.getmaskarray(values)] = np.nan
+        if self._bands.zeroes:
             out[np.isnan(out)] = 0
 
     def overhead_bytes(self, box: Shape) -> int:
         return self._strip_bytes + (2 + 2 * self.is_remote) * self._window_bytes + box[1] * box[2]
 
     def fingerprint(self) -> str:
-        return digest(self._files.fingerprint(), self._number, self._bands, self._decodings, self._masked)
+        own = self._bands.decodings
+        return digest(self._files.fingerprint(), self._number, list(own), list(own.values()), self._masked)
 
     def close(self) -> None:
         self._cache = ChunkCache()

@@ -93,13 +93,13 @@ class ChunkCache:
         return ChunkCache, ()
 
     @contextmanager
-    def reading(self, keys: set[Shape], share: int) -> Iterator[None]:
+    def reading(self, parts: list[ChunkPart], share: int) -> Iterator[None]:
         """Shield the chunks that one read needs: plain LRU would drop each just before its turn.
 
         The cache holds at most ``share`` chunks for each of the reads that have run at once.
         """
         with self._lock:
-            self._reads.append(keys)
+            self._reads.append(keys := {part.chunk for part in parts})
             self._capacity = max(self._capacity, share * len(self._reads))
         try:
             yield
@@ -107,17 +107,17 @@ class ChunkCache:
             with self._lock:
                 self._reads.remove(keys)
 
-    def take(self, key: Shape, size: int, count: int, decode: Callable[[], np.ndarray]) -> np.ndarray:
-        """The chunk, of whose ``size`` values the caller uses ``count``. It goes once all are used."""
+    def copy(self, part: ChunkPart, decode: Callable[[], np.ndarray]) -> np.ndarray:
+        """Fill the part's target, and return its values. The chunk goes once all of it has been used."""
         with self._lock:
-            kept = self._kept.pop(key, None) or _Kept(size)
-            kept.unread -= count
+            kept = self._kept.pop(part.chunk, None) or _Kept(part.chunk_size)
+            kept.unread -= part.out.size
             if kept.unread > 0 and self._make_room():
-                self._kept[key] = kept
+                self._kept[part.chunk] = kept
         with kept.decoding:
-            if kept.chunk is None:
-                kept.chunk = decode()
-            return kept.chunk
+            kept.chunk = decode() if kept.chunk is None else kept.chunk
+        part.out[...] = values = kept.chunk[part.box]
+        return values
 
     def _make_room(self) -> bool:
         if len(self._kept) < self._capacity:

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import json
+import warnings
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from daskkm.errors import InputError
-from daskkm.inputs.boxes import Shape
+from daskkm.inputs.boxes import Shape, cover
 
+UNSPECIFIED_TYPE = ".*does not have a Zarr V3 specification"  # a warning for those who write it
 _COMPRESSORS = ("zstd", "blosc", "lz4", "gzip", "zlib")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BLOSC_HEADER_BYTES = 16
 _CHECKSUM_BYTES = 4
 _ABSENT = 2**64 - 1
+
+
+def stored_metadata(array: Any) -> dict[str, Any]:
+    from zarr.buffer import cpu
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", UNSPECIFIED_TYPE)
+        files = array.metadata.to_buffer_dict(cpu.buffer_prototype)
+    return json.loads(files[".zarray" if ".zarray" in files else "zarr.json"].to_bytes())
 
 
 def refuse_pickle(metadata: dict[str, Any], name: str) -> None:
@@ -38,9 +49,7 @@ class ChunkCodec:
         self._checksum = steps[-1:] == ["crc32c"]
         steps = steps[:-1] if self._checksum else steps
         self._compressor = steps[0] if steps else None
-        self.is_direct = (
-            dtype.kind in "biuf" and len(steps) <= 1 and self._compressor in (None, *_COMPRESSORS)
-        )
+        self.is_direct = dtype.kind in "biuf" and not steps[1:] and self._compressor in (None, *_COMPRESSORS)
         self.is_raw = self.is_direct and not steps and not self._checksum
         self.nbytes = prod(self.shape) * dtype.itemsize
         lengths = [self.shape[axis] for axis in self._order]
@@ -63,16 +72,9 @@ class ChunkCodec:
             self.sharding = Sharding(settings, self.shape)
             self.shape, codecs = tuple(settings["chunk_shape"]), settings["codecs"]
         self._order = list(range(len(self.shape)))
-        self._lone_chunk = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": self.shape,
-            "data_type": metadata["data_type"],
-            "fill_value": metadata["fill_value"],
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.shape}},
-            "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
-            "codecs": codecs,
-        }
+        self._lone_chunk = metadata | {"shape": self.shape, "codecs": codecs, "attributes": {}}
+        self._lone_chunk["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": self.shape}}
+        self._lone_chunk["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
         steps = []
         for codec in codecs:
             settings = codec.get("configuration", {})
@@ -81,8 +83,8 @@ class ChunkCodec:
             elif codec["name"] == "bytes":
                 self.dtype = self.dtype.newbyteorder(">" if settings.get("endian") == "big" else "<")
             else:
-                is_compressor = codec["name"].removeprefix("numcodecs.") in _COMPRESSORS
-                steps.append(codec["name"].removeprefix("numcodecs.") if is_compressor else codec["name"])
+                short = codec["name"].removeprefix("numcodecs.")
+                steps.append(short if short in _COMPRESSORS else codec["name"])
         return steps
 
     @property
@@ -92,6 +94,9 @@ class ChunkCodec:
             return 4 * self.nbytes  # the stages of the pipeline and zarr-python's own result
         return 3 * self.nbytes if self._compressor in ("gzip", "zlib") else 0
 
+    def offset_of(self, index: list[int]) -> int:
+        return sum(at * stride for at, stride in zip(index, self.strides, strict=True))
+
     def view(self, decoded: np.ndarray) -> np.ndarray:
         """Decoded bytes as the chunk."""
         return np.ndarray(self.shape, self.dtype, decoded, strides=self.strides)
@@ -100,8 +105,9 @@ class ChunkCodec:
         """The chunk. The direct route puts it in the bytes ``out``, if given."""
         if not len(encoded):
             raise ValueError("it is empty")
-        if self._ends_in_blosc:
-            _check_blosc_length(encoded)
+        # Blosc trusts its header, and would read on past the end of a short chunk.
+        if self._ends_in_blosc and len(encoded) < max(_BLOSC_HEADER_BYTES, _number(encoded, 12, 4)):
+            raise ValueError(f"its {len(encoded)} bytes are fewer than its header says")
         if not self.is_direct:
             return self._decode_with_zarr(encoded)
         from numcodecs import get_codec
@@ -142,9 +148,7 @@ class Sharding:
     """Where the chunks of a shard lie in its file."""
 
     def __init__(self, settings: dict[str, Any], shard_shape: Shape) -> None:
-        self.counts = tuple(
-            length // chunk for length, chunk in zip(shard_shape, settings["chunk_shape"], strict=True)
-        )
+        self.counts = cover(shard_shape, settings["chunk_shape"])
         self._checksum = len(settings["index_codecs"]) == 2
         self._dtype = ">u8" if settings["index_codecs"][0]["configuration"]["endian"] == "big" else "<u8"
         self.index_bytes = 16 * prod(self.counts) + _CHECKSUM_BYTES * self._checksum
@@ -178,13 +182,6 @@ def _without_checksum(encoded: np.ndarray) -> np.ndarray:
 
 def _number(encoded: np.ndarray, start: int, length: int) -> int:
     return int.from_bytes(encoded[start : start + length].tobytes(), "little")
-
-
-def _check_blosc_length(encoded: np.ndarray) -> None:
-    """Blosc trusts its header, and would read on past the end of a short chunk."""
-    declared = max(_BLOSC_HEADER_BYTES, _number(encoded, 12, 4))
-    if len(encoded) < declared:
-        raise ValueError(f"it has {len(encoded)} of its {declared} bytes")
 
 
 def _declared_size(compressor: str, encoded: np.ndarray) -> int | None:

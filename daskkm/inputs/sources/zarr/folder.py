@@ -6,25 +6,22 @@ import inspect
 import zipfile
 import zlib
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.connections import REMOTE_REQUESTS, Connections
 from daskkm.files.failures import for_each
-from daskkm.files.locations import Allocate, Entry, Location
+from daskkm.files.locations import Entry, Location
 from daskkm.inputs.values import is_instance
-
-if TYPE_CHECKING:
-    from zarr.abc.store import ByteRequest, Store
 
 Result = TypeVar("Result")
 _Listing = dict[str, tuple[int, object]]  # each key's size and stamp
 _SAMPLED_BYTES = 4096
 
 
-def location_of(store: Store) -> Location | None:
+def location_of(store: Any) -> Location | None:
     """The folder of a store on a file system."""
     from fsspec.implementations.cached import CachingFileSystem
     from zarr.storage import FsspecStore, LocalStore
@@ -39,12 +36,8 @@ def location_of(store: Store) -> Location | None:
         return None
     fs = getattr(store.fs, "sync_fs", store.fs)
     fs = fs.fs if isinstance(fs, CachingFileSystem) else fs  # its cache lies on this machine only
-    by_position = dict(
-        zip(inspect.signature(type(fs).__init__).parameters, (fs, *fs.storage_args), strict=False)
-    )
-    options = _synchronous({**by_position, **fs.storage_options})
-    del options["self"]
-    return Location(fs.unstrip_protocol(store.path), options)
+    by_position = dict(zip(inspect.signature(fs.__init__).parameters, fs.storage_args, strict=False))
+    return Location(fs.unstrip_protocol(store.path), _synchronous(by_position | fs.storage_options))
 
 
 def _synchronous(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,63 +54,53 @@ class StoreFolder:
 
     is_http = is_plain_file = False
 
-    def __init__(self, store: Store, path: str) -> None:
-        from zarr.storage import MemoryStore, ZipStore
-
+    def __init__(self, store: Any, path: str) -> None:
         # A worker would open it in that mode too, and so empty it.
-        if isinstance(store, ZipStore) and not store.read_only:
+        if is_instance(store, "zarr.storage", "ZipStore") and not store.read_only:
             raise InputError(f"{store} is open for writing; close it and pass its path")
         self._store = store
         self._prefix = f"{path}/" if path else ""
-        self.is_local = isinstance(store, MemoryStore | ZipStore)
+        self.is_local = is_instance(store, "zarr.storage", "MemoryStore", "ZipStore")
         self._connections = Connections({})
 
     def __str__(self) -> str:
         return f"{getattr(self._store, 'path', type(self._store).__name__)}/{self._prefix}".rstrip("/")
 
-    def _run(self, request: Callable[[], Coroutine[None, None, Result]]) -> Result:
+    def _run(self, request: Callable[..., Coroutine[None, None, Result]], *arguments: Any) -> Result:
         from zarr.core.sync import sync  # a store's connections belong to zarr-python's event loop
 
-        return (
-            sync(request()) if self.is_local else self._connections.call(str(self), lambda: sync(request()))
-        )
+        if self.is_local:
+            return sync(request(*arguments))
+        return self._connections.call(str(self), lambda: sync(request(*arguments)))
 
-    async def _get(self, key: str, part: ByteRequest | None) -> np.ndarray:
+    async def _get(self, key: str, start: int, length: int | None) -> np.ndarray:
+        from zarr.abc.store import RangeByteRequest
         from zarr.buffer import cpu
 
-        found = await self._store.get(key, cpu.buffer_prototype, part)
-        if found is None:
+        part = None if length is None else RangeByteRequest(start, start + length)
+        if (found := await self._store.get(key, cpu.buffer_prototype, part)) is None:
             raise FileNotFoundError(key)
         return found.as_numpy_array().view(np.uint8)
 
-    def fetch(
-        self, key: str = "", start: int = 0, length: int | None = None, allocate: Allocate | None = None
-    ) -> np.ndarray:
-        from zarr.abc.store import RangeByteRequest
-
-        part = None if length is None else RangeByteRequest(start, start + length)
-        return self._run(lambda: self._get(self._prefix + key, part))
+    def fetch(self, key: str, start: int = 0, length: int | None = None, allocate: Any = None) -> np.ndarray:
+        return self._run(self._get, self._prefix + key, start, length)
 
     def listing(self) -> Iterator[Entry]:
-        from zarr.storage import ObjectStore, ZipStore
-
         found: _Listing
-        if isinstance(self._store, ZipStore):
+        if is_instance(self._store, "zarr.storage", "ZipStore"):
             with zipfile.ZipFile(self._store.path) as archive:
                 found = {item.filename: (item.file_size, item.CRC) for item in archive.infolist()}
-        elif isinstance(self._store, ObjectStore):
+        elif is_instance(self._store, "zarr.storage", "ObjectStore"):
             found = self._run(self._list_objects)
         else:
-            keys = self._run(self._list_keys)
-            requests = 1 if self.is_local else REMOTE_REQUESTS
-            described = for_each(lambda key: self._run(lambda: self._describe(key)), keys, requests)
-            found = dict(zip(keys, described, strict=True))
+            keys, requests = self._run(self._list_keys), 1 if self.is_local else REMOTE_REQUESTS
+            found = dict(for_each(lambda key: (key, self._run(self._describe, key)), keys, requests))
         for key, (size, stamp) in found.items():
             if key.startswith(self._prefix):
                 yield Entry(key.removeprefix(self._prefix), size, str(stamp))
 
     async def _list_objects(self) -> _Listing:
-        objects = await self._store.store.list(self._prefix or None).collect_async()  # type: ignore[attr-defined]
+        objects = await self._store.store.list(self._prefix or None).collect_async()
         return {each["path"]: (each["size"], each["e_tag"] or each["last_modified"]) for each in objects}
 
     async def _list_keys(self) -> list[str]:
@@ -125,13 +108,10 @@ class StoreFolder:
 
     async def _describe(self, key: str) -> tuple[int, object]:
         """These stores keep no times. A snapshot's name stands in for them, or else a checksum."""
-        from zarr.abc.store import RangeByteRequest
-
-        size, part = await self._store.getsize(key), None
+        size, start, length = await self._store.getsize(key), 0, None
         if is_instance(self._store, "icechunk", "IcechunkStore"):
-            session = self._store.session  # type: ignore[attr-defined]
-            if not session.has_uncommitted_changes:
-                return size, session.snapshot_id
+            if not self._store.session.has_uncommitted_changes:
+                return size, self._store.session.snapshot_id
         elif not self.is_local and size > _SAMPLED_BYTES:  # to read it all would double every pass
-            part = RangeByteRequest(size // 2, min(size, size // 2 + _SAMPLED_BYTES))
-        return size, zlib.crc32((await self._get(key, part)).data)
+            start, length = size // 2, min(size - size // 2, _SAMPLED_BYTES)
+        return size, zlib.crc32((await self._get(key, start, length)).data)

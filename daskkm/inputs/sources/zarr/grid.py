@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from math import prod
 from operator import floordiv
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,16 +17,12 @@ from daskkm.files.damage import blaming, changed, decoding
 from daskkm.files.digests import digest, digest_unordered
 from daskkm.files.failures import ForbiddenError, for_each
 from daskkm.files.locations import Allocate, Entry, Location
-from daskkm.inputs.boxes import Box, Shape, cover, shape_of
+from daskkm.inputs.boxes import Box, Shape, box_of, cover, shape_of
 from daskkm.inputs.sources.grid import Grid
 from daskkm.inputs.sources.reuse import ChunkCache, ChunkPart, ScratchPool, chunk_parts, chunks_in_flight
-from daskkm.inputs.sources.zarr.codecs import ChunkCodec
+from daskkm.inputs.sources.zarr.codecs import ChunkCodec, stored_metadata
 from daskkm.inputs.sources.zarr.folder import StoreFolder, location_of
 
-if TYPE_CHECKING:
-    import zarr
-
-UNSPECIFIED_TYPE = ".*does not have a Zarr V3 specification"  # a warning for those who write it
 _KEPT_BYTES = 96 * 2**20  # of partly read chunks, for one read; always at least one chunk
 _KEPT_INDEX_BYTES = 4 * 2**20  # if a remote array's shard indexes are no larger, each is fetched once
 
@@ -36,18 +30,13 @@ _KEPT_INDEX_BYTES = 4 * 2**20  # if a remote array's shard indexes are no larger
 class ZarrGrid(Grid):
     """What zarr-python found in the metadata, and which of the array's files there were at that time."""
 
-    def __init__(self, array: zarr.Array, root: Location | None = None) -> None:
+    def __init__(self, array: Any, root: Location | None = None) -> None:
         """``root`` is the folder of the array's store, if it was opened from one."""
-        from zarr.buffer import cpu
-
         root = root or location_of(array.store)
         self._folder = StoreFolder(array.store, array.path) if root is None else root / array.path
         name, self.is_remote = str(self._folder), not self._folder.is_local
         self._metadata_key = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", UNSPECIFIED_TYPE)
-            files = array.metadata.to_buffer_dict(cpu.buffer_prototype)
-        metadata = json.loads(files[self._metadata_key].to_bytes())
+        metadata = stored_metadata(array)
         if metadata.get("chunk_grid", {"name": "regular"})["name"] != "regular":
             raise InputError(f"{name} has chunks of varying size; pass dask.array.from_zarr of it")
         self._codec = ChunkCodec(metadata, np.dtype(array.dtype), name)
@@ -67,8 +56,7 @@ class ZarrGrid(Grid):
         self._opened = self._digest(self._take_stock(present))
         self._present = None if present.all() else np.packbits(present.ravel(), bitorder="little")
         self._kept_chunks = max(1, _KEPT_BYTES // self._codec.nbytes)
-        self._cache = ChunkCache()
-        self._pools = ScratchPool(), ScratchPool()
+        self.close()
 
     def _key(self, file: Shape) -> str:
         return self._prefix + self._separator.join(map(str, file))
@@ -89,7 +77,7 @@ class ZarrGrid(Grid):
 
     def _take_stock(self, present: np.ndarray) -> Iterator[Entry]:
         """Mark the files that exist, and refuse those whose size alone shows damage."""
-        exact = self._codec.is_raw and self._codec.sharding is None
+        exact, nbytes = self._codec.is_raw and self._codec.sharding is None, self._codec.nbytes
         for entry in self._entries():
             file = tuple(map(int, entry.key.removeprefix(self._prefix).split(self._separator)))
             if all(index < count for index, count in zip(file, self._file_counts, strict=True)):
@@ -97,12 +85,8 @@ class ZarrGrid(Grid):
                     if entry.size == 0:
                         raise ValueError("it is empty")
                     # A reference file lists a chunk that it holds itself by the length of its base64 text.
-                    if (
-                        exact
-                        and self._codec.nbytes != entry.size
-                        and self._codec.nbytes != len(self._folder.fetch(entry.key))
-                    ):
-                        raise ValueError(f"it holds {entry.size} bytes instead of {self._codec.nbytes}")
+                    if exact and nbytes != entry.size and nbytes != len(self._folder.fetch(entry.key)):
+                        raise ValueError(f"it holds {entry.size} bytes instead of {nbytes}")
                 present[file] = True
                 if self._codec.sharding:
                     self._shard_sizes[file] = entry.size
@@ -128,15 +112,12 @@ class ZarrGrid(Grid):
             present.flat[:] = np.unpackbits(self._present, count=present.size, bitorder="little")
         if self._codec.sharding is not None:
             files = [tuple(file) for file in np.argwhere(present).tolist()]
-            held = for_each(
-                lambda file: self._index(file)[..., 0] >= 0, files, REMOTE_REQUESTS if self.is_remote else 1
-            )
+            threads = REMOTE_REQUESTS if self.is_remote else 1
+            held = for_each(lambda file: self._index(file)[..., 0] >= 0, files, threads)
             present = np.zeros(np.multiply(self._file_counts, self._per_file), bool)
             for file, chunks in zip(files, held, strict=True):
-                present[
-                    tuple(slice(at * n, (at + 1) * n) for at, n in zip(file, self._per_file, strict=True))
-                ] = chunks
-            present = present[tuple(slice(count) for count in self._chunk_counts)]
+                present[box_of(file, self._per_file)] = chunks
+            present = present[tuple(map(slice, self._chunk_counts))]
         return None if present.all() else ~present
 
     def chunk_name(self, chunk: Shape) -> str:
@@ -146,35 +127,20 @@ class ZarrGrid(Grid):
         return chunks_in_flight(self._codec.nbytes) if self.is_remote else 1
 
     def overhead_bytes(self, box: Shape) -> int:
-        codec = self._codec
-        whole = [
-            length == total or length % chunk == 0
-            for length, total, chunk in zip(box, self.shape, self.chunks, strict=True)
-        ]
-        if codec.is_raw:
-            # Only the range from a piece's first value to its last is read.
-            piece = [min(length, chunk) for length, chunk in zip(box, self.chunks, strict=True)]
-            span = codec.dtype.itemsize + sum(
-                (n - 1) * step for n, step in zip(piece, codec.strides, strict=True)
+        codec, kept, axes = self._codec, 0, list(zip(box, self.chunks, self.shape, strict=True))
+        if codec.is_raw:  # only the range from a piece's first value to its last is read
+            span = (
+                codec.offset_of([min(length, chunk) - 1 for length, chunk, _ in axes]) + codec.dtype.itemsize
             )
-            in_place = (
-                self._folder.is_plain_file
-                and len(box) <= 2
-                and codec.is_c_order
-                and codec.dtype.isnative
-                and self.chunks[1:] == self.shape[1:]
-            )
-            each, kept = (0 if in_place else span), 0
+            has_whole_rows = len(box) <= 2 and codec.is_c_order and self.chunks[1:] == self.shape[1:]
+            each = 0 if has_whole_rows and codec.dtype.isnative and self._folder.is_plain_file else span
         else:
-            encoded = (
-                self._largest_file if codec.sharding is None else min(self._largest_file, 2 * codec.nbytes)
-            )
-            each = encoded + codec.workspace_bytes
             touched = prod(cover(box, self.chunks))
-            kept = 0 if all(whole) else min(touched, self._kept_chunks)
-            if kept != touched:
-                each += codec.nbytes
-        index = 0 if codec.sharding is None else 3 * codec.sharding.index_bytes
+            if any(length != total and length % chunk for length, chunk, total in axes):
+                kept = min(touched, self._kept_chunks)
+            encoded = min(self._largest_file, 2 * codec.nbytes) if codec.sharding else self._largest_file
+            each = encoded + codec.workspace_bytes + codec.nbytes * (kept != touched)
+        index = 3 * codec.sharding.index_bytes if codec.sharding else 0
         copies = 1 if self._folder.is_local else 2  # a response is gathered, then joined
         return self._requests() * (each + each // 64) * copies + kept * codec.nbytes + index
 
@@ -186,7 +152,7 @@ class ZarrGrid(Grid):
             shards = sorted(filter(self._is_present, files))
             indexes = dict(zip(shards, for_each(self._index, shards, self._requests()), strict=True))
         capacity = min(prod(cover(shape_of(box), self.chunks)), self._kept_chunks)
-        with self._cache.reading({piece.chunk for piece in pieces}, capacity):
+        with self._cache.reading(pieces, capacity):
             for_each(lambda piece: self._read_piece(piece, indexes), pieces, self._requests())
 
     def _read_piece(self, piece: ChunkPart, indexes: dict[Shape, np.ndarray]) -> None:
@@ -206,9 +172,8 @@ class ZarrGrid(Grid):
 
     def _read_raw(self, piece: ChunkPart, key: str, offset: int) -> None:
         codec, out = self._codec, piece.out
-        first = sum(part.start * step for part, step in zip(piece.box, codec.strides, strict=True))
-        last = sum((part.stop - 1) * step for part, step in zip(piece.box, codec.strides, strict=True))
-        length = last - first + codec.dtype.itemsize
+        first = codec.offset_of([part.start for part in piece.box])
+        length = codec.offset_of([part.stop - 1 for part in piece.box]) - first + codec.dtype.itemsize
         in_place = self._is_laid_out_as_stored(out) and length == out.nbytes
         with self._pools[0].borrow() as scratch:
             allocate: Allocate = (lambda count: _bytes_of(out)[:count]) if in_place else scratch
@@ -226,7 +191,7 @@ class ZarrGrid(Grid):
                     return codec.decode(encoded, target)
 
         if out.size < piece.chunk_size or not codec.is_direct:
-            out[...] = self._cache.take(piece.chunk, piece.chunk_size, out.size, decode)[piece.box]
+            self._cache.copy(piece, decode)
         elif out.shape == self.chunks and self._is_laid_out_as_stored(out):
             decode(_bytes_of(out))
         else:
@@ -265,8 +230,8 @@ class ZarrGrid(Grid):
         return blaming(f"chunk {key} of {self.name}")
 
     def close(self) -> None:
-        self._cache = ChunkCache()
-        self._pools = ScratchPool(), ScratchPool()
+        self._cache: ChunkCache = ChunkCache()
+        self._pools: tuple[ScratchPool, ...] = ScratchPool(), ScratchPool()  # of encoded and decoded bytes
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
