@@ -188,7 +188,7 @@ def test_ids_in_a_masked_array_keep_their_values(ids):
         open_data(X[:2], ids=np.ma.array(ids, mask=[False, True]))
 
 
-@pytest.mark.parametrize("hold", [pd.array, pd.Index, pd.Series])
+@pytest.mark.parametrize("hold", [pd.array, pd.Index, pd.Series, lambda ids, dtype: ids])
 def test_a_null_among_nullable_ids_is_refused(hold):
     with pytest.raises(InputError, match="null"):
         open_data(X[:3], ids=hold([2**60, 2**60 + 1, None], dtype="Int64")).row_columns.read(0, 3)

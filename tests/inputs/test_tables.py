@@ -153,6 +153,30 @@ def test_kept_columns_and_ids_keep_their_values(hold):
         open_data(hold(columns), keep="url")
 
 
+@pytest.mark.parametrize("convert", [pa.table, pl.from_arrow, pa.Table.to_pandas])
+def test_text_of_any_layout_reaches_the_output_of_a_long_frame(convert):
+    keys = pa.array(map(str, range(600)))
+    texts = {"key": keys.cast(pa.string_view()), "large": keys.cast(pa.large_string())}
+    frame = convert(pa.table({"v": list_column(X), "coded": keys.dictionary_encode(), **texts}))
+    for name in ("coded", *texts):
+        columns = on_worker(open_data(frame, ids=name, keep=name))
+        assert columns.take([599, 7]).to_pydict() == {"id": ["599", "7"], name: ["599", "7"]}
+        assert columns.fingerprint() != open_data(frame[1:], ids=name, keep=name).row_columns.fingerprint()
+
+
+def test_vectors_of_bytes_stay_narrow():
+    rows = X.astype("uint8")
+    np.testing.assert_array_equal(rows_of(open_data(pd.DataFrame({"v": list(rows)}))), rows, strict=True)
+
+
+@pytest.mark.parametrize("extra", [1.0, "text", list(X[::-1]), [[1, 2]] * 600])
+def test_a_model_passes_over_a_further_column_of_a_frame(extra):
+    for frame in (pd.DataFrame(X, columns=["a", "b", "c"]), pd.DataFrame({"v": list(X)})):
+        model = KMeans(3, random_state=0).fit(frame)
+        found = model.predict(frame.assign(extra=extra))
+        np.testing.assert_array_equal(found, assign(X, model.cluster_centers_)[0])
+
+
 def test_a_slice_takes_columns_or_the_values_of_a_vector(hold):
     scalars = open_data(hold({"a": X[:, 0], "b": X[:, 1], "name": ["x"] * 600}), columns=slice(2))
     vectors = open_data(hold({"n": X[:, 2], "v": list_column(X)}), columns=slice(2))

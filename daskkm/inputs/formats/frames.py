@@ -48,7 +48,9 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
     elif hints.per_row and len(getattr(data, "shape", ())) > 1:
         raise InputError("weights and ids must be 1-D, with one value for each row, but are a table")
     if is_instance(data, "polars", "DataFrame"):
-        data = pa.table({cells.name: _from_polars(cells) for cells in data})
+        columns = describe_schema(_from_polars(data.head(_SAMPLED_ROWS)).schema)
+        shard = Shard("the data frame", len(data), columns)
+        return FrameCatalog(Frame(shard, lambda path: cells_at(_from_polars(data[[path[0]]]), path)))
     if not isinstance(data, pd.DataFrame):
         return FrameCatalog(_arrow_frame(pa.table(data)))
     catalog = FrameCatalog(pandas_frame(data, len(data), "the data frame"), data.columns)
@@ -91,8 +93,13 @@ class Frame(Table):
 
     def fingerprint(self) -> str:
         step = max(1, self.shards[0].n_rows // _SAMPLED_ROWS)
-        columns = self.shards[0].columns.values()
-        return digest([to_arrow(self.load(each.path)[::step]).to_pylist() for each in columns])
+        return digest([_sample(self.load(each.path), step) for each in self.shards[0].columns.values()])
+
+
+def _sample(cells: Cells, step: int) -> list[Any]:
+    if isinstance(cells, pa.Array | pa.ChunkedArray):  # Arrow cannot take rows of its view types
+        return [cells[at].as_py() for at in range(0, len(cells), step)]
+    return to_arrow(cells[::step]).to_pylist()
 
 
 def loaded_on_demand(subject: str, n_rows: int, loaders: Mapping[str, Callable[[], Any]]) -> Catalog:
@@ -106,10 +113,13 @@ def _arrow_frame(table: pa.Table) -> Frame:
     return Frame(Shard("the data frame", len(table), describe_schema(table.schema)), partial(cells_at, table))
 
 
-def _from_polars(cells: Any) -> pa.Array | pa.ChunkedArray:
-    """Polars would hand over the addresses of its objects, and Arrow has no integers of 128 bits."""
-    is_foreign = cells.dtype.is_object() or str(cells.dtype).endswith("Int128")
-    return to_arrow(np.fromiter(cells, object)) if is_foreign else pa.chunked_array(cells)
+def _from_polars(frame: Any) -> pa.Table:
+    def convert(cells: Any) -> pa.Array:
+        """Polars would hand over the addresses of its objects, and Arrow has no integers of 128 bits."""
+        is_foreign = cells.dtype.is_object() or str(cells.dtype).endswith("Int128")
+        return to_arrow(np.fromiter(cells, object)) if is_foreign else cells.to_arrow()
+
+    return pa.table({cells.name: convert(cells) for cells in frame})
 
 
 def pandas_frame(
@@ -137,7 +147,8 @@ def _type_of(cells: pd.Series | np.ndarray) -> pa.DataType:
 
 def _described(path: Path, cells: Cells) -> Column:
     if not isinstance(cells, pa.Array | pa.ChunkedArray):
-        is_plain = isinstance(cells, np.ndarray) and cells.dtype != object
+        has_arrays = cells.dtype == object and set(map(type, cells)) == {np.ndarray}
+        is_plain = has_arrays or (isinstance(cells, np.ndarray) and cells.dtype != object)
         return replace(describe_type(path, _type_of(cells)), has_nulls=False if is_plain else None)
     column, row_bytes = describe_type(path, cells.type), cells.get_total_buffer_size() // max(1, len(cells))
     has_nulls = any(map(_has_nulls, cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]))
