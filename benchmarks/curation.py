@@ -1,14 +1,16 @@
-"""dedup, partition and sample on real embeddings, on two one-thread workers of 1 GB.
+"""dedup, partition, sample and export on real embeddings, on two one-thread workers of 1 GB.
 
 python -m benchmarks.curation TOKENS.npy [--glosses GLOSSES.npy] [--rows N] [--parts ...] [--folder DIR]
 
 exact    dedup against a float64 brute force, at three thresholds and several k and numbers of workers
 dedup    its time beside that of a blocked product of all pairs, and what a search within clusters misses
 against  the time of checking the last 5% of the rows against the others
-clumps   the time of near copies of one row
+clumps   the time of near copies of one row, alone and as 30% of the first 300,000 rows
 scaling  the time and peak memory of partition and sample
+export   the time and peak memory of export from Parquet with text: plain, and into 2,000 partitions
+scratch  the scratch files of dedup at three thresholds, and of a sample of 2,000 from 30 million labels
 
-dedup and scaling run on a tenth of the rows and on all. It needs Linux, and disk for five copies of them.
+dedup, scaling and export run on a tenth of the rows and on all. It needs Linux, and disk for five copies.
 """
 
 import argparse
@@ -24,19 +26,22 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 THRESHOLD = 0.98
 WORKERS = ("--workers", 2, "--memory-limit", "1GB")
 EXACT_ROWS, CHECKED_ROWS = 20_000, 300
 PRODUCT_ROWS, PRODUCT_TILE = 49_152, 4096
-LISTS = 256
+LISTS, PARTITIONS = 256, 2000
+SHARD_ROWS = 100_000
+SAMPLED_LABELS = 30_000_000
 
 
-def daskkm(*arguments, output):
-    """Run a command. Returns its run.json, with the wall time and the peak memory of its largest process."""
+def daskkm(*arguments, output, watch_scratch=False):
+    """Run a command. Returns its run.json, the wall time, and the peaks of a process and of the scratch."""
     shutil.rmtree(output, ignore_errors=True)
-    began, peak = time.perf_counter(), 0
+    began, peak, scratch = time.perf_counter(), 0, 0
     command = [sys.executable, "-m", "daskkm", *map(str, arguments), "-o", output]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
@@ -44,11 +49,13 @@ def daskkm(*arguments, output):
             for each in (process, *process.children(recursive=True)):
                 found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{each.pid}/status").read_text())
                 peak = max(peak, 1024 * int(found[1]) if found else 0)
+            files = output.glob(".daskkm-scratch/**/*") if watch_scratch else ()
+            scratch = max(scratch, sum(file.stat().st_size for file in files))
         time.sleep(0.1)
     if process.returncode:
         sys.exit(f"daskkm {arguments[0]} failed")
     wall = time.perf_counter() - began
-    return json.loads((output / "run.json").read_text()) | {"wall": wall, "peak": peak}
+    return json.loads((output / "run.json").read_text()) | {"wall": wall, "peak": peak, "scratch": scratch}
 
 
 def show(name, run):
@@ -169,17 +176,73 @@ def measure_references(rows, folder):
     show("against", daskkm("dedup", folder / "new.npy", *flags, output=folder / "out"))
 
 
-def measure_clumps(folder):
+def measure_clumps(rows, folder):
     rng = np.random.default_rng(0)
+
+    def clump(n_rows):
+        return (rows[0] + 3e-8 * rng.standard_normal((n_rows, rows.shape[1]))).astype(np.float32)
+
+    def measure(name, some):
+        np.save(folder / "clump.npy", some)
+        run = daskkm("dedup", folder / "clump.npy", "--threshold", THRESHOLD, *WORKERS, output=folder / "out")
+        show(name, run)
+
     for n_rows in (40_000, 160_000):
-        np.save(
-            folder / "clump.npy",
-            (rng.standard_normal(384) + 3e-8 * rng.standard_normal((n_rows, 384))).astype(np.float32),
+        measure("one clump", clump(min(n_rows, len(rows))))
+    some = np.array(rows[:300_000], np.float32)
+    measure("no clump", some)
+    inside = rng.random(len(some)) < 0.3
+    some[inside] = clump(inside.sum())
+    measure("30% clump", some)
+
+
+def write_documents(rows, folder):
+    """Parquet in Hive's folders, with text ids and 300 bytes of text a row."""
+    shutil.rmtree(folder, ignore_errors=True)
+    rng = np.random.default_rng(0)
+    for start in range(0, len(rows), SHARD_ROWS):
+        some = np.array(rows[start : start + SHARD_ROWS])
+        table = {
+            "id": [f"doc-{row}" for row in range(start, start + len(some))],
+            "embedding": pa.FixedSizeListArray.from_arrays(some.ravel(), some.shape[1]),
+            "text": [rng.bytes(150).hex() for _ in some],
+        }
+        (shard := folder / f"shard={start // SHARD_ROWS}").mkdir(parents=True)
+        pq.write_table(pa.table(table), shard / "part-0.parquet")
+
+
+def measure_export(inputs, folder):
+    documents, centers, labels = folder / "documents", folder / "centers.npy", folder / "labels"
+    tenth = np.load(inputs[0], mmap_mode="r")
+    np.save(centers, tenth[:: max(1, len(tenth) // PARTITIONS)][:PARTITIONS])
+    for path in inputs:
+        write_documents(np.load(path, mmap_mode="r"), documents)
+        daskkm("predict", centers, documents, "--label-format", "parquet", output=labels)
+        for name, flags in (("export", ()), ("by label", ("--partition-by", "label"))):
+            run = daskkm("export", documents, "--select", labels, *flags, *WORKERS, output=folder / "out")
+            show(name, run)
+            sizes = [file.stat().st_size for file in folder.glob("out/**/part-*.parquet")]
+            working = run["seconds"]["total"] - run["seconds"]["phases"]["starting"]
+            print(
+                f"{1e6 * working / run['exported_rows']:.1f} s for a million rows, once started; "
+                f"{len(sizes):,} files of up to {max(sizes) / 1e6:.1f} MB"
+            )
+    shutil.rmtree(documents)
+
+
+def measure_scratch(path, folder, n_labels):
+    for threshold in (0.98, 0.95, 0.8):
+        run = daskkm(
+            "dedup", path, "--threshold", threshold, *WORKERS, output=folder / "out", watch_scratch=True
         )
-        show(
-            "one clump",
-            daskkm("dedup", folder / "clump.npy", "--threshold", THRESHOLD, *WORKERS, output=folder / "out"),
-        )
+        print(f"dedup at {threshold}: scratch of {run['scratch'] / path.stat().st_size:.2f} times the input")
+    rows, centers, labels = folder / "line.npy", folder / "centers.npy", folder / "labels"
+    np.save(rows, np.random.default_rng(0).random((n_labels, 1), np.float32))
+    np.save(centers, np.linspace(0, 1, LISTS, dtype=np.float32)[:, None])
+    daskkm("predict", centers, rows, output=labels)
+    run = daskkm("sample", labels, "--size", 2000, *WORKERS, output=folder / "out", watch_scratch=True)
+    show("sample", run)
+    print(f"its scratch: {run['scratch'] / 1e6:.1f} MB")
 
 
 def measure_scaling(inputs, folder):
@@ -200,7 +263,7 @@ def main():
     parser.add_argument("tokens", type=Path)
     parser.add_argument("--glosses", type=Path, help="other vectors for the part 'exact'")
     parser.add_argument("--rows", type=int, help="take only the first rows")
-    parts = ["exact", "dedup", "against", "clumps", "scaling"]
+    parts = ["exact", "dedup", "against", "clumps", "scaling", "export", "scratch"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--folder", help="for the scratch files")
     options = parser.parse_args()
@@ -219,9 +282,13 @@ def main():
         if "against" in options.parts:
             measure_references(rows, folder)
         if "clumps" in options.parts:
-            measure_clumps(folder)
+            measure_clumps(rows, folder)
         if "scaling" in options.parts:
             measure_scaling(inputs, folder)
+        if "export" in options.parts:
+            measure_export(inputs, folder)
+        if "scratch" in options.parts:
+            measure_scratch(inputs[0], folder, options.rows or SAMPLED_LABELS)
     sys.exit("dedup differs from the brute force" if n_wrong else 0)
 
 

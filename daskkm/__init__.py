@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from daskkm.cluster import start_cluster
+    from daskkm.commands.steps import run
     from daskkm.curation.duplicates.frames import find_duplicates
     from daskkm.estimator import KMeans, load_model
     from daskkm.inputs.dataset import open_data
 
     __version__: str
 
-__all__ = ["KMeans", "__version__", "find_duplicates", "load_model", "open_data", "start_cluster"]
+__all__ = ["KMeans", "__version__", "find_duplicates", "load_model", "open_data", "run", "start_cluster"]
 
 # Imported on first use: Dask, Zarr and scikit-learn take seconds, and workers need only some of them.
 _MODULES = {
@@ -19,6 +20,7 @@ _MODULES = {
     "find_duplicates": "curation.duplicates.frames",
     "load_model": "estimator",
     "open_data": "inputs.dataset",
+    "run": "commands.steps",
     "start_cluster": "cluster",
 }
 

@@ -143,6 +143,9 @@ class Job(Placement):
     def locate(self, path: str) -> Location:
         return Location(path, self.storage_options)
 
+    def locate_all(self, paths: str | Sequence[str] | None) -> list[Location]:
+        return list(map(self.locate, [paths] if isinstance(paths, str) else paths or ()))
+
 
 class DataJob(Job):
     """A job that reads rows."""
@@ -192,6 +195,7 @@ class LabelJob(DataJob):
 class FitOptions(DataJob):
     """How centres are found. None stands for the default, which a warm start takes from its model."""
 
+    exclude: Paths | None = None
     init: Text | None = None
     n_init: Count = 1
     max_iter: Whole = 300
@@ -233,14 +237,20 @@ def job_from_flags(kind: type[Kind], flags: Mapping[str, object]) -> Kind:
     return validate(kind, _given(flags), "command line")
 
 
+def spelt_keys(given: Mapping[str, object], origin: str) -> dict[str, object]:
+    """Keys may also be spelt as the flags are."""
+    keys: dict[str, object] = {}
+    for key, value in given.items():
+        name = "n_clusters" if key == "k" else str(key).replace("-", "_")
+        if name in keys:
+            raise InputError(f"{origin}: {name} is given twice")
+        keys[name] = value
+    return keys
+
+
 def read_job_file(path: str, flags: Mapping[str, object]) -> dict[str, object]:
     """The keys of a job file, with ``flags`` taking precedence."""
-    keys: dict[str, object] = {}
-    for key, value in load_yaml(path).items():
-        name = "n_clusters" if key == "k" else str(key).replace("-", "_")  # as the flags are spelt
-        if name in keys:
-            raise InputError(f"{path}: {name} is given twice")
-        keys[name] = value
+    keys = spelt_keys(load_yaml(path), path)
     flags = _given(flags)
     for name in ("output", "cluster"):
         if name in flags:

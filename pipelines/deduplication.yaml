@@ -4,7 +4,7 @@ command: dedup
 input: ../demo/shards/part-*.npy  # in natural order: part-2 before part-10
 output: ../demo/deduplication
 
-threshold: 0.95                   # cosine similarity; the result can be filtered to any higher one
+threshold: 0.95                   # cosine similarity
 # keep: [text, url]               # columns of a Parquet input, for the result and the report's examples
 
 resume: true                      # a requeued job carries on

@@ -46,6 +46,39 @@ def shards(path, n_shards=12, shard_rows=5000, n_features=96):
         np.save(path / f"part-{shard}.npy", rows.astype(np.float16))
 
 
+def corpus(path, n_rows=20_000, n_features=64):
+    """A synthetic crawl in Hive's folders, a benchmark that has leaked into it, and a later crawl.
+
+    Topics are of very unequal size. A fifth of the rows nearly repeat another, and then have its text.
+    """
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    fields = ["law", "sport", "music", "cooking", "physics", "travel"]
+    topics = np.repeat(rng.standard_normal((6, n_features)), 10, axis=0)
+    topics += 0.7 * rng.standard_normal(topics.shape)
+    n_all = n_rows + n_rows // 10
+    topic = rng.choice(60, n_all, p=rng.dirichlet(np.ones(60)))
+    vectors = topics[topic] + 0.7 * rng.standard_normal((n_all, n_features))
+    page, copies = np.arange(n_all), np.arange(4, n_all, 5)
+    page[copies] = 5 * (rng.zipf(1.2, len(copies)) % (n_rows // 5))
+    frame = pd.DataFrame(
+        {
+            "id": [f"doc-{row}" for row in range(n_all)],
+            "text": [f"Page {each} on {fields[topic[each] // 10]}, topic {topic[each]}" for each in page],
+            "quality": rng.random(n_all).round(3),
+            "lang": rng.choice(["de", "en", "fr"], n_all),
+            "embedding": list((vectors[page] + 0.02 * rng.standard_normal(vectors.shape)).astype(np.float32)),
+        }
+    )
+    for name, rows in (("crawl", frame[:n_rows]), ("later", frame[n_rows:])):
+        (path / name).mkdir(parents=True, exist_ok=True)
+        rows.to_parquet(
+            path / name, index=False, partition_cols=["lang"], basename_template="part-{i}.parquet"
+        )
+    frame[1:n_rows:50][["text", "embedding"]].to_parquet(path / "benchmark.parquet", index=False)
+
+
 def scene(path, height=480, width=640):
     """A synthetic four-band GeoTIFF with five kinds of cover and a corner of no-data."""
     import rasterio
@@ -90,7 +123,7 @@ def cells(path, n_cells=3000, n_genes=500, n_types=6):
 
 
 if __name__ == "__main__":
-    writers = {writer.__name__: writer for writer in (photographs, embeddings, shards, scene, cells)}
+    writers = {writer.__name__: writer for writer in (photographs, embeddings, shards, corpus, scene, cells)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=writers)
     parser.add_argument("path", type=Path)

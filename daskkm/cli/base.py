@@ -57,6 +57,7 @@ def switch(name: str, text: str) -> Decorator:
 
 input_argument = click.argument("input", nargs=-1, required=True, callback=_paths)
 output_option = value("-o --output", "OUT", "Folder or URL for the results.", required=True)
+exclude_option = value("--exclude", "DEDUP_OUT...", "Omit the duplicates that dedup found. Repeatable.")
 data_options = options(
     value("--array", "NAME", "The array to take from a file or group that holds several."),
     value("--columns", "A,B,...|:N", "One vector column, several numeric ones, or features by position."),
@@ -96,10 +97,12 @@ def carry_out(name: str, flags: Mapping[str, Flag]) -> None:
     with stoppable():
         from daskkm.commands import find_command
         from daskkm.commands.execution import execute
+        from daskkm.commands.workers import Workers
         from daskkm.job import job_from_flags
 
-        kind = find_command(name)
-        execute(name, kind, job_from_flags(kind.job_kind, flags))
+        job = job_from_flags(find_command(name).job_kind, flags)
+        with Workers.asked_for(job) as workers:
+            execute(name, job, workers)
 
 
 @contextmanager

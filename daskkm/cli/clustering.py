@@ -8,6 +8,7 @@ from daskkm.cli.base import (
     Flag,
     carry_out,
     data_options,
+    exclude_option,
     input_argument,
     options,
     output_option,
@@ -26,6 +27,7 @@ _fit_options = options(
     value("--metric", "euclidean|cosine", "The distance.  [default: euclidean]"),
     switch("--standardize", "Give each feature mean 0 and variance 1 first."),
     value("--sample-size", "ROWS|SHARE", "Fit on a uniform sample (1e6, 0.1, 10%), then label every row."),
+    exclude_option,
 )
 _label_options = options(
     value("--label-format", "zarr|parquet|geotiff", "Format of the labels.  [default: zarr]"),

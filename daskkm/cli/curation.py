@@ -1,4 +1,4 @@
-"""The flags of the commands that partition, de-duplicate and sample rows."""
+"""The flags of the commands that partition, de-duplicate, sample and export rows."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from daskkm.cli.base import (
     Flag,
     carry_out,
     data_options,
+    exclude_option,
     input_argument,
     output_option,
     run_options,
@@ -21,6 +22,7 @@ from daskkm.cli.base import (
 @input_argument
 @output_option
 @value("--metric", "euclidean|cosine", "The distance to bare centres.  [default: euclidean]")
+@exclude_option
 @data_options
 @worker_options
 @run_options
@@ -58,7 +60,7 @@ def dedup(**flags: Flag) -> None:
 @value("--size", "N", "Number of rows to pick.", required=True)
 @output_option
 @value("--pick", "random|nearest|farthest", "Which rows of each cluster.  [default: random]")
-@value("--exclude", "DEDUP_OUT", "Leave out the duplicates that dedup found in the same input.")
+@exclude_option
 @value("--seed", "S", "Makes a random pick repeatable.  [default: drawn, and recorded]")
 @worker_options
 @run_options
@@ -70,4 +72,21 @@ def sample(**flags: Flag) -> None:
     carry_out("sample", flags)
 
 
-COMMANDS = (partition, dedup, sample)
+@click.command()
+@input_argument
+@value("--select", "RESULT...", "Take the rows that this result retains. Repeatable.", required=True)
+@output_option
+@value("--partition-by", "COLUMN", "Write a folder for each value of COLUMN, such as label.")
+@data_options
+@worker_options
+@run_options
+def export(**flags: Flag) -> None:
+    """Write the selected rows of INPUT to Parquet, with all their columns.
+
+    A dedup retains its kept rows and a sample its chosen ones. A fit or a prediction retains all rows, and
+    adds their label and distance.
+    """
+    carry_out("export", flags)
+
+
+COMMANDS = (partition, dedup, sample, export)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import chdir
-from pathlib import Path
-
 import click
 
 from daskkm.cli.base import Flag, run_options, stoppable, value, worker_options
@@ -16,17 +13,14 @@ from daskkm.cli.base import Flag, run_options, stoppable, value, worker_options
 @worker_options
 @run_options
 def run(job: str, **flags: Flag) -> None:
-    """Run the command that a job file describes.
+    """Run the command, or the steps, that a job file describes.
 
-    Its keys are the long flags of that command. Flags given here take precedence.
+    Its keys are the long flags of the commands. Flags given here take precedence.
     """
     with stoppable():
-        from daskkm.commands import find_command, load_job
-        from daskkm.commands.execution import execute
+        from daskkm.commands.steps import run_file
 
-        name, loaded = load_job(job, flags)
-        with chdir(Path(job).expanduser().parent):  # paths in the file are relative to it
-            execute(name, find_command(name), loaded)
+        run_file(job, flags)
 
 
 @click.command()

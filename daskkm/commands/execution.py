@@ -9,10 +9,11 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from daskkm.commands import find_command
 from daskkm.commands.progress import Display, plain_console
 from daskkm.commands.record import (
     Record,
@@ -22,7 +23,7 @@ from daskkm.commands.record import (
     record_bytes,
     versions,
 )
-from daskkm.commands.workers import checked_cluster, started_workers
+from daskkm.commands.workers import Workers
 from daskkm.engine import BaseEngine, Stats
 from daskkm.errors import InputError
 from daskkm.files.locations import Location, redact, write_atomic
@@ -240,31 +241,30 @@ class CommandRun:
                 return
 
 
-def execute(name: str, kind: type[Command], job: Job) -> None:
+def execute(name: str, job: Job, workers: Workers) -> Record | None:
+    """Returns the content of run.json, or None after a dry run."""
     began = time.monotonic()
-    with _recorded_warnings() as warned, suppress(_DryRunOver):
-        cluster = checked_cluster(job)
-        if cluster is None:
-            job = job.model_copy(update={"backend": "cpu"})
-        command = kind(job)
-        record = new_record(name, command.request)
+    with _recorded_warnings() as warned:
+        job = job.model_copy(update={"backend": workers.backend})
+        command = find_command(name)(job)
+        record, output = new_record(name, command.request), job.locate(job.output)
         folder = _output_folder(job, command, record)
         if folder is None:
-            plain_console().print(f"{job.locate(job.output)} already holds this job's complete result")
-            return
+            plain_console().print(f"{output} already holds this job's complete result")
+            return None if job.dry_run else json.loads((output / RECORD).read_bytes())
         if not job.dry_run:
             folder.check_writable()
         run = CommandRun(job, record, folder, began)
-        with ExitStack() as stack:
-            stack.enter_context(run._clearing_up())
-            run.client = stack.enter_context(started_workers(cluster, run.console, run.display.on_compiling))
-            with run.display:
-                outcome = command.carry_out(run)
-            run._publish(warned)
+        with run._clearing_up(), workers.serving(run.console, run.display.on_compiling) as run.client:
+            try:
+                with run.display:
+                    outcome = command.carry_out(run)
+                run._publish(warned)
+            except _DryRunOver:
+                return None
         written = "results and report.html" if "report.html" in record["files"] else "results"
-        run.console.print(
-            f"done in {record['seconds']['total']:.1f} s: {outcome}\n{written} are in {folder.location}"
-        )
+        run.console.print(f"done in {record['seconds']['total']:.1f} s: {outcome}\n{written} are in {output}")
+        return json.loads(record_bytes(record))
 
 
 def open_input(job: DataJob, **replaced: Any) -> Dataset:

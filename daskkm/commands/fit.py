@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskkm import fitting
+from daskkm.commands.curation.results import Exclusion
 from daskkm.commands.execution import Command, CommandRun, open_input
 from daskkm.commands.label_outputs import RESULTS, LabelOutputs, check_labels, output_footprint
 from daskkm.commands.models import open_model_and_input
@@ -34,6 +35,11 @@ def parameters_of(job: FitOptions, **replaced: Any) -> Parameters:
     """A job's keys have the names of the parameters. One that is not given has the parameter's default."""
     given = job.model_dump(include={field.name for field in fields(Parameters)}, exclude_none=True)
     return Parameters(**given | replaced)
+
+
+def with_nan_policy(model: Model, nan_policy: str) -> Model:
+    """A fit with excluded rows ran under "omit". Its predictions follow the user's own policy."""
+    return replace(model, parameters=model.parameters | {"nan_policy": nan_policy})
 
 
 class FitCommand(Command):
@@ -63,7 +69,12 @@ class FitCommand(Command):
         if isinstance(init := self._parameters.init, np.ndarray):
             kind = "array" if self._earlier is None else "model"
             described["init"] = f"{kind} {digest(init.astype(np.float64).tobytes())}"
-        self.request = describe_data(job, self._dataset, described)
+        request = describe_data(job, self._dataset, described)
+        self._exclusion = Exclusion.open(job, job.exclude, request["input"], self._dataset.row_columns)
+        self.request = self._exclusion.added_to(request)
+        self.inputs = [*self.inputs, *self._exclusion.folders]
+        self._nan_policy = self._parameters.nan_policy
+        self._dataset, self._parameters = self._exclusion.applied_to(self._dataset, self._parameters)
 
     def _start_from_centers(self, file: Location) -> None:
         self._dataset = open_input(self._job)
@@ -109,7 +120,9 @@ class FitCommand(Command):
                 checkpoint, identity_of(engine, dataset, parameters), dataset.locations
             ):
                 run.console.print(f"resuming from {checkpoint}")
-            with LabelOutputs(run, self._job, dataset, engine) as outputs:
+            with LabelOutputs(
+                run, self._job, dataset, engine, selection=self._exclusion.selection
+            ) as outputs:
                 run.display.expect_fit(parameters.sample_rows(engine.shape[0]), parameters.n_restarts)
                 fit = fitting.fit(
                     engine,
@@ -120,7 +133,7 @@ class FitCommand(Command):
                     open_writer=outputs.open_writer,
                     observer=outputs.observer,
                 )
-                model = fit.model
+                model = with_nan_policy(fit.model, self._nan_policy)
                 if fit.balance:
                     run.record["balance"] = fit.balance
                 omitted = outputs.finish(model, fit.labelling)

@@ -9,6 +9,7 @@ from typing import Self
 from daskkm.commands.execution import CommandRun
 from daskkm.commands.receipts import ReceiptFiles
 from daskkm.commands.record import digest
+from daskkm.curation.selection import Selection
 from daskkm.engine import BaseEngine
 from daskkm.errors import InputError, StoreError
 from daskkm.files.locations import Location, write_atomic
@@ -19,8 +20,9 @@ from daskkm.outputs.labels import create_label_writer, label_writer_kind, parque
 from daskkm.outputs.model import Model
 from daskkm.passes.labelling import Labelling, Receipts, Writer, writing_footprint
 from daskkm.protocols.passes import Footprint
+from daskkm.report.features import Feature, describe_features, omissions
 from daskkm.report.run import render_run
-from daskkm.report.sample import Sampler
+from daskkm.report.sample import Sampler, feature_titles, join_samples
 
 RESULTS = ("labels.zarr", "labels.parquet", "labels.tif", "clusters.parquet", "report.html")
 _KEPT_COPIES = 4  # as they are read, joined, encoded and written
@@ -40,12 +42,18 @@ class LabelOutputs:
     """The labels, clusters.parquet and the report. Labels grow in the scratch folder, for ``--resume``."""
 
     def __init__(
-        self, run: CommandRun, job: LabelJob, dataset: Dataset, engine: BaseEngine, top: int = 0
+        self,
+        run: CommandRun,
+        job: LabelJob,
+        dataset: Dataset,
+        engine: BaseEngine,
+        top: int = 0,
+        selection: Selection | None = None,
     ) -> None:
         run.begin()
         self._run, self._format, self._dataset, self._top = run, job.label_format, dataset, top
         self._edges = engine.block_edges
-        self.observer = Sampler.for_dataset(dataset, engine.shape)
+        self.observer = Sampler.for_dataset(dataset, engine.shape, selection)
         self._folder: Location | None = None
 
     def open_writer(self) -> tuple[Writer, Receipts]:
@@ -79,5 +87,19 @@ class LabelOutputs:
         clusters = cluster_table(model, labelling, dataset.feature_names)
         write_atomic(run.begin() / "clusters.parquet", parquet_bytes(clusters))
         run.report(lambda record: render_run(record, model, labelling, dataset))
-        run.record |= {"inertia": float(labelling.inertia), "omitted_rows": int(labelling.n_omitted)}
-        return f"; {labelling.n_omitted:,} row(s) omitted" if labelling.n_omitted else ""
+        run.record["inertia"] = float(labelling.inertia)
+        record_omissions(run, model, labelling, dataset)
+        excluded = f", {count:,} of them excluded" if (count := run.record["excluded_rows"]) else ""
+        return f"; {labelling.n_omitted:,} row(s) omitted{excluded}" if labelling.n_omitted else ""
+
+
+def record_omissions(run: CommandRun, model: Model, labelling: Labelling, dataset: Dataset) -> list[Feature]:
+    """From a labelling that a ``Sampler`` observed. Returns the named features."""
+    sample = join_samples(labelling.observed, dataset.values.shape)
+    features = describe_features(sample.profile, model, feature_titles(dataset))
+    run.record |= {
+        "omitted_rows": int(labelling.n_omitted),
+        "excluded_rows": sample.n_excluded,
+        "omitted_by_feature": omissions(features),
+    }
+    return features

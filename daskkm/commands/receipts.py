@@ -15,6 +15,7 @@ from daskkm.outputs.labels import LabelWriter
 from daskkm.passes.extremes import Extremes
 from daskkm.passes.labelling import BlockLabelling
 from daskkm.protocols.rows import arrays_of_rows, rows_from_arrays
+from daskkm.report.features import Profile
 from daskkm.report.sample import ReportSample
 
 _KINDS = {"nearest": 1, "farthest": -1}
@@ -43,7 +44,9 @@ class ReceiptFiles:
             arrays |= arrays_of_rows("rows", sample.rows) | {
                 "labels": sample.labels,
                 "map": sample.map_labels,
+                "n_excluded": np.array(sample.n_excluded),
             }
+            arrays |= sample.profile.to_arrays() if sample.profile else {}
         content = io.BytesIO()
         np.savez(content, **arrays)  # type: ignore[arg-type]
         write_file(self.folder / f"{index}.npz", content.getvalue())
@@ -67,7 +70,10 @@ class ReceiptFiles:
         )
         observed = []
         if "map" in arrays:
-            observed.append(ReportSample(rows_from_arrays("rows", arrays), arrays["labels"], arrays["map"]))
+            picked = rows_from_arrays("rows", arrays), arrays["labels"], arrays["map"]
+            observed.append(
+                ReportSample(*picked, int(arrays.get("n_excluded", 0)), Profile.from_arrays(arrays))
+            )
         inertia, n_omitted, n_zero_rows = arrays["overall"].tolist()
         counts = int(n_omitted), int(n_zero_rows)
         return BlockLabelling(arrays["clusters"], arrays["sums"], inertia, *counts, observed, extremes)

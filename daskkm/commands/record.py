@@ -60,7 +60,19 @@ def describe_data(job: DataJob, dataset: Dataset, parameters: Record) -> Record:
             "features": dataset.n_features,
             "dtype": str(dataset.values.dtype),
             "fingerprint": digest("\n".join(source.fingerprint() for source in sources).encode()),
+            "identity": _identity(dataset),
         },
+    }
+
+
+def _identity(dataset: Dataset) -> Record:
+    """What tells whether two results are of the same rows, whichever other columns they were made with."""
+    return {
+        "path": dataset.description.partition(" ('")[0],
+        "fingerprint": digest(dataset.values.fingerprint().encode()),
+        "features": dataset.n_features,
+        "choice": dataset.choice.to_json(),
+        "ids": dataset.choice.ids or dataset.ids is not None,
     }
 
 

@@ -10,8 +10,10 @@ from functools import partial
 import pyarrow as pa
 
 from daskkm import fitting
+from daskkm.commands.curation.results import Exclusion
 from daskkm.commands.execution import Command, CommandRun, open_input
-from daskkm.commands.fit import parameters_of
+from daskkm.commands.fit import parameters_of, with_nan_policy
+from daskkm.commands.label_outputs import record_omissions
 from daskkm.commands.record import Record, describe_data
 from daskkm.engine import BaseEngine
 from daskkm.files.locations import write_atomic
@@ -20,6 +22,9 @@ from daskkm.job import SweepJob
 from daskkm.outputs.labels import parquet_bytes
 from daskkm.outputs.model import save_model
 from daskkm.report.document import Figure, LinePlot, Listing, render_page
+from daskkm.report.features import listing
+from daskkm.report.run import labelled_rows
+from daskkm.report.sample import Sampler
 
 # Column: its title in the report, how to read it, and how the best value is found.
 _MEASURES = {
@@ -34,14 +39,18 @@ class SweepCommand(Command):
     job_kind = SweepJob
 
     def __init__(self, job: SweepJob) -> None:
-        self._dataset = open_input(job)
-        self._fits = [parameters_of(job, n_clusters=n_clusters) for n_clusters in job.n_clusters]
-        fitting.check_fit(self._dataset.values, self._fits[-1])
-        self.inputs = self._dataset.locations
-        self.results = ["sweep.parquet", "report.html", *(f"k-{k}" for k in job.n_clusters)]
-        self.request = describe_data(
-            job, self._dataset, self._fits[0].to_json() | {"n_clusters": job.n_clusters}
+        dataset, largest = open_input(job), parameters_of(job, n_clusters=job.n_clusters[-1])
+        fitting.check_fit(dataset.values, largest)
+        request = describe_data(job, dataset, largest.to_json() | {"n_clusters": job.n_clusters})
+        self._exclusion = Exclusion.open(job, job.exclude, request["input"], dataset.row_columns)
+        self.request, self.inputs = (
+            self._exclusion.added_to(request),
+            [*dataset.locations, *self._exclusion.folders],
         )
+        self.results = ["sweep.parquet", "report.html", *(f"k-{k}" for k in job.n_clusters)]
+        self._nan_policy = largest.nan_policy
+        self._dataset, largest = self._exclusion.applied_to(dataset, largest)
+        self._fits = [replace(largest, n_clusters=n_clusters) for n_clusters in job.n_clusters]
 
     def carry_out(self, run: CommandRun) -> str:
         dataset, seed = self._dataset, run.seed()
@@ -53,18 +62,21 @@ class SweepCommand(Command):
             run.phase("sweeping", f"pass {next(numbers)}, for {n_running} of {len(fits)} values of k")
 
         with run.engine_for(dataset, fits[-1], [sweep_footprint(dataset, fits)]) as engine:
-            found = sweep(engine, dataset, fits, run.scratch(), on_pass)
+            observer = Sampler.for_dataset(dataset, engine.shape, self._exclusion.selection)
+            found = sweep(engine, dataset, fits, run.scratch(), on_pass, observer)
         for n_clusters, each in found.items():
-            save_model(each.fit.model, run.begin() / f"k-{n_clusters}" / "model.npz")
+            model = with_nan_policy(each.fit.model, self._nan_policy)
+            save_model(model, run.begin() / f"k-{n_clusters}" / "model.npz")
         rows = [_row(each) for each in found.values()]
         table = pa.Table.from_pylist(rows).select(["k", *_MEASURES])
         write_atomic(run.begin() / "sweep.parquet", parquet_bytes(table))
         run.record |= {
             "fits": [{key: row[key] for key in ("k", "inertia", "n_iter", "converged")} for row in rows],
             "resumed": any(each.fit.resumed for each in found.values()),
-            "omitted_rows": int(found[fits[0].n_clusters].fit.labelling.n_omitted),
         }
-        run.report(partial(_render, rows))
+        first = found[fits[0].n_clusters].fit
+        features = record_omissions(run, first.model, first.labelling, dataset)
+        run.report(partial(_render, rows, [listing(features, first.model)] if features else []))
         run.console.print(f"{'k':>8}" + "".join(f"{name:>16}" for name in _MEASURES))
         for row in rows:
             run.console.print(f"{row['k']:8}" + "".join(f"{row[name]:16.6g}" for name in _MEASURES))
@@ -91,7 +103,7 @@ def _best(rows: list[Record], measure: str) -> int | None:
     return choose(defined, key=lambda row: row[measure])["k"] if choose and defined else None
 
 
-def _render(rows: list[Record], record: Record) -> str:
+def _render(rows: list[Record], last: list[Listing], record: Record) -> str:
     values = [row["k"] for row in rows]
     figures = [Figure("Values of k", str(len(rows)), f"from {values[0]:,} to {values[-1]:,}")]
     panels: list[LinePlot | Listing] = []
@@ -106,4 +118,7 @@ def _render(rows: list[Record], record: Record) -> str:
         for row in rows
     ]
     panels.append(Listing("All fits", f"Each model is in a folder such as k-{values[0]}.", columns, cells))
-    return render_page("Choosing k", record, figures, panels)
+    figures.append(
+        labelled_rows(record["input"]["rows"] - record["omitted_rows"], record["omitted_rows"], record)
+    )
+    return render_page("Choosing k", record, figures, [*panels, *last])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -46,3 +46,32 @@ def started_workers(
 
             follow_compilers(client, on_compiling)
         yield client
+
+
+class Workers(ExitStack):
+    """What the jobs of one call share. A cluster starts when the first of them needs it."""
+
+    def __init__(
+        self, backend: str, client: Client | None = None, config: ClusterConfig | None = None
+    ) -> None:
+        super().__init__()
+        self.backend, self._client, self._config = backend, client, config
+        self._is_started = client is not None
+
+    @classmethod
+    def asked_for(cls, placement: Placement) -> Workers:
+        config = checked_cluster(placement)
+        return cls("cpu" if config is None else placement.backend, config=config)
+
+    @contextmanager
+    def serving(self, console: Console, on_compiling: Callable[[bool], object]) -> Iterator[Client | None]:
+        """For one job. If it fails, the workers stop before anything is cleared up under them."""
+        self._on_compiling = on_compiling
+        if not self._is_started:
+            workers = started_workers(self._config, console, lambda state: self._on_compiling(state))
+            self._client, self._is_started = self.enter_context(workers), True
+        try:
+            yield self._client
+        except BaseException:
+            self.close()
+            raise

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, as_binary, from_binary, key_field, pack_keys, sortable
+from daskkm.curation.selection import Selection
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.files.locations import Location
 from daskkm.fitting.prediction import check_for, locating_bad_rows, pricing_of, warn_of_zero_rows
@@ -27,7 +28,7 @@ LEAST_FILE_BYTES, MOST_FILE_BYTES = 2**25, 2**28
 
 
 def partition(
-    space: Workspace, dataset: Dataset, model: Model, nan_policy: str | None
+    space: Workspace, dataset: Dataset, model: Model, nan_policy: str | None, selection: Selection
 ) -> tuple[Parts, np.ndarray]:
     """The files of rows, and the count of each label, from −1."""
     columns, check = dataset.row_columns.avoiding("vector"), check_for(model, dataset, nan_policy)
@@ -40,7 +41,7 @@ def partition(
     labeller = AgainstCenters(check, model.centers, pricing=pricing_of(model, with_moves=True))
     with space.reading(dataset, footprint) as engine, locating_bad_rows(dataset):
         folder = space.folder_for(engine)
-        spill = _SpillLabelled(labeller, columns, space.buffer_bytes)
+        spill = _SpillLabelled(labeller, columns, selection, space.buffer_bytes)
         spilled = space.over_blocks(folder / "labelling", spill, engine)
     columns.fingerprint()
     sizes, n_zero_rows = np.split(spilled.totals, [-1])
@@ -80,6 +81,7 @@ class _SpillLabelled(Work):
 
     labeller: AgainstCenters
     columns: RowColumns
+    selection: Selection
     buffer_bytes: int
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
@@ -91,6 +93,9 @@ class _SpillLabelled(Work):
         n_zero_rows = self.labeller.count_finite(backend, block, distances) - np.count_nonzero(
             labels != OMITTED
         )
+        if self.selection:
+            retained = self.selection.read(block.start, block.start + len(labels))
+            labels, distances = np.where(retained, labels, OMITTED), np.where(retained, distances, np.nan)
 
         values, writer = host_values(backend, block), RunWriter(folder, self.buffer_bytes)
         distances = np.sqrt(distances).astype(center_dtype(values.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -62,4 +63,7 @@ class Parts(NamedTuple):
         if any(sizes.get(file.name) != file.size for file in self.files):
             raise missing_from(self.folder)
         digits = max(5, len(str(len(self.files))))
-        return {f"part-{number:0{digits}}.parquet": file.name for number, file in enumerate(self.files)}
+        return {
+            posixpath.join(posixpath.dirname(file.name), f"part-{number:0{digits}}.parquet"): file.name
+            for number, file in enumerate(self.files)
+        }

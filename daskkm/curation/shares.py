@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from daskkm.curation.parts import Parts, write_part
+from daskkm.curation.ranking import (
+    Pick,
+    Ranking,
+    count_eligible,
+    find_limits,
+    rank_in_cluster,
+    ranking_footprint,
+)
 from daskkm.curation.runs import Runs, RunWriter, key_field, pack_keys, sortable
+from daskkm.curation.selection import Selection
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
@@ -19,10 +28,9 @@ from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
 from daskkm.protocols import Backend, Block
 
-Pick = Literal["random", "nearest", "farthest"]
-
 NULL_MARKS = "_is_null"
 _TASK_BYTES = 2**27
+_MARKED_ROWS, _MARKED_AT_ONCE = 2**24, 2**17  # in a file, and in memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +41,14 @@ class LabelledRows:
     kept: list[pa.Field]  # to write; a further column of the dataset, NAME_is_null, marks the nulls of one
     n_clusters: int
     distance_dtype: np.dtype
-    verdicts: RowColumns | None  # ``id`` and ``keep`` of the same rows, from dedup
+    selection: Selection  # of the rows that may be picked
     ancestors: np.ndarray | None = None  # of each cluster, at each level
 
 
 @dataclass(frozen=True, eq=False)
 class BalancedSample:
     parts: Parts
+    marks: Parts  # ``id`` and ``keep`` of all rows, in input order
     sizes: np.ndarray  # of each cluster, the rows that could be picked
     shares: np.ndarray  # and those that were
     seed: int
@@ -76,89 +85,82 @@ def shares_by_level(sizes: np.ndarray, total: int, ancestors: np.ndarray | None)
 def balanced_sample(
     space: Workspace, labelled: LabelledRows, size: int, pick: Pick, seed: int | None
 ) -> BalancedSample:
-    columns = labelled.dataset.row_columns
-    with space.reading(labelled.dataset) as engine:
+    """Two passes over the labels find each cluster's last row to take, so only the sample is spilled."""
+    columns, n_clusters = labelled.dataset.row_columns, labelled.n_clusters
+    with space.reading(labelled.dataset, ranking_footprint(size, n_clusters)) as engine:
         folder = space.folder_for(engine)
+        folder.make_folder()
         if seed is None:
             seed = int(space.settled(space.scratch() / "seed.json", lambda: [np.random.randint(2**31)])[0])
-        spill = _SpillRanked(labelled, columns, pick, seed, space.buffer_bytes)
+        ranking = Ranking(n_clusters, labelled.selection, pick, seed)
+        space.announce("counting")
+        sizes = space.settled(folder / "sizes.json", lambda: count_eligible(engine, ranking))
+        if size > sizes.sum():
+            left = "are labelled and not excluded" if labelled.selection else "are labelled"
+            raise InputError(f"size is {size:,}, but only {sizes.sum():,} rows {left}")
+        shares = shares_by_level(sizes, size, labelled.ancestors)
+        limits = space.settled(
+            folder / "limits.json", lambda: find_limits(engine, ranking, shares).view(np.int64)
+        )
+        spill = _SpillRanked(ranking, shares, limits.view(np.uint64), columns, space.buffer_bytes)
         spilled = space.over_blocks(folder / "ranking", spill, engine)
-    sizes = np.asarray(spilled.totals)
-    if size > sizes.sum():
-        space.scratch().remove()  # there is nothing to resume
-        left = "are labelled and not excluded" if labelled.verdicts else "are labelled"
-        raise InputError(f"size is {size:,}, but only {sizes.sum():,} rows {left}")
-    shares = shares_by_level(sizes, size, labelled.ancestors)
 
     runs = space.merged(folder / "ranking", spilled)
-    before = np.cumsum([0, *sizes])
+    before = np.cumsum([0, *np.asarray(spilled.totals)])
     tasks = (before[:-1] / before[-1] * runs.size) // _TASK_BYTES
-    cuts = np.append(np.flatnonzero(np.diff(tasks, prepend=-1)), len(sizes))
+    cuts = np.append(np.flatnonzero(np.diff(tasks, prepend=-1)), n_clusters)
     ours = [("label", pa.int32()), ("distance", pa.from_numpy_dtype(labelled.distance_dtype))]
     schema = pa.schema([columns.schema[0], *ours, *labelled.kept])
     work = _WriteShares(runs, cuts, shares, schema, space.buffer_bytes // 2)
-    written = space.over_tasks(folder / "picking", work, np.diff(before[cuts]), runs.size)
-    return BalancedSample(Parts(folder / "picking", written.files), sizes, shares, seed)
+    written = space.over_tasks(folder / "taking", work, np.diff(before[cuts]), runs.size).files
+    parts = Parts(folder / "taking", [file for file in written if not file.n_pages])
 
-
-def _rank_in_cluster(labels: np.ndarray) -> np.ndarray:
-    """For sorted labels."""
-    return np.arange(len(labels)) - np.searchsorted(labels, labels)
+    chosen = space.merged(folder / "taking", Receipt([file for file in written if file.n_pages]))
+    edges = np.append(np.arange(0, engine.shape[0], _MARKED_ROWS), engine.shape[0])
+    marking = _WriteMarks(
+        chosen, edges, pa.schema([columns.schema[0], ("keep", pa.bool_())]), space.buffer_bytes
+    )
+    marks = Parts(
+        folder / "marking", space.over_tasks(folder / "marking", marking, np.diff(edges), chosen.size).files
+    )
+    return BalancedSample(parts, marks, sizes, shares, seed)
 
 
 @dataclass(frozen=True, eq=False)
 class _SpillRanked(Work):
-    """Eligible rows under the key (label, preference, position). The totals count them by label."""
+    """The rows up to their cluster's limit, under their keys. The totals count them by label."""
 
-    labelled: LabelledRows
+    ranking: Ranking
+    shares: np.ndarray
+    limits: np.ndarray
     columns: RowColumns
-    pick: Pick
-    seed: int
     buffer_bytes: int
 
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
-        values, n_clusters = backend.download(block.values), self.labelled.n_clusters
-        writer, sizes = RunWriter(folder, self.buffer_bytes), np.zeros(n_clusters, np.int64)
-        for start, table in read_in_steps(
-            self.columns, block.start, block.start + len(values), self.buffer_bytes
-        ):
-            offset, carried = start - block.start, sortable(table)
-            labels, distances = values[offset : offset + len(table)].astype(np.float64).T
-            rows = np.flatnonzero((labels >= 0) & self._is_kept(start, carried["id"]))
-            labels = labels[rows].astype(np.int64)
-            if labels.max(initial=0) >= n_clusters:
-                raise InputError(f"there is a label {labels.max()}, but only {n_clusters} clusters")
-            sizes += np.bincount(labels, minlength=n_clusters)
-            keys = pack_keys(labels, self._preference(start, distances)[rows], start + rows)
-            columns = [keys, distances[rows], *carried.take(rows).columns]
+        values = backend.download(block.values)
+        keys = self.ranking.keys(block.start, values)
+        labels, preferences, positions = keys.T
+        most, last = self.limits[labels].T
+        keys = keys[
+            (self.shares[labels] > 0) & ((preferences < most) | ((preferences == most) & (positions <= last)))
+        ]
+        labels, _, positions = keys.T.astype(np.int64)
+
+        writer = RunWriter(folder, self.buffer_bytes)
+        low, high = (int(positions[0]), int(positions[-1]) + 1) if len(keys) else (0, 0)
+        for start, table in read_in_steps(self.columns, low, high, self.buffer_bytes):
+            own = slice(*np.searchsorted(positions, [start, start + len(table)]))
+            carried = sortable(table).take(positions[own] - start)
+            distances = values[positions[own] - block.start, 1].astype(np.float64)
+            columns = [pack_keys(*keys[own].T), distances, *carried.columns]
             writer.add(pa.record_batch(columns, ["key", "distance", *carried.schema.names]))
-        return Receipt(writer.finish(), sizes)
-
-    def _is_kept(self, start: int, ids: pa.Array) -> np.ndarray | bool:
-        if self.labelled.verdicts is None:
-            return True
-        verdicts = sortable(self.labelled.verdicts.read(start, start + len(ids)))
-        if not verdicts["id"].equals(ids):  # they may still differ only in type
-            for row, (ours, theirs) in enumerate(
-                zip(ids.to_pylist(), verdicts["id"].to_pylist(), strict=True)
-            ):
-                if ours != theirs:
-                    raise InputError(
-                        f"row {start + row} has the id {ours!r} in the labels and {theirs!r} in the "
-                        "duplicates; both must come from the same input and ids"
-                    )
-        return verdicts["keep"].to_numpy(zero_copy_only=False)
-
-    def _preference(self, start: int, distances: np.ndarray) -> np.ndarray:
-        """Lower is taken first. A random one depends only on the seed and the row's position."""
-        if self.pick == "random":
-            return np.random.PCG64(self.seed).advance(start).random_raw(len(distances))
-        bits = np.abs(distances).view(np.uint64)  # these sort as the numbers do
-        return bits if self.pick == "nearest" else ~bits
+        return Receipt(writer.finish(), np.bincount(labels, minlength=len(self.shares)))
 
 
 @dataclass(frozen=True, eq=False)
 class _WriteShares(Work):
+    """A task writes a file of the sample, and runs of the same rows' ids under their positions."""
+
     runs: Runs
     cuts: np.ndarray  # the first label of each task, and then the end
     shares: np.ndarray
@@ -166,16 +168,18 @@ class _WriteShares(Work):
     window_bytes: int
 
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
-        return Receipt(write_part(folder, self._tables(block.index), self.schema))
+        chosen = RunWriter(folder, self.window_bytes)
+        return Receipt(write_part(folder, self._tables(block.index, chosen), self.schema) + chosen.finish())
 
-    def _tables(self, task: int) -> Iterator[pa.Table]:
+    def _tables(self, task: int, chosen: RunWriter) -> Iterator[pa.Table]:
         low, high = self.cuts[task : task + 2].tolist()
         wanted = self.shares.copy()
         for rows in self.runs.scan((low,), (high,), self.window_bytes):
             labels = key_field(rows, 0)
-            taken = _rank_in_cluster(labels) < wanted[labels]
+            taken = rank_in_cluster(labels) < wanted[labels]
             wanted -= np.bincount(labels[taken], minlength=len(wanted))
             _, distances, ids, *kept = rows.filter(taken).columns
+            chosen.add(pa.record_batch([pack_keys(key_field(rows, 2)[taken]), ids], ["key", "id"]))
             found = dict(zip(rows.schema.names[3:], kept, strict=True))
             for marks in found.keys() - self.schema.names:
                 name = marks.removesuffix(NULL_MARKS)
@@ -183,3 +187,30 @@ class _WriteShares(Work):
             yield pa.table({"id": ids, "label": labels[taken], "distance": distances} | found)
             if not wanted[low:high].any():
                 return
+
+
+@dataclass(frozen=True, eq=False)
+class _WriteMarks(Work):
+    """A row that is not chosen has no id, and so takes almost no space."""
+
+    chosen: Runs
+    edges: np.ndarray
+    schema: pa.Schema
+    window_bytes: int
+
+    def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
+        low, high = self.edges[block.index : block.index + 2].tolist()
+        spans = pairwise([*range(low, high, _MARKED_AT_ONCE), high])
+        return Receipt(write_part(folder, (self._table(*span) for span in spans), self.schema))
+
+    def _table(self, start: int, stop: int) -> pa.Table:
+        keep, found = (
+            np.zeros(stop - start, bool),
+            list(self.chosen.scan((start,), (stop,), self.window_bytes)),
+        )
+        for rows in found:
+            keep[key_field(rows, 0) - start] = True
+        ids = pa.concat_arrays([rows["id"] for rows in found] or [pa.nulls(0)])
+        return pa.table([ids.take(pa.array(keep.cumsum() - 1, mask=~keep)), keep], self.schema.names).cast(
+            self.schema
+        )

@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,6 @@ from daskkm.files.digests import digest
 from daskkm.files.failures import with_retries
 from daskkm.files.locations import Location, write_file
 from daskkm.inputs.opened import Dataset
-from daskkm.inputs.row_columns import RowColumns
 from daskkm.protocols import Backend, Block
 from daskkm.protocols.passes import Footprint, PerBlock
 from daskkm.protocols.rows import is_sparse
@@ -142,8 +141,12 @@ def refuse_unusable(dataset: Dataset, command: str) -> None:
         raise InputError(f"{dataset.description} has no rows")
 
 
+class Columns(Protocol):
+    def read(self, start: int, stop: int) -> pa.Table: ...
+
+
 def read_in_steps(
-    columns: RowColumns, start: int, stop: int, buffer_bytes: int
+    columns: Columns, start: int, stop: int, buffer_bytes: int
 ) -> Iterator[tuple[int, pa.Table]]:
     """Ids and kept columns with their first positions. A block's text can be far larger than its rows."""
     step = _FIRST_STEP_ROWS

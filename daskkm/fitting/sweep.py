@@ -20,6 +20,7 @@ from daskkm.fitting.prediction import check_for, locating_bad_rows
 from daskkm.fitting.shared_reads import PassListener, SharedReads
 from daskkm.inputs.dataset import Dataset
 from daskkm.passes.base import centers_footprint
+from daskkm.passes.labelling import Observer
 from daskkm.passes.separation import MeasureSeparation
 from daskkm.protocols import Backend
 from daskkm.protocols.passes import Footprint
@@ -76,12 +77,16 @@ def sweep(
     fits: Sequence[Parameters],
     checkpoints: Location,
     on_pass: PassListener,
+    observer: Observer | None = None,
 ) -> dict[int, MeasuredFit]:
-    """By number of clusters, which is all that ``fits`` differ in. Each has a file in ``checkpoints``."""
+    """By number of clusters, which is all that ``fits`` differ in. Each has a file in ``checkpoints``.
+
+    The ``observer`` sees the labels of the first.
+    """
     for _ in range(MAX_LOSSES - 1):
         with suppress(StateLost):  # the fits go on from their checkpoints, with the same sample
-            return _sweep_once(engine, dataset, fits, checkpoints, on_pass)
-    return _sweep_once(engine, dataset, fits, checkpoints, on_pass)
+            return _sweep_once(engine, dataset, fits, checkpoints, on_pass, observer)
+    return _sweep_once(engine, dataset, fits, checkpoints, on_pass, observer)
 
 
 def _sweep_once(
@@ -90,6 +95,7 @@ def _sweep_once(
     fits: Sequence[Parameters],
     checkpoints: Location,
     on_pass: PassListener,
+    observer: Observer | None,
 ) -> dict[int, MeasuredFit]:
     shared, largest = SharedReads(engine), fits[-1]
     sample = statistics = None
@@ -102,6 +108,7 @@ def _sweep_once(
             dataset,
             parameters,
             checkpoint=checkpoints / f"k-{n_clusters}.npz",
+            observer=observer if parameters is fits[0] else None,
             sample=sample and shared.proxy(n_clusters, sample),
             statistics=statistics,
         )

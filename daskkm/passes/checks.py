@@ -20,6 +20,16 @@ class BadRowError(InputError):
         super().__init__(position, cause, place)
         self.position, self.cause, self.place = position, cause, place
 
+    @classmethod
+    def of(cls, position: int, row: np.ndarray, nodata: float | None) -> BadRowError:
+        if np.isnan(row).any():
+            return cls(position, "NaN")
+        if np.isinf(row).any():
+            return cls(position, "infinity")
+        if nodata is not None:
+            return cls(position, f"the no-data value {nodata:g}")
+        return cls(position, "a value that overflows when standardised")
+
     def __str__(self) -> str:
         place = f" ({self.place})" if self.place else ""
         remedy = 'nan_policy="omit" (--nan-policy omit) gives such rows the label -1'
@@ -127,12 +137,4 @@ class Check(Pass[Statistics]):
 
     def _bad_row(self, backend: Backend, block: Block, offset: int) -> BadRowError:
         row = dense_rows(backend.gather(rows_of(block, Preparation()), np.array([offset], np.int64)))
-        if np.isnan(row).any():
-            cause = "NaN"
-        elif np.isinf(row).any():
-            cause = "infinity"
-        elif self.preparation.nodata is not None:
-            cause = f"the no-data value {self.preparation.nodata:g}"
-        else:
-            cause = "a value that overflows when standardised"
-        return BadRowError(block.start + offset, cause)
+        return BadRowError.of(block.start + offset, row, self.preparation.nodata)

@@ -19,11 +19,12 @@ TYPICAL_ROWS = 3
 LEADING_FEATURES = 10
 TEXT_LENGTH = 200
 NAME_LENGTH = 80
+MAX_KEPT_SHOWN = 6
 
 
 class Example(NamedTuple):
     id: str
-    text: str
+    values: list[tuple[str, str]]  # the kept columns' names and text
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,18 @@ def new_examples(
     first, stop = np.searchsorted(extremes.labels, [label, label + 1])
     for row in extremes.rows[first:stop].to_pylist()[:limit]:
         identifier = shortened(str(row.pop("id")), NAME_LENGTH)
-        values = [" ".join(value.split()) for value in row.values() if value]
-        text = shortened(" · ".join(values), TEXT_LENGTH)
+        values = _fitted({name: " ".join(value.split()) for name, value in row.items() if value})
+        text = " ".join(value for _, value in values)
         keys = {("id", identifier), ("text", text.casefold())} - {("text", "")}
         if not keys & seen:
             seen |= keys
-            yield Example(identifier, text)
+            yield Example(identifier, values)
+
+
+def _fitted(values: dict[str, str]) -> list[tuple[str, str]]:
+    """Within ``TEXT_LENGTH`` together. Long text is cut, so that it does not crowd out the short values."""
+    shown, room = dict(islice(values.items(), MAX_KEPT_SHOWN)), TEXT_LENGTH
+    for n_done, name in enumerate(sorted(shown, key=lambda name: len(shown[name]))):
+        shown[name] = shortened(shown[name], room // (len(shown) - n_done))
+        room -= len(shown[name])
+    return [(shortened(name, 30), value) for name, value in shown.items()]

@@ -47,9 +47,11 @@ class Listing:
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     wide: bool = True
+    numeric: Sequence[int] = ()  # columns of text that are set as numbers
+    is_paired: bool = False  # every second row belongs to the one above
 
     def is_numeric(self, column: int) -> bool:
-        return any(isinstance(row[column], Real) for row in self.rows)
+        return column in self.numeric or any(isinstance(row[column], Real) for row in self.rows)
 
 
 def render_page(
@@ -74,7 +76,7 @@ def render_template(
     )
     environment.globals["charts"] = charts
     environment.filters.update(
-        duration=_duration, count="{:,}".format, percent=_percent, rounded=rounded, cell=_cell
+        duration=_duration, count="{:,}".format, percent=percent, rounded=rounded, cell=_cell
     )
     figures = [*figures, *_cost_figures(record)]
     return environment.get_template(name).render(title=title, run=record, figures=figures, **values)
@@ -110,7 +112,7 @@ def _cell(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else shortened("" if value is None else str(value))
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:.1f}%" if share >= 0.001 else f"{100 * share:.1g}%"
 
 

@@ -13,10 +13,11 @@ from daskkm.outputs.model import Model
 from daskkm.passes.labelling import Labelling
 from daskkm.protocols.rows import dense_rows, is_sparse
 from daskkm.report import charts, clusters, levels
-from daskkm.report.document import Figure, counted, render_template, rounded
+from daskkm.report.document import Figure, counted, render_template, rounded, shortened
+from daskkm.report.features import describe_features, variance_note
 from daskkm.report.maps import draw_map, grid_of
 from daskkm.report.projection import Projection
-from daskkm.report.sample import join_samples
+from daskkm.report.sample import feature_titles, join_samples
 
 MAX_UNNAMED_FEATURES = 32  # more are taken for an embedding, whose coordinates tell a reader nothing
 MAX_NUMBERED_CENTERS = 30  # of a model that is too large to be shown whole
@@ -26,8 +27,8 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
     """The page for a run whose run.json is ``record``, and whose labelling a ``Sampler`` observed."""
     centers, sizes = model.centers, labelling.sizes
     n_clusters, n_features = centers.shape
-    names = dataset.feature_names or model.feature_names or _coordinate_names(dataset)
-    sample = join_samples(labelling.observed, n_features)
+    names = dataset.feature_names or model.feature_names or feature_titles(dataset)
+    sample = join_samples(labelling.observed, (record["input"]["rows"], n_features))
     projection = Projection.of(sample.rows if len(sample.labels) else centers[:1])
     projected_centers = projection(centers)
     rgb = _colors(model, dataset, projected_centers)
@@ -35,7 +36,8 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
 
     has_text = labelling.nearest is not None and labelling.nearest.rows.num_columns > 1
     labels, selection = clusters.shown_labels(sizes, has_text)
-    mean = clusters.overall_mean(centers, labelling)
+    features = describe_features(sample.profile, model, names)
+    mean = sample.profile.statistics.mean if sample.profile else clusters.overall_mean(centers, labelling)
     heat_map = None
     if n_features <= (MAX_FEATURE_COLUMNS if names or dataset.cube else MAX_UNNAMED_FEATURES):
         columns = names or [f"x{index}" for index in range(n_features)]
@@ -68,6 +70,9 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
         levels=levels.describe(model, labelling),
         selection=selection,
         heat_map=heat_map,
+        features=features,
+        variance_note=variance_note(features, model) if features else "",
+        leads_with_sizes=n_clusters > clusters.MAX_SHOWN or "balance" in record,
         shows_cards=has_text or heat_map is None,
         has_text=has_text,
         standardized=model.standardize,
@@ -81,12 +86,6 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
         size_chart=charts.size_chart(sizes, colors),
         convergence=charts.line_chart([step["inertia"] for step in record.get("history", [])]),
     )
-
-
-def _coordinate_names(dataset: Dataset) -> list[str] | None:
-    """Such as "wavelength 665", for features that have coordinates and no names."""
-    kind = dataset.choice.feature_dim or ("band" if dataset.cube else "column")
-    return [f"{kind} {label}" for label in dataset.feature_coords or ()] or None
 
 
 def _colors(model: Model, dataset: Dataset, projected_centers: np.ndarray) -> np.ndarray:
@@ -117,6 +116,14 @@ def _figures(record: Mapping[str, Any], model: Model, labelling: Labelling) -> l
             Figure("Not at the nearest centre", f"{balance['displaced_share']:.1%}", "of the rows"),
             Figure("Gap", f"{balance['gap']:.3%}", "at most, to the best labels for these centres"),
         ]
-    n_labelled = int(labelling.sizes.sum())
+    return [*figures, labelled_rows(int(labelling.sizes.sum()), labelling.n_omitted, record)]
+
+
+def labelled_rows(n_labelled: int, n_omitted: int, record: Mapping[str, Any]) -> Figure:
+    n_excluded, causes = record.get("excluded_rows", 0), list(record.get("omitted_by_feature", ()))
+    notes = [f"{n_excluded:,} excluded"] if n_excluded else []
+    if n_omitted > n_excluded or not notes:
+        named = ", ".join([*(shortened(name, 40) for name in causes[:3]), *["…"] * (len(causes) > 3)])
+        notes.append(f"{n_omitted - n_excluded:,} omitted" + (f" for want of {named}" if causes else ""))
     labelled = f"{n_labelled:,}" if n_labelled < 10**6 else charts.short_number(n_labelled)
-    return [*figures, Figure("Labelled rows", labelled, f"{labelling.n_omitted:,} omitted")]
+    return Figure("Labelled rows", labelled, "; ".join(notes))

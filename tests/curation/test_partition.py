@@ -50,6 +50,7 @@ def check_rows(output, rows, prepared, centers):
     return table, order
 
 
+@pytest.mark.filterwarnings("default:2 zero row:RuntimeWarning")
 def test_rows_are_in_order_of_label_and_then_of_input(command, small_buffers, small_files):
     rows = awkward_rows(dtype=np.float16)
     source = write_shards("docs", rows, 12)

@@ -39,7 +39,9 @@ def picked(output="out"):
 def test_picks_by_distance_among_the_rows_that_dedup_keeps(
     command, small_buffers, monkeypatch, pick, label_format
 ):
-    monkeypatch.setattr("daskkm.curation.shares._TASK_BYTES", 2**13)
+    monkeypatch.setattr("daskkm.curation.shares._TASK_BYTES", 2**11)
+    monkeypatch.setattr("daskkm.curation.shares._MARKED_ROWS", 150)
+    monkeypatch.setattr("daskkm.curation.shares._MARKED_AT_ONCE", 7)
     rows = awkward_rows(400)
     rows[3] = np.nan
     write_shards("docs", rows)
@@ -56,7 +58,31 @@ def test_picks_by_distance_among_the_rows_that_dedup_keeps(
     assert (shares == sizes).any()  # a small cluster leaves some of its share to the others
     expected = ranked[ranked.groupby("label").cumcount() < shares[ranked.label]].reset_index(drop=True)
     pd.testing.assert_frame_equal(picked()[expected.columns].fillna(""), expected.fillna(""))
-    assert names_in("out") == ["run.json", "sample.parquet"]
+    assert names_in("out") == ["chosen.parquet", "run.json", "sample.parquet"]
+    chosen = pd.read_parquet("out/chosen.parquet")
+    assert chosen.keep.tolist() == found.id.isin(expected.id).tolist()
+    assert chosen.id.dropna().tolist() == found.id[chosen.keep].tolist()
+
+
+@pytest.mark.parametrize("pick", ["random", "nearest"])
+def test_only_about_the_sample_is_spilled(command, monkeypatch, pick):
+    rows = np.random.default_rng(0).standard_normal((3000, 12))
+    rows[::2] = awkward_rows(8, seed=3)[0]  # half of all rows tie at one centre
+    predict(command, sharded(rows), "--label-format", "parquet")
+    spilled, perform = [], _SpillRanked.perform
+    monkeypatch.setattr(
+        _SpillRanked, "perform", lambda *given: spilled.append(perform(*given)) or spilled[-1]
+    )
+    command("sample", "result", "--size", 200, "--pick", pick, "--seed", 0, "-o", "exact").succeeded()
+    assert sum(receipt.totals.sum() for receipt in spilled) == 200
+
+    spilled.clear()
+    monkeypatch.setattr(
+        "daskkm.curation.ranking.MOST_KEYS", 100
+    )  # as for a sample too large to rank in memory
+    command("sample", "result", "--size", 200, "--pick", pick, "--seed", 0, "-o", "out").succeeded()
+    assert 200 < sum(receipt.totals.sum() for receipt in spilled) <= 200 + 8 * (len(spilled) + 1)
+    pd.testing.assert_frame_equal(picked(), picked("exact"))
 
 
 def test_kept_columns_get_their_nulls_and_types_back_from_zarr(command):
@@ -112,7 +138,7 @@ def test_bad_requests_are_refused(command):
         (["result", "--size", 61], "only 60 rows"),
         (["result", "--size", 59, "--exclude", "dedup"], "labelled and not excluded"),
         (["result", "--size", 5, "--exclude", "few"], "covers 50 rows"),
-        (["result", "--size", 5, "--exclude", "named"], "'doc-0' in the duplicates"),
+        (["result", "--size", 5, "--exclude", "named"], "the id 0, but 'doc-0' in"),
         (["result", "--size", 5, "--exclude", "result"], "comes from daskkm predict"),
         (["result", "--size", 5, "--pick", "best"], "pick"),
         (["docs", "--size", 5], "no complete result"),

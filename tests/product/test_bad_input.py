@@ -10,9 +10,7 @@ from tests.product.commands import COMMAND, contents, names_in, run_process, sto
 @pytest.fixture
 def no_cluster(command, monkeypatch):
     """Runs a command that must be refused before any worker is started."""
-    monkeypatch.setattr(
-        "daskkm.commands.execution.started_workers", lambda *_: pytest.fail("workers started")
-    )
+    monkeypatch.setattr("daskkm.commands.workers.started_workers", lambda *_: pytest.fail("workers started"))
     return command
 
 

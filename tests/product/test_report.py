@@ -171,9 +171,67 @@ def test_embeddings_get_typical_rows_and_an_outlier_without_repeats():
     vectors = np.outer([9, 0, 0, 1, 2, 3, 4, 100], np.ones(40))
     frame = pd.DataFrame({"id": [f"<i>{row}" for row in range(8)], "vector": list(vectors), "text": texts})
     html = report(open_data(frame, columns="vector", ids="id", keep="text"), bare_model(vectors[[1, 7]]))
-    assert f"<i>1 copy <i>4 {script} <i>5 third outlier <i>0 far 1 1 row" in words(html)
+    assert f"<i>1 text copy <i>4 text {script} <i>5 text third outlier <i>0 text far 1 1 row" in words(html)
     assert words(html).count("alone") == 1
     assert not Page(html).all("script") + Page(html).all("i") + Page(html).all("table")
+
+
+def test_long_text_leaves_room_for_the_other_kept_values():
+    frame = pd.DataFrame({"vector": [np.ones(40)], "text": ["word " * 99], "year": [1999], "lang": ["de"]})
+    html = report(open_data(frame, keep=["text", "year", "lang"]), bare_model(np.ones((1, 40))))
+    assert re.search(r"text (word ){38}\w+… year 1999 lang de", words(html))
+
+
+@pytest.mark.parametrize(("n_clusters", "leads"), [(100, False), (101, True)])
+def test_the_sizes_of_many_clusters_come_before_the_examples(n_clusters, leads):
+    rows = np.tile(NOISE[:300], 3)
+    html = report(open_data(rows), bare_model(rows[:n_clusters]))
+    assert (html.index("<h2>Cluster sizes") < html.index("<h2>Clusters")) == leads
+
+
+@pytest.mark.parametrize("flags", [("fit", "-k", 2), ("sweep", "-k", "2,3", "--sample-size", 100)])
+def test_a_table_s_features_have_their_mean_share_and_omissions(command, tmp_path, flags):
+    frame = pd.DataFrame(NOISE[:600, :3] * [1, 30, 2] + [40, 500, 7], columns=["age", "income", "visits"])
+    frame.loc[::20, "income"], frame.loc[::150, "visits"] = np.nan, -1
+    frame.to_parquet("table.parquet")
+    data = "--columns", "age,income,visits", "--nodata", -1, "--nan-policy", "omit"
+    command(*flags, "table.parquet", *data, "-o", "out").succeeded()
+    assert record("out")["omitted_by_feature"] == {"income": 30, "visits": 4}
+    usable = frame.replace(-1, np.nan).dropna()
+    means = [f"{mean:.4g}" for mean in usable.mean()]
+    shares = [f"{share:.1%}" for share in usable.var() / usable.var().sum()]
+    page = words((tmp_path / "out/report.html").read_text())
+    assert "32 omitted for want of income, visits" in page
+    assert "Here income has most of it" in page
+    if flags[0] == "fit":
+        assert (
+            " ".join(["all rows", *means, "share of the variance", *shares, "omitted rows without it 0 30 4"])
+            in page
+        )
+    else:
+        assert f"income {means[1]} {shares[1]} 30 visits {means[2]} {shares[2]} 4" in page
+
+
+def test_duplicates_are_shown_by_group_and_by_reference(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "daskkm.inputs.sources.shards.ShardSource.block_edges",
+        lambda self, _: np.arange(0, self.shape[0] + 1, 10),
+    )
+    monkeypatch.setattr("daskkm.curation.duplicates.results._MATCHES_IN_A_TASK", 11)
+    kinds = np.random.default_rng(0).permutation([0] * 30 + [1] * 12 + [2] * 8 + list(range(3, 13)))
+    table = {"id": [f"doc-{row}" for row in range(60)], "vector": list(np.eye(30)[kinds])}
+    pd.DataFrame(table | {"text": [f"<b>kind {kind}" for kind in kinds]}).to_parquet("docs.parquet")
+    np.save("old.npy", np.eye(30)[[*range(20, 29), 1]])
+    flags = "--threshold", 0.9, "--against", "old.npy", "--keep", "text"
+    command("dedup", "docs.parquet", *flags, "-o", "out").succeeded()
+    html = (tmp_path / "out/report.html").read_text()
+    (a, b), (c, _), (d, e) = (np.flatnonzero(kinds == kind)[:2] for kind in range(3))
+    assert (
+        f"29 doc-{a} <b>kind 0 such as doc-{b} <b>kind 0 12 9 of reference 0 such as doc-{c} <b>kind 1 "
+        f"7 doc-{d} <b>kind 2 such as doc-{e} <b>kind 2 Example pairs"
+    ) in words(html)
+    assert "reference 0: old.npy 12 20.00% the input itself 36 60.00%" in words(html)
+    assert not Page(html).all("b")
 
 
 def test_wide_sparse_rows_get_their_leading_features():

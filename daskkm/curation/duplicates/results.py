@@ -10,6 +10,7 @@ import pyarrow as pa
 from daskkm.curation.duplicates.driver import Search
 from daskkm.curation.duplicates.verdicts import Verdicts
 from daskkm.curation.parts import Parts, write_part
+from daskkm.curation.runs import Runs, key_field, pack_keys, write_run
 from daskkm.curation.stages import Receipt, Work, Workspace
 from daskkm.files.locations import Location
 from daskkm.fitting.frames import to_pandas
@@ -17,15 +18,17 @@ from daskkm.protocols import Backend, Block
 
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.999, 1.0)
 _EXAMPLES = 3  # between each two thresholds
+_GROUPS = 10
+_MATCHES_IN_A_TASK = 2**24
 
 
 @dataclass(frozen=True, eq=False)
 class DuplicateCounts:
     by_threshold: dict[float, int]  # the duplicates with at least this similarity
     by_reference: list[int]  # the duplicates of each reference's rows
-    examples: list[
-        tuple[int, int, float]
-    ]  # a row of the input, its match's position in the corpus, and their similarity
+    # A row is one of the input, and a match is a position in the corpus.
+    examples: list[tuple[int, int, float]]  # a row, its match, and their similarity
+    groups: list[tuple[int, int, int]]  # the largest: their duplicates, the first of those, and their match
 
 
 def write_verdicts(space: Workspace, search: Search, threshold: float) -> tuple[Parts, DuplicateCounts]:
@@ -47,12 +50,43 @@ def write_verdicts(space: Workspace, search: Search, threshold: float) -> tuple[
     counts = np.asarray(written.totals).tolist()
     by_threshold = dict(zip(thresholds.tolist(), counts, strict=False))
     examples.sort(key=lambda pair: pair[2])
-    return Parts(folder, written.files), DuplicateCounts(by_threshold, counts[len(thresholds) :], examples)
+    matched = space.merged(folder, Receipt([file for file in written.files if file.n_pages]))
+    edges = np.arange(0, search.verdicts.first_position + search.block_edges[-1], _MATCHES_IN_A_TASK)
+    grouping = _FindLargestGroups(matched, edges, space.buffer_bytes)
+    costs = np.ones(len(edges) if matched.files else 0)
+    groups = _largest(space.over_tasks(search.folder / "grouping", grouping, costs, matched.size).examples)
+    parts = Parts(folder, [file for file in written.files if not file.n_pages])
+    return parts, DuplicateCounts(by_threshold, counts[len(thresholds) :], examples, groups)
+
+
+def _largest(groups: list) -> list:
+    return sorted(map(tuple, groups), key=lambda group: (-group[0], group[2]))[:_GROUPS]
+
+
+@dataclass(frozen=True, eq=False)
+class _FindLargestGroups(Work):
+    """Among the matches in one range of positions."""
+
+    matched: Runs
+    starts: np.ndarray
+    window_bytes: int
+
+    def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
+        start, groups = int(self.starts[block.index]), []
+        for rows in self.matched.scan((start,), (start + _MATCHES_IN_A_TASK,), self.window_bytes):
+            matches, firsts = np.unique(key_field(rows, 0), return_index=True)
+            counts = np.add.reduceat(rows["count"].to_numpy(), firsts)
+            found = np.stack([counts, np.minimum.reduceat(rows["row"].to_numpy(), firsts), matches], axis=1)
+            groups += found[np.argsort(-counts, kind="stable")[:_GROUPS]].tolist()
+        return Receipt(examples=_largest(groups))
 
 
 @dataclass(frozen=True, eq=False)
 class _WriteVerdicts(Work):
-    """The totals count the duplicates at each threshold, and then those of each reference."""
+    """The totals count the duplicates at each threshold, and then those of each reference.
+
+    Beside its file, a task writes a run that counts the duplicates of each match.
+    """
 
     verdicts: Verdicts
     thresholds: np.ndarray
@@ -72,7 +106,12 @@ class _WriteVerdicts(Work):
             for row in np.flatnonzero(bands == band)[-n_examples:]
         ]
         totals = np.append(counts, np.bincount(references, minlength=self.verdicts.n_references + 1)[:-1])
-        return Receipt(write_part(folder, tables, _for_pandas(self.verdicts.schema)), totals, examples)
+        files = write_part(folder, tables, _for_pandas(self.verdicts.schema))
+        if len(positions):
+            matches, firsts, sizes = np.unique(earlier, return_index=True, return_counts=True)
+            batch = pa.record_batch([pack_keys(matches), sizes, positions[firsts]], ["key", "count", "row"])
+            files.append(write_run(folder, [batch]))
+        return Receipt(files, totals, examples)
 
 
 def _for_pandas(schema: pa.Schema) -> pa.Schema:
