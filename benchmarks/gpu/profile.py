@@ -17,7 +17,7 @@ class TimedDevice(Device):
 
     def kernel(self, variant, name):
         launch = super().kernel(variant, name)
-        label = "collect" if ("COLLECT", 1) in variant.defines else name
+        label = "collect" if ("MODE", 1) in variant.defines else name
 
         def timed(*arguments, **options):
             if self.events is None:

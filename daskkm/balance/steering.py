@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskkm.engine.held import placed
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.prices import priced_centers, priced_width
-from daskkm.protocols import Array, Backend, Pass, Router
+from daskkm.passes.prices import priced_centers, priced_rows, priced_width
+from daskkm.protocols import Array, Backend, Pass, Router, Rows
 from daskkm.protocols.rows import is_sparse
 from daskkm.seeding.steps import Averages, Steering, Step
 
@@ -19,9 +20,12 @@ RENT = 1.0
 
 class _PricedRouter(NamedTuple):
     router: Router
+    backend: Backend
 
     def nearest_two(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
         n_rows, n_features = rows.shape
+        if self.backend.on_device:
+            return self.router.nearest_two(priced_rows(self.backend, Rows(rows)).values)
         if is_sparse(rows):
             rows = rows.copy()
             rows.resize((n_rows, priced_width(n_features)))
@@ -39,8 +43,13 @@ class _PricedStep(Step):
     prices: np.ndarray
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Router:
-        centers = priced_centers(np.asarray(self.averages.centers), self.prices - self.prices.min())
-        return _PricedRouter(backend.load_routes(centers, self.averages.groups, self.discounts))
+        plain, prices = placed(backend, self.averages.centers), self.prices - self.prices.min()
+        if backend.on_device:
+            centers = priced_rows(backend, Rows(plain)).values
+            centers[:, plain.shape[1]] = backend.upload(np.sqrt(prices).astype(plain.dtype))
+        else:
+            centers = priced_centers(plain, prices)
+        return _PricedRouter(backend.load_routes(centers, self.averages.groups, self.discounts), backend)
 
     def finish(self, backend: Backend, context: Router, total: Any) -> Any:
         labels = np.concatenate([piece.labels for piece in total.pieces])

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _LEAST_BUFFER_BYTES, _MOST_BUFFER_BYTES = 2**22, 2**26
 _BUFFERS_IN_A_TASK = 6  # at its peak: rows as read, in order and prepared, and what is made of them
+_DEVICE_BUFFERS_IN_A_TASK = 5
 _IDLE_WORKER_BYTES = 280_000_000
 _COST_STEPS = 1000
 _FIRST_STEP_ROWS = 256
@@ -193,7 +194,14 @@ class Workspace:
         return engine
 
     def _footprint(self) -> Footprint:
-        return Footprint(host_per_thread=_BUFFERS_IN_A_TASK * self.buffer_bytes, purpose="sorting the rows")
+        """On a device a search holds the rows of both sides, in up to two types, and a list of visits."""
+        size = self.buffer_bytes
+        return Footprint(
+            per_thread=lambda backend, _: backend.on_device * 2 * size,
+            host_per_thread=_BUFFERS_IN_A_TASK * size,
+            device_per_thread=_DEVICE_BUFFERS_IN_A_TASK * size,
+            purpose="sorting the rows",
+        )
 
     def reading(self, dataset: Dataset, extra: Footprint | None = None) -> AbstractContextManager[BaseEngine]:
         """An engine over the input, whose pass needs ``extra`` memory beside a task's buffers."""

@@ -1,4 +1,4 @@
-"""Large arrays in a pass's result, such as the next centres, which stay on the workers that made them."""
+"""Large arrays in a pass's result, such as centres, which stay on the worker or device that made them."""
 
 from __future__ import annotations
 
@@ -8,18 +8,54 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
 from daskkm.errors import ClusterError
+from daskkm.protocols import Array, Backend, DeviceBackend
+from daskkm.protocols.backend import is_on_device
 
 LARGE_BYTES = 2**16  # anything smaller travels with its message, which saves a round trip
 
 
 class StateLost(ClusterError):
     """Something that passes had made is gone with its worker. They can make it again, with the same bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """Stands for an array on this process's device. ``np.asarray`` and pickling bring it to the host."""
+
+    backend: DeviceBackend
+    values: Array
+    patch: tuple[np.ndarray, Any] | None = None  # indices, and the rows that replace them
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "dtype", "nbytes"):
+            raise AttributeError(name)
+        return getattr(self.values, name)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def _on_host(self) -> np.ndarray:
+        array = self.backend.copy_out(self.values)
+        if self.patch:
+            array[self.patch[0]] = self.patch[1]
+        return array
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        return self._on_host.copy() if copy else self._on_host
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return self._on_host[rows]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._on_host.__reduce_ex__(protocol)
 
 
 class Piece(NamedTuple):
@@ -36,7 +72,7 @@ class Shelf(ABC):
 
     def __init__(self, job_id: str, address: str = "") -> None:
         self.job_id, self.address = job_id, address
-        self.arrays: dict[str, np.ndarray] = {}
+        self.arrays: dict[str, np.ndarray | Resident] = {}
         self.least_bytes = LARGE_BYTES
         self.seniors: Sequence[str] = ()  # a few of the workers that have served longest
 
@@ -88,7 +124,7 @@ class Held:
             if self.patch:
                 array[self.patch[0]] = self.patch[1]
             shelf.arrays[self.name] = array
-        return shelf.arrays[self.name].copy() if copy else shelf.arrays[self.name]
+        return np.array(shelf.arrays[self.name], copy=copy or None)
 
     def _from_a_copy(self, rows: slice) -> np.ndarray:
         """Any worker that has begun the next pass has the whole array."""
@@ -120,7 +156,7 @@ def names_in_use(job_id: str) -> set[str]:
             return {name for held in alive for name in (held.name, *(piece.name for piece in held.pieces))}
 
 
-def hold(array: np.ndarray) -> Any:
+def hold(array: np.ndarray | Resident) -> Any:
     """For ``Pass.finish``: the array, or on a worker a ``Held`` for it. Nobody may change it afterwards."""
     shelf, name = worker_shelf.get(), uuid.uuid4().hex
     if shelf is None or array.nbytes < shelf.least_bytes:
@@ -137,10 +173,26 @@ def stacked(parts: Sequence[Held]) -> Any:
     return replace(parts[0], name=uuid.uuid4().hex, shape=(edges[-1], *parts[0].shape[1:]), pieces=pieces)
 
 
-def patched(array: np.ndarray | Held, indices: np.ndarray, rows: np.ndarray | Held) -> Any:
+def patched(array: np.ndarray | Held | Resident, indices: np.ndarray, rows: np.ndarray | Held) -> Any:
     """A copy with other rows at the indices."""
     if isinstance(array, Held):
         return replace(array, name=uuid.uuid4().hex, patch=(indices, rows))
+    if isinstance(array, Resident):
+        return replace(array, patch=(indices, rows))
     array = array.copy()
     array[indices] = rows
     return array
+
+
+def placed(backend: Backend, array: np.ndarray | Held | Resident) -> Array:
+    """The array where the back end computes. Of one that is there already, only the patch is uploaded."""
+    own, patch = array, getattr(array, "patch", None)
+    if isinstance(array, Held) and len(array.pieces) == 1 and (shelf := worker_shelf.get()):
+        own = shelf.arrays.get(array.pieces[0].name, array)
+    if not (isinstance(own, Resident) and own.backend is backend):
+        return backend.upload(np.asarray(array)) if is_on_device(backend) else np.asarray(array)
+    if not patch or not len(patch[0]):
+        return own.values
+    order = np.arange(len(own))
+    order[patch[0]] = len(own) + np.arange(len(patch[0]))
+    return own.backend.stack([own.values, np.asarray(patch[1])], order)

@@ -166,10 +166,10 @@ def _in_flight(threads: int, readers: int) -> int:
     return 2 * threads - 1 + readers
 
 
-def _partials(needs: Needs, declared: Footprint, in_flight: int, compact: bool) -> int:
+def _partials(needs: Needs, declared: Footprint, in_flight: int) -> int:
     """The total, beside the values of the blocks in flight and of the first, which waits for a second."""
     layout, of_block = needs.layout, declared.partial
-    if compact and declared.partial_per_row:
+    if declared.partial_per_row:
         of_block = min(of_block, layout.block_rows * declared.partial_per_row)
     return max(declared.total + min(layout.n_blocks, in_flight + 1) * of_block, _TOTALS * declared.total)
 
@@ -221,7 +221,7 @@ def _plan_cpu(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
             capacity,
             lambda each: Budget(
                 read_ahead=_reading(needs, threads + readers),
-                partials=each.declared.on_host + _partials(needs, each.declared, in_flight, True),
+                partials=each.declared.on_host + _partials(needs, each.declared, in_flight),
                 workspace=threads * (each.per_thread + each.held_on_host),
                 shared=each.per_worker,
             ),
@@ -308,8 +308,7 @@ def _plan_device(needs: Needs, capacity: Capacity, rows: int) -> WorkerPlan:
         capacity,
         lambda each: Budget(
             read_ahead=blocks + needs.on_device * _reading(needs, 0),
-            # Picked rows may go back to the device, to be compared there.
-            partials=each.declared.on_host // 2 + _partials(needs, each.declared, 1, False),
+            partials=_partials(needs, each.declared, 1),
             workspace=each.per_thread + max(1, helpers) * each.held_on_device,
             shared=each.per_worker,
         ),

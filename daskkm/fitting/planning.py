@@ -81,7 +81,8 @@ def fit_footprints(parameters: Parameters, centers: Footprint, n_rows: int, valu
         method = parameters.init_method(n_features, is_sparse(values))
         picked = seeding_bytes(method, parameters.n_clusters, n_sampled or n_rows, n_features, row_bytes)
     seeding = replace(
-        centers,
+        centers
+        + Footprint(lambda backend, _: 2 * picked * backend.on_device),  # merging there copies all pieces
         on_host=picked,
         purpose="holding the rows that seeding draws",
         remedy='use fewer clusters or init="random"',

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from daskkm.engine import BaseEngine
-from daskkm.engine.held import Held, StateLost
+from daskkm.engine.held import Held, Resident, StateLost
 from daskkm.errors import ClusterError, InputError
 from daskkm.files.locations import Location
 from daskkm.fitting.parameters import Parameters
@@ -46,11 +46,11 @@ class State:
 
     @property
     def is_held(self) -> bool:
-        """Whether part of it is only on the workers."""
+        """Whether part of it is only on the workers, or on a device."""
         parts = (
             [self.start.rows, *self.start.arrays.values()] if self.start else [self.run and self.run.centers]
         )
-        return any(isinstance(each, Held) for each in parts)
+        return any(isinstance(each, Held | Resident) for each in parts)
 
     def fetched(self) -> State:
         if self.is_held and self.run:

@@ -1,19 +1,22 @@
 """Similar pairs among unit rows, on either back end.
 
-Float32 matrix products only rule pairs out, with a margin for their rounding. Every pair that is left is
-decided in float64 on the host, so both back ends give the same bits. The device arrays need only what NumPy
-and CuPy have in common.
+Fast arithmetic only rules pairs out, with a margin for its rounding: float32 matrix products on the host, and
+direct differences on a device. Every pair that is left is decided in float64 on the host, so both back ends
+give the same bits.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskkm.protocols import Array, Backend
+from daskkm.kernels.cuda import pairs as device_pairs
+from daskkm.protocols import Array, Backend, DeviceBackend
+from daskkm.protocols.backend import is_on_device
 
 _TABLE_BYTES = 2**25  # the most that the distances between all centres may take
 _EXACT_PAIRS = 512  # differences in float64 at one time
@@ -35,9 +38,9 @@ def tile_size(backend: Backend, buffer_bytes: int) -> int:
     return max(1, min(buffer_bytes // 16, 2**24 if backend.on_device else 2**20))
 
 
-def _true_cells(backend: Backend, mask: Array) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and columns, on the host. A flat search is many times faster than ``nonzero`` in 2-D."""
-    return np.divmod(backend.download(mask.ravel().nonzero()[0]), mask.shape[1])
+def _true_cells(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns. A flat search is many times faster than ``nonzero`` in 2-D."""
+    return np.divmod(np.flatnonzero(mask), mask.shape[1])
 
 
 class Route(NamedTuple):
@@ -58,7 +61,6 @@ class Borders:
 
     def __init__(self, backend: Backend, centers: np.ndarray, threshold: float) -> None:
         """``centers`` are float32, and each is zero or has unit length."""
-        self._backend = backend
         self._centers = backend.upload(centers)
         self._margin = product_margin(centers.shape[1], backend.on_device)
         self._half_radius = math.sqrt(2 - 2 * threshold + 1e-12) / 2
@@ -80,25 +82,37 @@ class Borders:
         reach *= self._half_radius
         return reach
 
-    def route(self, unit: np.ndarray, probes: int | None) -> tuple[Route, np.ndarray, np.ndarray]:
+    def _listed(self, backend: DeviceBackend, rounded: Array, span: slice, known: Any = None) -> Any:
+        return backend.search(
+            device_pairs.list_visits, rounded, self._centers, span, known, self._margin, self._half_radius
+        )
+
+    def route(
+        self, backend: Backend, unit: np.ndarray, probes: int | None
+    ) -> tuple[Route, np.ndarray, np.ndarray]:
         """The rows' routes, and the (row, cluster) of every visit away from home, in order of row.
 
         With ``probes``, a row visits only so many clusters: its home, and those with the nearest centres.
         """
-        backend = self._backend
-        scores = backend.upload(unit.astype(np.float32, copy=False)) @ self._centers.T
-        homes, best = scores.argmax(axis=1), scores.max(axis=1)
-        reach = (
-            self._reach(self._centers[homes], self._centers) if self._table is None else self._table[homes]
-        )
-        reach += scores
-        # Two margins cover the two scores. With five, rows of similarity 1 always visit each other's homes.
-        rows, clusters = _true_cells(backend, reach >= (best - 5 * self._margin)[:, None])
-        route = Route(
-            backend.download(homes), backend.download(best), np.full(len(unit), -np.inf, np.float32)
-        )
+        rounded = backend.upload(unit.astype(np.float32, copy=False))
+        if is_on_device(backend):
+            found = self._listed(backend, rounded, slice(None))
+            homes, best = backend.download(found.homes), backend.download(found.scores)
+            rows, clusters, nearness = device_pairs.read_visits(backend.download, found, len(self._centers))
+        else:
+            scores = rounded @ self._centers.T
+            homes, best = scores.argmax(axis=1), scores.max(axis=1)
+            reach = (
+                self._reach(self._centers[homes], self._centers)
+                if self._table is None
+                else self._table[homes]
+            )
+            reach += scores
+            # Two margins cover the two scores. With five, rows of similarity 1 visit each other's homes.
+            rows, clusters = _true_cells(reach >= (best - 5 * self._margin)[:, None])
+            nearness = best if probes is None else scores[rows, clusters]
+        route = Route(homes, best, np.full(len(unit), -np.inf, np.float32))
         if probes is not None:
-            nearness = backend.download(scores[backend.upload(rows), backend.upload(clusters)])
             order = np.lexsort((-nearness, rows))
             clusters, nearness = clusters[order], nearness[order]
             place = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -108,12 +122,21 @@ class Borders:
         is_away = clusters != route.home[rows]
         return route, rows[is_away], clusters[is_away]
 
-    def visitors(self, rounded: Array, route: Route, low: int, high: int) -> np.ndarray:
+    def visitors(self, backend: Backend, rounded: Array, route: Route, low: int, high: int) -> np.ndarray:
         """For each cluster from ``low`` to ``high``, which of these rows visit it away from home."""
-        backend, centers = self._backend, self._centers[low:high]
-        scores = backend.download(rounded @ centers.T)
+        if is_on_device(backend):
+            known = device_pairs.Visits(
+                backend.upload(route.home.astype(np.int64)), backend.upload(route.score)
+            )
+            found = self._listed(backend, rounded, slice(low, high), known)
+            rows, clusters, scores = device_pairs.read_visits(backend.download, found, high - low)
+            visits = np.zeros((high - low, len(route.home)), bool)
+            visits[clusters, rows] = (scores >= route.cutoff[rows]) & (route.home[rows] != low + clusters)
+            return visits
+        centers = self._centers[low:high]
+        scores = rounded @ centers.T
         homes, inverse = np.unique(route.home, return_inverse=True)
-        reach = backend.download(self._reach(self._centers[backend.upload(homes)], centers))[inverse]
+        reach = self._reach(self._centers[homes], centers)[inverse]
         reach += scores
         visits = reach >= (route.score - 5 * self._margin)[:, None]
         visits &= scores >= route.cutoff[:, None]
@@ -141,11 +164,25 @@ class UnitRows:
         self, backend: Backend, values: np.ndarray, ranks: np.ndarray, threshold: float, asking: np.ndarray
     ) -> None:
         self.values, self.ranks, self.asking = values, ranks, asking.copy()
-        self.rounded = backend.upload(values.astype(np.float32, copy=False))
+        self._backend = backend
         self.similarity = np.full(len(values), float(threshold))
         self.matched = np.zeros(len(values), bool)
         self.earlier = np.zeros_like(ranks)  # the match's rank
         self.partner = np.full(len(values), -1)  # its index in the rows that were compared with these
+
+    @cached_property
+    def placed(self) -> Array:
+        """The values, where the back end computes."""
+        return self._backend.upload(self.values)
+
+    @cached_property
+    def rounded(self) -> Array:
+        """The same in float32."""
+        return (
+            self.placed
+            if self.values.dtype == np.float32
+            else self._backend.upload(self.values.astype(np.float32))
+        )
 
     def offer(self, rows: np.ndarray, other: UnitRows, partners: np.ndarray) -> None:
         """Decide these pairs in float64. A row keeps its most similar partner, and the first in a tie."""
@@ -174,8 +211,54 @@ class Comparer(NamedTuple):
         True  # if not, a row stops asking at the first product that may be a match, and has no partner
     )
 
+    def meet(self, guests: UnitRows, hosts: UnitRows, meetings: Iterable[tuple[np.ndarray, ...]]) -> None:
+        """A meeting is the guests that are at home, those that visit, and the hosts that both of them meet.
+
+        The hosts need not be offered the first: a resident that asks also streams past the others.
+        """
+        if is_on_device(self.backend):
+            joined = [(np.append(at_home, visiting), columns) for at_home, visiting, columns in meetings]
+            return self._on_device(self.backend, guests, hosts, hosts.asking, joined)
+        for at_home, visiting, columns in meetings:
+            self.one_way(guests, at_home, hosts, columns)
+            self._both_ways(guests, visiting, hosts, columns)
+        return None
+
+    def _on_device(
+        self,
+        backend: DeviceBackend,
+        left: UnitRows,
+        right: UnitRows,
+        right_asking: np.ndarray,
+        meetings: list,
+    ) -> None:
+        """All tiles in one launch, which keeps each row's nearest there. Only those come back."""
+        meetings = [each for each in meetings if all(map(len, each))]
+        if not meetings:
+            return
+        limits = 2 - 2 * np.append(left.similarity, right.similarity)
+        limits[~np.append(left.asking, right_asking)] = -1
+        ranks, n_left = np.append(left.ranks, right.ranks), len(left.ranks)
+        tiles, least = device_pairs.plan_tiles(
+            backend.upload, left.placed, right.placed, ranks, limits, meetings
+        )
+        backend.search(device_pairs.compare_tiles, tiles)
+        if not self.exact:
+            is_lowered = backend.download(tiles.least).view(np.float32) < least
+            for unit, found in zip((left, right), np.split(is_lowered, [n_left]), strict=True):
+                unit.matched[found], unit.asking[found] = True, False
+            return
+        for pairs in device_pairs.near_pairs(backend.search, backend.download, tiles, range(len(tiles.hits))):
+            rows, partners = pairs[pairs[:, 0] < n_left].T
+            left.offer(rows, right, partners - n_left)
+            rows, partners = pairs[pairs[:, 0] >= n_left].T
+            right.offer(rows - n_left, left, partners)
+
     def one_way(self, later: UnitRows, rows: np.ndarray, other: UnitRows, columns: np.ndarray) -> None:
         """Offer the asking ``rows`` the earlier ``columns``."""
+        if is_on_device(self.backend):
+            self._on_device(self.backend, later, other, np.zeros_like(other.asking), [(rows, columns)])
+            return
         width, height = self._shape(len(columns))
         for left in range(0, len(columns), width):
             some, rows = columns[left : left + width], rows[later.asking[rows]]
@@ -188,7 +271,7 @@ class Comparer(NamedTuple):
                 count = int(np.searchsorted(other.ranks[some], later.ranks[down[-1]]))
                 self._screen(self._gathered(later, down) @ right[:count].T, later, down, other, some[:count])
 
-    def both_ways(self, guests: UnitRows, rows: np.ndarray, hosts: UnitRows, columns: np.ndarray) -> None:
+    def _both_ways(self, guests: UnitRows, rows: np.ndarray, hosts: UnitRows, columns: np.ndarray) -> None:
         """The same in both directions. While most rows ask, one product serves both."""
         width, height = self._shape(len(columns))
         for left in range(0, len(columns), width):
@@ -210,29 +293,25 @@ class Comparer(NamedTuple):
     def _gathered(self, unit: UnitRows, rows: np.ndarray) -> Array:
         if rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
             return unit.rounded[int(rows[0]) : int(rows[-1]) + 1]
-        return unit.rounded[self.backend.upload(rows)]
+        return unit.rounded[rows]
 
     def _screen(
         self, scores: Array, later: UnitRows, rows: np.ndarray, other: UnitRows, columns: np.ndarray
     ) -> bool:
         """Offer each row the earlier columns that may be its best match. False if no pair can be a match."""
-        backend = self.backend
-        margin = product_margin(later.values.shape[1], backend.on_device)
-        peaks = backend.download(scores.max(axis=1))
+        margin, peaks = product_margin(later.values.shape[1], False), scores.max(axis=1)
         floors = later.similarity[rows] - margin
         active = np.flatnonzero((peaks >= floors) & later.asking[rows])
         if len(active):
-            rows, scores, floors = rows[active], scores[backend.upload(active)], floors[active]
+            rows, scores, floors = rows[active], scores[active], floors[active]
             n_earlier = np.searchsorted(other.ranks[columns], later.ranks[rows]).astype(np.int32)
-            is_earlier = (
-                backend.upload(np.arange(len(columns), dtype=np.int32)) < backend.upload(n_earlier)[:, None]
-            )
+            is_earlier = np.arange(len(columns), dtype=np.int32) < n_earlier[:, None]
             scores *= is_earlier  # a zero can only lower the floor, since thresholds are positive
-            best = backend.download(scores.max(axis=1))
+            best = scores.max(axis=1)
             if self.exact:
                 floors = np.maximum(floors, best - 2 * margin)
-                is_earlier &= scores >= backend.upload(floors.astype(np.float32))[:, None]
-                down, across = _true_cells(backend, is_earlier)
+                is_earlier &= scores >= floors.astype(np.float32)[:, None]
+                down, across = _true_cells(is_earlier)
                 if len(down) > _CROWDED * len(rows):
                     kept = _near_best(later.values[rows], other.values[columns], down, across)
                     down, across = down[kept], across[kept]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from daskkm.engine.spill import Spill
-from daskkm.passes.base import host_weights, rows_of
-from daskkm.passes.sampling import gather
+from daskkm.passes.base import rows_of
+from daskkm.passes.sampling import on_host, pick
 from daskkm.protocols import Array, Backend, Block, Preparation
 
 
 class BatchRows(NamedTuple):
-    rows: Array  # prepared, on the host
+    rows: Array  # prepared, where the back end computes
     weights: np.ndarray
 
 
@@ -49,16 +49,23 @@ class Batches:
     def rows(self, backend: Backend, block: Block, number: int) -> BatchRows:
         """The block's part of one batch. A block without values must be one that ``is_kept``."""
         if block.values is None:
-            return pickle.loads(self.spill.read((block.index, number)) or b"")
-        rows, weights = rows_of(block, self.preparation), host_weights(backend, block)
+            kept = pickle.loads(self.spill.read((block.index, number)) or b"")
+            return kept._replace(rows=backend.upload(kept.rows)) if backend.on_device else kept
+        rows, weights = rows_of(block, self.preparation), block.weights
 
         def picked(number: int) -> BatchRows:
             offsets = self._offsets(block, block.values.shape[0], number)
-            own = np.ones(len(offsets)) if weights is None else weights[offsets]
-            return BatchRows(gather(backend, rows, offsets[own > 0]), own[own > 0])
+            own = (
+                np.ones(len(offsets))
+                if weights is None
+                else on_host(backend, weights[:, None], offsets)[:, 0]
+            )
+            return BatchRows(pick(backend, rows, offsets[own > 0]), own[own > 0])
 
         if not block.stays:
             self.spill.hold(backend)
             for each in range(self.count):
-                self.spill.write((block.index, each), pickle.dumps(picked(each), pickle.HIGHEST_PROTOCOL))
+                batch = picked(each)
+                batch = batch._replace(rows=on_host(backend, batch.rows))
+                self.spill.write((block.index, each), pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
         return picked(number)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from daskkm.kernels.cuda import is_device_array
 from daskkm.passes.base import host_weights, rows_of
-from daskkm.protocols import Array, Backend, Block, Pass, Preparation, Rows, center_dtype
+from daskkm.protocols import Array, Backend, Block, DeviceBackend, Pass, Preparation, Rows, center_dtype
+from daskkm.protocols.backend import is_on_device
 from daskkm.protocols.rows import is_sparse, stack_rows
 
 NEAREST = "nearest"
@@ -25,11 +27,11 @@ def sample_peak_bytes(n_rows: int, row_bytes: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Picked rows on the host, in order of (key, position) while a pass runs."""
+    """Picked rows, in order of (key, position) while a pass runs."""
 
     keys: np.ndarray
     positions: np.ndarray
-    rows: np.ndarray  # prepared
+    rows: Array  # prepared. They alone may lie on a device, until the pass exports or returns them
     weights: np.ndarray
     distances: np.ndarray  # squared
 
@@ -51,8 +53,10 @@ def row_content(rows: Array) -> bytes:
     return b"".join(part.tobytes() for part in parts)
 
 
-def _rows_in_order(pieces: list[Array], order: np.ndarray) -> Array:
-    """``stack_rows(pieces)[order]``, with no second copy of dense rows."""
+def _rows_in_order(backend: Backend | None, pieces: list[Array], order: np.ndarray) -> Array:
+    """``stack_rows(pieces)[order]``, with no second copy of dense rows on the host."""
+    if any(map(is_device_array, pieces)):
+        return cast(DeviceBackend, backend).stack(pieces, order)
     if any(map(is_sparse, pieces)):
         return stack_rows(pieces)[order]
     place = np.full(sum(map(len, pieces)), -1)
@@ -64,14 +68,14 @@ def _rows_in_order(pieces: list[Array], order: np.ndarray) -> Array:
     return rows
 
 
-def smallest(pieces: list[Sample], count: int) -> Sample:
-    """The rows with the smallest (key, position), in that order. None is copied twice."""
+def smallest(backend: Backend | None, pieces: list[Sample], count: int) -> Sample:
+    """The rows with the smallest (key, position), in that order. Rows on a device need their back end."""
     if len(pieces) == 1:  # as for data on a device, which is one block
         return pieces[0][:count]
     keys = np.concatenate([piece.keys for piece in pieces])
     positions = np.concatenate([piece.positions for piece in pieces])
     order = np.lexsort((positions, keys))[:count]
-    rows = _rows_in_order([piece.rows for piece in pieces], order)
+    rows = _rows_in_order(backend, [piece.rows for piece in pieces], order)
     others = (
         np.concatenate([getattr(piece, column.name) for piece in pieces])[order]
         for column in fields(pieces[0])[3:]
@@ -94,6 +98,18 @@ def gather(backend: Backend, rows: Rows, offsets: np.ndarray) -> np.ndarray:
     return backend.gather(rows, offsets)
 
 
+def pick(backend: Backend, rows: Rows, offsets: np.ndarray) -> Array:
+    """As ``gather``, but the rows stay where the back end computes."""
+    return backend.pick(rows, offsets) if is_on_device(backend) else gather(backend, rows, offsets)
+
+
+def on_host(backend: Backend, picked: Array, offsets: np.ndarray | None = None) -> Array:
+    """Picked rows from either side, or some of them."""
+    if not is_device_array(picked):
+        return picked if offsets is None else picked[offsets]
+    return backend.download(picked) if offsets is None else gather(backend, Rows(picked), offsets)
+
+
 @dataclass(frozen=True, eq=False)
 class Pick(Pass[Any]):
     """The merging of a pass whose value is a list of samples, and whose result their ``count`` best rows."""
@@ -101,18 +117,24 @@ class Pick(Pass[Any]):
     preparation: Preparation
     count: int
 
-    def merge(self, total: list[Sample], other: list[Sample]) -> list[Sample]:
+    def add(
+        self, backend: Backend, total: list[Sample] | None, index: int, value: list[Sample]
+    ) -> list[Sample]:
+        return value if total is None else self.merge(total, value, backend)
+
+    def merge(self, total: list[Sample], other: list[Sample], backend: Backend | None = None) -> list[Sample]:
         total += other
         # Joining copies rows, so it waits until there are many to drop or many small pieces.
         due = len(total) > 256 or sum(map(len, total)) > 1.5 * self.count
-        return [smallest(total, self.count)] if due else total
+        return [smallest(backend, total, self.count)] if due else total
 
     def export(self, backend: Backend, total: list[Sample]) -> list[Sample]:
-        total[:] = [smallest(total, self.count)]
+        total[:] = [Pick.finish(self, backend, None, total)]
         return total
 
     def finish(self, backend: Backend, context: Any, total: list[Sample]) -> Any:
-        return smallest(total, self.count)
+        best = smallest(backend, total, self.count)
+        return replace(best, rows=on_host(backend, best.rows))
 
 
 class _Ceiling:
@@ -180,7 +202,7 @@ class DrawRows(Pick):
         distances = None if nearest is None else nearest.of(block, rows)
         draw = backend.draw(rows, distances, self.seed, block.start, self.count, ceiling.value)
         ceiling.lower(block.index, draw.keys)
-        picked = gather(backend, rows, draw.offsets)
+        picked = pick(backend, rows, draw.offsets)
         return [Sample(draw.keys, block.start + draw.offsets, picked, draw.weights, draw.distances)]
 
 

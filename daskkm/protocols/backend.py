@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
@@ -120,7 +120,7 @@ class Router(Protocol):
     """Approximate labels, for a start. Threads may share it."""
 
     def nearest_two(self, rows: Array) -> tuple[np.ndarray, np.ndarray]:
-        """For rows as ``gather`` gives them: two near centres each, and estimates of the squared distances.
+        """For picked rows: two near centres each, and estimates of the squared distances.
 
         A label is ``OMITTED`` if the row is, and the second also if the back end does not know it.
         """
@@ -146,7 +146,7 @@ class Unrouted(NamedTuple):
 class Seeder(Protocol):
     """Choosing rows as centres."""
 
-    def load_routes(self, centers: np.ndarray, groups: np.ndarray, discounts: np.ndarray) -> Router:
+    def load_routes(self, centers: Array, groups: np.ndarray, discounts: np.ndarray) -> Router:
         """For at least two centres. ``groups`` has a number for each, which nearby centres share.
 
         A router may multiply each centre's squared distances by its ``discounts``, which are near 1.
@@ -169,7 +169,7 @@ class Seeder(Protocol):
         """Prepared rows, on the host, in their ``center_dtype``."""
 
     def greedy(
-        self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
+        self, pool: Array, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
     ) -> np.ndarray:
         """Steps of greedy k-means++ on finite float32 or float64 rows; returns the int64 rows chosen.
 
@@ -197,6 +197,24 @@ class DeviceBackend(Backend, Protocol):
 
     def pick(self, rows: Rows, offsets: np.ndarray) -> Array:
         """As ``gather``, but they stay on the device."""
+
+    def stack(self, pieces: Sequence[Array], order: np.ndarray | None = None) -> Array:
+        """Picked rows from either side, one piece below the other; or those of them that ``order`` names."""
+
+    def follow(
+        self,
+        rows: Array,
+        order: np.ndarray,
+        weights: np.ndarray,
+        edges: np.ndarray,
+        old: tuple[Array, Array, np.ndarray],
+        rate: float,
+        unit_norm: bool,
+    ) -> tuple[Array, Array, np.ndarray]:
+        """As in kernels/cpu/averages.py. It takes and gives centres, axes, and the three averages."""
+
+    def search(self, launch: Callable[..., Any], *arguments: Any) -> Any:
+        """Call launch code of the search for duplicates, which gets the device first."""
 
 
 def is_on_device(backend: Backend) -> TypeGuard[DeviceBackend]:

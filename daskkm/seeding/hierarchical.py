@@ -17,7 +17,7 @@ from daskkm.engine.spill import open_spill
 from daskkm.passes.batches import Batches
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import DrawRows, Sample, sample_peak_bytes, smallest
+from daskkm.passes.sampling import DrawRows, Sample, on_host, sample_peak_bytes, smallest
 from daskkm.protocols import OMITTED, Backend, Rows
 from daskkm.protocols.rows import dense_rows
 from daskkm.seeding.plusplus import kmeans_plusplus
@@ -93,10 +93,13 @@ class _CoarseCenters(OnPool):
     uniforms: np.ndarray
 
     def work(self, backend: Backend, pool: Rows) -> np.ndarray:
-        rows, weights = backend.download(pool.values), backend.download(pool.weights)
-        nearest = backend.download(backend.nearest(pool, backend.load_centers(rows[:1], rows.dtype), None))
+        rows, weights = pool.values, backend.download(pool.weights)
+        first = backend.load_centers(on_host(backend, rows[:1]), rows.dtype)
+        nearest = backend.download(backend.nearest(pool, first, None))
         refuse_overflow(nearest.max())
-        seeds = rows[np.append(0, backend.greedy(rows, weights, nearest, self.uniforms, 0.0))]
+        seeds = on_host(
+            backend, rows, np.append(0, backend.greedy(rows, weights, nearest, self.uniforms, 0.0))
+        )
         return lloyd_on_pool(backend, pool, dense_rows(seeds), COARSE_STEPS, self.preparation.unit_norm)[0]
 
 
@@ -123,8 +126,8 @@ class _DrawSeeds(DrawRows):
     n_seeds: int
 
     def finish(self, backend: Backend, context: object, total: list[Sample]) -> Seeds:
-        drawn, coarse = smallest(total, self.n_seeds), np.asarray(self.centers)
-        seeds = np.concatenate([coarse, dense_rows(drawn.rows)])
+        drawn, coarse = smallest(backend, total, self.n_seeds), np.asarray(self.centers)
+        seeds = np.concatenate([coarse, dense_rows(on_host(backend, drawn.rows))])
         found = backend.assign(Rows(backend.upload(seeds)), backend.load_centers(coarse, seeds.dtype))
         groups, gaps = backend.download(found.labels), drawn.distances
         if len(gaps):

@@ -9,7 +9,7 @@ import numpy as np
 
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import DrawRows, Sample, smallest
+from daskkm.passes.sampling import DrawRows, Sample, on_host, smallest
 from daskkm.protocols import Backend
 from daskkm.protocols.rows import stack_rows
 from daskkm.seeding.pool import greedy_uniforms, picked_row_bytes, pool_rows, weighted_pool
@@ -30,14 +30,15 @@ class _StepsOnPool(DrawRows):
     uniforms: np.ndarray
 
     def finish(self, backend: Backend, context: object, value: list[Sample]) -> np.ndarray:
-        drawn = smallest(value, self.count)
+        drawn = smallest(backend, value, self.count)
         if len(drawn) == 0:
-            return drawn.rows
+            return on_host(backend, drawn.rows)
         refuse_overflow(drawn.distances.max())
         pool, weights = weighted_pool(drawn, self.count)
         stale_share = STALE_SHARE if len(drawn) == self.count else 0.0  # all the rows never go stale
         least_potential = stale_share * float((weights * pool.distances).sum())
-        return pool.rows[backend.greedy(pool.rows, weights, pool.distances, self.uniforms, least_potential)]
+        chosen = backend.greedy(pool.rows, weights, pool.distances, self.uniforms, least_potential)
+        return on_host(backend, pool.rows, chosen)
 
 
 def kmeans_plusplus(data: PreparedData, streams: Streams, start: Start | None) -> Steps:

@@ -9,7 +9,7 @@ import numpy as np
 
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
-from daskkm.passes.sampling import DrawRows, Sample, smallest
+from daskkm.passes.sampling import DrawRows, Sample, on_host, smallest
 from daskkm.protocols import Backend, Rows
 from daskkm.protocols.rows import dense_rows
 
@@ -58,9 +58,9 @@ class OnPool(DrawRows):
         raise NotImplementedError
 
     def finish(self, backend: Backend, context: object, value: list[Sample]) -> np.ndarray:
-        drawn = smallest(value, self.count)
+        drawn = smallest(backend, value, self.count)
         if len(drawn) == 0:  # the checks of this same pass refuse such data
-            return dense_rows(drawn.rows)
+            return dense_rows(on_host(backend, drawn.rows))
         pool, weights = weighted_pool(drawn, self.count)
         return self.work(backend, Rows(backend.upload(pool.rows), backend.upload(weights)))
 

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskkm.engine.held import hold, stacked
+from daskkm.engine.held import Resident, hold, placed, stacked
 from daskkm.passes.batches import Batches
 from daskkm.passes.prepared import PreparedData
-from daskkm.protocols import OMITTED, Array, Backend, Block, Pass, Router
+from daskkm.passes.sampling import on_host, pick
+from daskkm.protocols import OMITTED, Array, Backend, Block, DeviceBackend, Pass, Router, Rows
+from daskkm.protocols.backend import is_on_device
 from daskkm.protocols.rows import is_sparse, stack_rows
 
 SPLIT_SHARE = 2 / np.pi  # of the variance along an axis, that halving a normal cluster across it saves
@@ -27,7 +29,7 @@ LIGHT_SHARE = 0.1  # of the mean mass
 class Averages(NamedTuple):
     """For each cluster. Sums are over its rows in one batch, weighted, and averaged over the steps."""
 
-    centers: Any  # this and the next are arrays, or held by the workers
+    centers: Any  # this and the next are arrays, or stay on the workers or the device
     axes: Any  # its long axis, as a unit vector; zero until it is known
     masses: np.ndarray
     spreads: np.ndarray  # of the squared offset along the axis
@@ -49,15 +51,20 @@ class _Labelled(NamedTuple):
     seconds: np.ndarray
     gaps: np.ndarray  # to the second centre's squared distance
 
-    def where(self, mask: np.ndarray) -> _Labelled:
-        return self if mask.all() else _Labelled(*(column[mask] for column in self))
+    def where(self, mask: np.ndarray, device: Backend | None = None) -> _Labelled:
+        if mask.all():
+            return self
+        rows = pick(device, Rows(self.rows), np.flatnonzero(mask)) if device else self.rows[mask]
+        return _Labelled(rows, *(column[mask] for column in self[1:]))
 
 
-def _joined(pieces: list[_Labelled], map_: Callable = map) -> _Labelled:
+def _joined(backend: Backend, pieces: list[_Labelled], map_: Callable = map) -> _Labelled:
     """``map_`` may copy the rows on several threads."""
+    rows, *others = zip(*pieces, strict=True)
+    if is_on_device(backend):
+        return _Labelled(backend.stack(rows), *map(np.concatenate, others))
     if len(pieces) == 1:
         return pieces[0]
-    rows, *others = zip(*pieces, strict=True)
     if is_sparse(rows[0]):
         return _Labelled(stack_rows(rows), *map(np.concatenate, others))
     edges = np.cumsum([len(each) for each in rows])
@@ -95,7 +102,9 @@ class Step(Pass[tuple[Averages, Any]]):
         return not self.batches.is_kept(index, self.number)
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Router:
-        return backend.load_routes(np.asarray(self.averages.centers), self.averages.groups, self.discounts)
+        return backend.load_routes(
+            placed(backend, self.averages.centers), self.averages.groups, self.discounts
+        )
 
     def apply(self, backend: Backend, context: Router, block: Block) -> _Total:
         rows, weights = self.batches.rows(backend, block, self.number)
@@ -105,14 +114,16 @@ class Step(Pass[tuple[Averages, Any]]):
         found = _Labelled(
             rows, block.start + np.arange(len(weights)), weights, labels[:, 0], labels[:, 1], gaps
         )
-        return _Total([found.where(found.labels != OMITTED)], slice(0, len(self.averages.masses)))
+        found = found.where(found.labels != OMITTED, backend if backend.on_device else None)
+        return _Total([found], slice(0, len(self.averages.masses)))
 
     def merge(self, total: _Total, other: _Total) -> _Total:
         total.pieces.extend(other.pieces)
         return total
 
     def export(self, backend: Backend, total: _Total) -> _Total:
-        total.pieces[:] = [_joined(total.pieces)]
+        whole = _joined(backend, total.pieces)
+        total.pieces[:] = [whole._replace(rows=on_host(backend, whole.rows))]
         return total
 
     def divisible(self, dtype: np.dtype) -> tuple[int, int]:
@@ -126,7 +137,7 @@ class Step(Pass[tuple[Averages, Any]]):
     def finish(self, backend: Backend, context: Router, total: _Total) -> tuple[Averages, Any]:
         with ThreadPoolExecutor(backend.threads) as pool:
             new = self._followed(
-                context, total.clusters, _joined(total.pieces, pool.map), pool.map, backend.threads
+                backend, context, total.clusters, _joined(backend, total.pieces, pool.map), pool.map
             )
         split = (
             self.split[slice(*np.searchsorted(self.split, [total.clusters.start, total.clusters.stop]))]
@@ -134,22 +145,38 @@ class Step(Pass[tuple[Averages, Any]]):
         )
         with np.errstate(invalid="ignore"):
             lengths = np.nan_to_num(np.sqrt(SPLIT_SHARE * new.spreads[split] / new.masses[split]))
-        offsets = (lengths[:, None] * new.axes[split]).astype(new.centers.dtype)
-        far_halves = new.centers[split] + offsets
-        new.centers[split] -= offsets
-        return new._replace(centers=hold(new.centers), axes=hold(new.axes)), hold(far_halves)
+        centers, axes, middles = new.centers, new.axes, on_host(backend, new.centers, split)
+        offsets = (lengths[:, None] * on_host(backend, axes, split)).astype(centers.dtype)
+        if is_on_device(backend):
+            centers = placed(backend, Resident(backend, centers, (split, middles - offsets)))
+            centers, axes = Resident(backend, centers), Resident(backend, axes)
+        else:
+            centers[split] -= offsets
+        return new._replace(centers=hold(centers), axes=hold(axes)), hold(middles + offsets)
+
+    def _follow_on_device(self, backend: DeviceBackend, own: slice, new: Averages, *batch: Any) -> Averages:
+        """No group is needed there."""
+        centers, axes = self.averages[:2]
+        if len(new.masses) < len(centers):
+            centers, axes = np.asarray(centers)[own], axes[own]
+        old = placed(backend, centers), placed(backend, axes), np.stack(new[2:5])
+        (rows, order, weights, edges), unit_norm = batch, self.batches.preparation.unit_norm
+        centers, axes, (masses, spreads, pulls) = backend.follow(
+            rows, order, weights, edges, old, self.rate, unit_norm
+        )
+        return new._replace(centers=centers, axes=axes, masses=masses, spreads=spreads, pulls=pulls)
 
     def _followed(
-        self, router: Router, own: slice, batch: _Labelled, map_: Callable, n_threads: int
+        self, backend: Backend, router: Router, own: slice, batch: _Labelled, map_: Callable
     ) -> Averages:
         from daskkm.kernels.cpu.averages import follow
 
-        centers, axes = np.asarray(self.averages.centers)[own], self.averages.axes[own]
-        new = Averages(
-            np.empty_like(centers), np.empty_like(axes), *(each[own].copy() for each in self.averages[2:])
+        new, n_clusters = (
+            Averages(None, None, *(each[own].copy() for each in self.averages[2:])),
+            own.stop - own.start,
         )
         labels, order = batch.labels - own.start, np.lexsort((batch.places, batch.labels))
-        edges = np.append(0, np.cumsum(np.bincount(labels, minlength=len(centers))))
+        edges = np.append(0, np.cumsum(np.bincount(labels, minlength=n_clusters)))
 
         def follow_slab(slab: slice) -> None:
             own_edges, unit_norm = edges[slab.start : slab.stop + 1], self.batches.preparation.unit_norm
@@ -158,15 +185,20 @@ class Step(Pass[tuple[Averages, Any]]):
             if self.regroups:
                 new.groups[slab] = router.groups_of(new.centers[slab])
 
-        cuts = np.unique(np.linspace(0, len(centers), n_threads + 1).astype(np.int64)).tolist()
-        list(map_(follow_slab, [slice(*pair) for pair in pairwise(cuts)]))
+        if is_on_device(backend):
+            new = self._follow_on_device(backend, own, new, batch.rows, order, batch.weights, edges)
+        else:
+            centers, axes = np.asarray(self.averages.centers)[own], self.averages.axes[own]
+            new = new._replace(centers=np.empty_like(centers), axes=np.empty_like(axes))
+            cuts = np.unique(np.linspace(0, n_clusters, backend.threads + 1).astype(np.int64)).tolist()
+            list(map_(follow_slab, [slice(*pair) for pair in pairwise(cuts)]))
 
         with np.errstate(over="ignore", invalid="ignore"):  # a row that met one centre alone would cost much
             losses = np.minimum(batch.weights * np.maximum(batch.gaps, 0), 1e290)[order]
-        has_rows, rates = np.flatnonzero(np.diff(edges)), np.full(len(centers), self.rate)
+        has_rows, rates = np.flatnonzero(np.diff(edges)), np.full(n_clusters, self.rate)
         # A centre that has one far row meets it once in a round of the batches, so its cost spans a round.
         rates[self.averages.is_light[own]] = min(self.rate, 1 / self.batches.count)
-        new.costs[:] = (1 - rates) * new.costs + rates * np.bincount(labels[order], losses, len(centers))
+        new.costs[:] = (1 - rates) * new.costs + rates * np.bincount(labels[order], losses, n_clusters)
         new.heirs[has_rows] = batch.seconds[order[edges[has_rows]]]
         return new
 

@@ -4,84 +4,66 @@ import numpy as np
 import pytest
 
 from daskkm import find_duplicates
-from daskkm.kernels import pairs
+from daskkm.kernels import create_backend, pairs
+from daskkm.kernels.cuda import pairs as device_pairs
+from daskkm.kernels.cuda.backend import CudaBackend
 from tests.curation.helpers import assert_equals_brute_force, awkward_rows, brute_force, unit_rows
+from tests.emulator import EmulatedDevice
 
 
-def _unwrapped(value):
-    if isinstance(value, tuple):
-        return tuple(map(_unwrapped, value))
-    assert not isinstance(value, np.ndarray), "a host array met a device array"
-    return value.contents if isinstance(value, StandIn) else value
-
-
-class StandIn:
-    """Has a few of the methods of CuPy's arrays, refuses host arrays, and rounds products as TF32 does."""
-
-    __array_ufunc__ = None
-
-    def __init__(self, contents):
-        self.contents, self.shape = contents, contents.shape
-
-    def __array__(self, *_, **__):
-        raise TypeError("a device array reaches the host only through download")
-
-    @property
-    def T(self):
-        return StandIn(self.contents.T)
-
-    def nonzero(self):
-        return tuple(map(StandIn, self.contents.nonzero()))
-
-    def __matmul__(self, other):
-        left, right = ((each.contents.view(np.uint32) + 0x1000) & 0xFFFFE000 for each in (self, other))
-        return StandIn(left.view(np.float32) @ right.view(np.float32))
-
-
-def _forwarded(name):
-    return lambda self, *values, **options: StandIn(
-        getattr(self.contents, name)(*_unwrapped(values), **options)
-    )
-
-
-for _name in "max argmax ravel __getitem__ __lt__ __ge__ __sub__ __iadd__ __imul__ __ipow__ __iand__".split():  # noqa: SIM905
-    setattr(StandIn, _name, _forwarded(_name))
-
-
-class StandInDevice:
-    on_device = True
-
-    def upload(self, values):
-        return StandIn(values.copy())
-
-    def download(self, values):
-        return values.contents
+def tf32_card():
+    device = EmulatedDevice()
+    device.matmul_may_use_tf32 = True
+    return device
 
 
 @pytest.mark.parametrize(
-    ("threshold", "probes", "table_bytes"), [(0.99, None, 2**20), (0.9, 20, 0), (1, None, 0)]
+    ("threshold", "probes", "dtype"), [(0.99, None, np.float32), (0.9, 20, np.float64), (1, None, np.float32)]
 )
-def test_a_device_finds_the_same_matches(monkeypatch, threshold, probes, table_bytes):
-    monkeypatch.setattr(pairs, "_TABLE_BYTES", table_bytes)
-    rows = awkward_rows(600)
+@pytest.mark.parametrize(
+    "make_backend",
+    [
+        pytest.param(lambda: create_backend("cpu"), id="cpu"),
+        pytest.param(lambda: CudaBackend(tf32_card(), fused=True), id="emulated", marks=pytest.mark.emulated),
+        pytest.param(lambda: create_backend("cuda"), id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_each_back_end_finds_the_same_matches(monkeypatch, make_backend, threshold, probes, dtype):
+    monkeypatch.setattr(pairs, "_TABLE_BYTES", 0)
+    rows = awkward_rows(600, dtype=dtype)
     rows = rows[rows.any(axis=1)]
-    unit, device = unit_rows(rows).astype(np.float32), StandInDevice()
-    borders, comparer = pairs.Borders(device, unit[:20], threshold), pairs.Comparer(device, 5000)
-    route, visitors, clusters = borders.route(unit, probes)
+    unit, backend = unit_rows(rows).astype(dtype), make_backend()
+    borders = pairs.Borders(backend, unit[:20].astype(np.float32), threshold)
+    route, visitors, clusters = borders.route(backend, unit, probes)
     assert len(visitors) < 10 * len(rows)
     match, similarity = brute_force(rows, threshold)
     np.testing.assert_array_equal(
-        pairs.keep_in_order(device, unit, threshold, 5000), np.flatnonzero(match < 0)
+        pairs.keep_in_order(backend, unit, threshold, 5000), np.flatnonzero(match < 0)
     )
 
-    everyone = pairs.UnitRows(device, unit, np.arange(len(unit)), threshold, match >= 0)
-    for cluster, is_visitor in enumerate(borders.visitors(everyone.rounded, route, 0, 20)):
+    everyone = pairs.UnitRows(backend, unit, np.arange(len(unit)), threshold, match >= 0)
+    comparer = pairs.Comparer(backend, 5000)
+    for cluster, is_visitor in enumerate(borders.visitors(backend, everyone.rounded, route, 0, 20)):
         np.testing.assert_array_equal(np.flatnonzero(is_visitor), np.sort(visitors[clusters == cluster]))
         at_home = route.home == cluster
         for asking, kept in ((at_home | is_visitor, at_home), (at_home, is_visitor)):
             comparer.one_way(everyone, np.flatnonzero(asking), everyone, np.flatnonzero(kept & (match < 0)))
     np.testing.assert_array_equal(everyone.partner, match)
     np.testing.assert_array_equal(everyone.similarity[match >= 0], similarity[match >= 0])
+
+
+@pytest.mark.emulated
+def test_more_ties_than_a_device_can_list_come_in_batches(monkeypatch):
+    monkeypatch.setattr(device_pairs, "ITEM_COLUMNS", 64)
+    monkeypatch.setattr(device_pairs, "ITEM_PAIRS", 64 * 64)
+    backend, unit, everyone = (
+        CudaBackend(EmulatedDevice(), fused=True),
+        np.full((200, 4), 0.5, "f4"),
+        np.arange(200),
+    )
+    rows = pairs.UnitRows(backend, unit, everyone, 0.9, np.ones(200, bool))
+    pairs.Comparer(backend, 5000).one_way(rows, everyone, rows, everyone)
+    np.testing.assert_array_equal(rows.partner, [-1] + [0] * 199)
 
 
 def test_near_ties_are_not_all_measured(monkeypatch):

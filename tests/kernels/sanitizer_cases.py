@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from daskkm.kernels.cuda import selfcheck
 from daskkm.kernels.cuda.backend import CudaBackend
+from daskkm.kernels.cuda.launcher import Launcher
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Preparation
 from tests.kernels.backend_checks import check_block, check_rank, upload_rows
@@ -14,6 +16,7 @@ def run_cases(native, older):
         check_block(backend, *hard_block(301, *shape), np.linspace(0, 1, 301))
     if older is not None:
         check_block(CudaBackend(older, fused=True), *hard_block(301, 330, 300))
+        check_rank(CudaBackend(older, fused=True), *hard_block(50, 70, 300), 20)
     values, centers = hard_block(601, 21, 71)
     values[::2] += 1e4
     centers[::2] += 1e4
@@ -27,6 +30,8 @@ def run_cases(native, older):
     backend.moments(rows)
     check_rank(backend, values[:99], centers, 3)
     backend.load_routes(centers, None, None).nearest_two(values.astype(centers.dtype))
+    for check in (selfcheck.why_not_compacting, selfcheck.why_not_following, selfcheck.why_not_searching):
+        assert check(Launcher(native), True) is None
     backend.totals(backend.tally(backend.assign(rows, loaded), None, len(centers)))
     backend.download(backend.pairwise(rows, loaded))
     nearest = backend.nearest(rows, loaded, None)

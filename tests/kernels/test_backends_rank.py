@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Preparation
 from tests.kernels.backend_checks import check_rank, noise, prepared, whole_range
 
@@ -22,6 +23,13 @@ def test_rank_of_stored_and_prepared_rows(backend, dtype):
     values, cosine = whole_range(40, 9, dtype), Preparation(unit_norm=True)
     check_rank(backend, values, prepared(values)[:33], 4)
     check_rank(backend, values, prepared(values, cosine)[:33], 4, cosine)
+
+
+@pytest.mark.parametrize("count", [2, 10, 100])
+def test_rank_among_many_centers_near_ties_and_far_rows(backend, count):
+    values, centers = hard_block(50, 30, 530)
+    values[::7] *= 1e5  # their operands are clamped
+    check_rank(backend, values, centers, count)
 
 
 def test_rank_follows_the_defining_sum(backend):

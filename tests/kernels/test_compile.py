@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from daskkm.kernels.cuda import compiler, ranking
+from daskkm.kernels.cuda import averages, compiler, pairs, ranking
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.compiler import SOURCE_FOLDER, CompileError, Variant, compile_variant, target_name
 from daskkm.kernels.cuda.launcher import Launcher
@@ -41,6 +41,8 @@ class RecordingDevice(EmulatedDevice):
         def launch(*arguments, shared_bytes=0):
             if name == "draw_keys":  # its histogram decides whether the next kernel is needed
                 arguments[-1].contents[0] = 1
+            if name == "measure_rows":  # a pool's norms decide its type
+                arguments[-1].contents[:] = 1
 
         return launch
 
@@ -58,6 +60,7 @@ class RecordingDevice(EmulatedDevice):
 
 
 def use_every_method(backend, device):
+    backend._require = lambda *_: None  # no self-check could pass
     everything = device.architecture == 90 or os.environ.get("DASKKM_ALL_VARIANTS")
     types = STORED_TYPES if everything else ["uint8", "float16", "float32", "float64"]
     for stored, n_features in itertools.product(map(np.dtype, types), FEATURES):
@@ -72,10 +75,20 @@ def use_every_method(backend, device):
                 total = backend.accumulate(None, 0, backend.step(aligned, centers), 2)
                 partial = backend.rounded(backend.accumulate(total, 1, backend.step(shifted, centers), 2))
                 backend.assign(aligned, centers)
-                ranking.rank(Launcher(device), aligned.values, centers.values, 1)
+                ranking.rank(Launcher(device), aligned.values, centers, 1, True)
                 ranking.estimate_two(Launcher(device), aligned.values, centers, True)
                 backend.pairwise(aligned, centers)
                 backend.update(partial, centers, False)
+    for real in (np.float32, np.float64):
+        rows, few = device.empty((2, 2), real), np.arange(2)
+        averages.follow(
+            Launcher(device), rows, few, np.ones(2), np.arange(3), (rows, rows, np.ones((3, 2))), 1, 0
+        )
+        tiles, _ = pairs.plan_tiles(device.to_device, rows, rows, np.arange(4), np.ones(4), [(few, few)])
+        pairs.compare_tiles(Launcher(device), tiles)
+        pairs.list_visits(
+            Launcher(device), *[device.empty((2, 2), np.float32)] * 2, slice(None), None, 0.0, 0.0
+        )
     for real, n_trials in itertools.product((np.float32, np.float64), range(1, 33)):
         backend.greedy(np.ones((2, 2), real), np.ones(2), np.ones(2), np.zeros((1, n_trials)), 0.0)
 
@@ -139,7 +152,7 @@ def test_a_steps_kernels_compile(architecture):
     device = RecordingDevice(architecture)
     backend = CudaBackend(device, fused=True)
     backend.step(
-        Rows(device.empty((3, 768), np.float16)), backend.load_centers(np.zeros((300, 768), "f4"), "f2")
+        Rows(device.empty((300, 768), np.float16)), backend.load_centers(np.zeros((300, 768), "f4"), "f2")
     )
     scoring = {variant for variant, name in device.requests if name == "score"}
     assert len(scoring) == 2

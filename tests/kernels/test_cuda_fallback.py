@@ -10,6 +10,7 @@ from daskkm.errors import DeviceMemoryError, InputError, KernelFallbackWarning
 from daskkm.kernels.cuda import compiler
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.kernels.cuda.selfcheck import hard_block
+from daskkm.kernels.pairs import keep_in_order
 from daskkm.protocols import Rows
 from tests.emulator import EmulatedDevice
 from tests.kernels.backend_checks import check_block, check_rank, noise, upload_rows
@@ -91,12 +92,34 @@ def test_a_kernel_whose_scores_are_garbage(tmp_path):
     check_one_warning(unchecked(source_folder=kernel.parent), "clear rows in doubt", *hard_block(200, 40, 50))
 
 
-def test_a_card_that_ranks_wrongly_refuses_to_rank(tmp_path):
-    kernel = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / "select.cu"
-    kernel.write_text(kernel.read_text().replace("own[nearest.index] = TAKEN;", ";"))
-    backend = CudaBackend(unchecked(source_folder=kernel.parent), fused=True)
-    with pytest.raises(InputError, match=r"cannot rank.*self-check"):
-        check_rank(backend, *noise(9, 3, 5), 2)
+def a_start(backend):
+    rows, centers = (backend.upload(each) for each in noise(2, 3, 2))
+    backend.follow(
+        rows, np.arange(2), np.ones(2), np.arange(3), (centers, centers, np.ones((3, 2))), 0.5, False
+    )
+
+
+def a_search(backend):
+    keep_in_order(backend, np.eye(600, dtype=np.float32), 0.9, 100)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "work", "words"),
+    [
+        ("select.cu", "n_taken += ", "n_taken *= ", lambda it: check_rank(it, *noise(9, 3, 5), 2), "rank"),
+        ("sort.cu", "? 0 : label", "? 0 : label / 2", lambda it: check_block(it, *noise(9, 3, 50)), "total"),
+        ("follow.cu", "mass += weight", "mass -= weight", a_start, "run the hierarchical start"),
+        ("visits.cu", "reach + scores", "scores", a_search, "search"),
+        ("pairs.cu", "atomicMin", "atomicMax", a_search, "search"),
+    ],
+    ids=["rank", "partial", "start", "visits", "pairs"],
+)
+def test_a_kernel_without_a_fallback_is_refused_if_it_is_wrong(tmp_path, file, right, wrong, work, words):
+    kernel = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / file
+    kernel.write_text(kernel.read_text().replace(right, wrong))
+    with pytest.raises(InputError, match=f"cannot {words}.*self-check"):
+        work(CudaBackend(unchecked(source_folder=kernel.parent), fused=True))
 
 
 def test_the_portable_path_allows_for_tf32():

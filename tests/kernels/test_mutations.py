@@ -9,6 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from daskkm.errors import InputError
 from daskkm.kernels import create_backend
 from daskkm.kernels.cuda import bounds, few_centers
 from daskkm.kernels.cuda.backend import CudaBackend
@@ -16,7 +17,7 @@ from daskkm.kernels.cuda.compiler import SOURCE_FOLDER
 from daskkm.kernels.cuda.selfcheck import hard_block
 from daskkm.protocols import Preparation
 from tests.emulator import EmulatedDevice, KernelFault
-from tests.kernels.backend_checks import check_assign, check_block, noise
+from tests.kernels.backend_checks import check_assign, check_block, check_rank, noise
 
 pytestmark = pytest.mark.emulated
 
@@ -65,6 +66,10 @@ def a_speck_at_the_origin(backend):
         check_assign(backend, rows * size, centers)
 
 
+def ranked_on_borders(backend):
+    check_rank(backend, *hard_block(300, 40, 70), 1)
+
+
 def permuted_centers(backend):
     """The distances to a pair of centres differ only by the order of their sums."""
     _, centers = noise(0, 70, 80, "float64")
@@ -98,7 +103,7 @@ class Check:
         assert self.files
         try:
             self.run(folder)
-        except (AssertionError, KernelFault):
+        except (AssertionError, KernelFault, InputError):
             return True
         return False
 
@@ -203,3 +208,7 @@ def test_a_bound_that_ignores_tf32_fails(monkeypatch):
 )
 def test_a_margin_that_ignores_float16_rounding_fails(tmp_path, file, pattern, replacement, few):
     assert Check(on_borders(40, 70), few=few).fails(mutated(tmp_path, file, pattern, replacement))
+
+
+def test_a_shortlist_without_its_margin_fails(tmp_path):
+    assert Check(ranked_on_borders).fails(mutated(tmp_path, "select.cu", r"\+ margin\(", "+ 0 * margin("))

@@ -63,7 +63,7 @@ def say_comparisons(
     sample = sample[:: len(sample) // ESTIMATED_ROWS + 1]
     residents, visits = np.zeros((2, n_clusters))
     for start in range(0, len(sample), 256):
-        route, _, clusters = borders.route(sample[start : start + 256], query.probes)
+        route, _, clusters = borders.route(CpuBackend(), sample[start : start + 256], query.probes)
         residents += np.bincount(route.home, minlength=n_clusters) / len(sample)
         visits += np.bincount(clusters, minlength=n_clusters) / len(sample)
     if not len(sample):

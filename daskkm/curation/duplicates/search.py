@@ -16,6 +16,7 @@ from daskkm.curation.duplicates.statuses import KEPT, OPEN, Statuses, as_marks
 from daskkm.curation.runs import RunWriter, as_binary, pack_keys
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
+from daskkm.kernels.cpu.pieces import gather
 from daskkm.kernels.pairs import Borders, Comparer, Route, UnitRows, keep_in_order, tile_size
 from daskkm.protocols import Backend, Block, Preparation, Rows
 
@@ -79,11 +80,9 @@ class RowStore:
         while records:
             vectors = records.pop(0)["vector"]
             for start in range(0, len(vectors), step):
-                stored = backend.upload(np.ascontiguousarray(vectors[start : start + step]))
-                here, places = np.split(places, [stored.shape[0]])
-                values[here] = backend.gather(
-                    Rows(stored, None, Preparation(unit_norm=True)), np.arange(len(here))
-                )
+                stored = np.ascontiguousarray(vectors[start : start + step])
+                here, places = np.split(places, [len(stored)])
+                values[here] = gather(Rows(stored, None, Preparation(unit_norm=True)), np.arange(len(here)))
         addresses = np.concatenate([segment.address + rows for segment, rows, _ in window])
         asking = np.concatenate([asks for _, _, asks in window])
         unit = UnitRows(backend, values, ranks[order], self.threshold, asking[order])
@@ -155,7 +154,9 @@ class SearchGroups(Work):
             partners = np.full(len(hosts.addresses), -1)  # addresses, since guests come and go
             for window in store.windows(segments, visitors, self.asking, store.capacity // 2):
                 guests = store.load(backend, window)
-                self._compare(comparer, context, task.group, guests, hosts)
+                comparer.meet(
+                    guests.unit, hosts.unit, self._meetings(comparer, context, task.group, guests, hosts)
+                )
                 improved = hosts.unit.partner >= 0
                 partners[improved] = guests.addresses[hosts.unit.partner[improved]]
                 hosts.unit.partner[:] = -1
@@ -165,21 +166,19 @@ class SearchGroups(Work):
             del hosts
         return Receipt(writer.finish())
 
-    def _compare(
+    def _meetings(
         self, comparer: Comparer, borders: Borders, group: int, guests: Loaded, hosts: Loaded
-    ) -> None:
+    ) -> Iterator[tuple[np.ndarray, ...]]:
         low, high = self.groups.edges[group : group + 2].tolist()
         edges = np.searchsorted(hosts.route.home, np.arange(low, high + 1))
         step = max(1, comparer.tile // len(guests.addresses))
         for first in range(low, high, step):
-            visits = borders.visitors(guests.unit.rounded, guests.route, first, min(first + step, high))
+            visits = borders.visitors(
+                comparer.backend, guests.unit.rounded, guests.route, first, min(first + step, high)
+            )
             for cluster, is_visitor in enumerate(visits, first):
-                columns = np.arange(edges[cluster - low], edges[cluster - low + 1])
-                if len(columns):
-                    # At home the reverse is left out: a resident that asks streams past the others too.
-                    at_home = np.flatnonzero(guests.route.home == cluster)
-                    comparer.one_way(guests.unit, at_home, hosts.unit, columns)
-                    comparer.both_ways(guests.unit, np.flatnonzero(is_visitor), hosts.unit, columns)
+                if len(columns := np.arange(edges[cluster - low], edges[cluster - low + 1])):
+                    yield np.flatnonzero(guests.route.home == cluster), np.flatnonzero(is_visitor), columns
 
     def _write(self, writer: RunWriter, rows: Loaded, partners: np.ndarray) -> None:
         found = np.flatnonzero(rows.unit.matched)

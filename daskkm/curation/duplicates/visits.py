@@ -15,16 +15,17 @@ from daskkm.curation.runs import sortable
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
 from daskkm.inputs.row_columns import RowColumns
+from daskkm.kernels.cpu.pieces import gather
 from daskkm.kernels.pairs import Borders, Route, product_margin, tile_size
-from daskkm.passes.base import rows_of
+from daskkm.passes.base import host_values
 from daskkm.passes.checks import Check
-from daskkm.protocols import Backend, Block
+from daskkm.protocols import Backend, Block, Rows
 
 _LEAST_TILE_ROWS = 64
 
 
 def unit_pieces(
-    backend: Backend, check: Check, block: Block, step: int
+    backend: Backend, check: Check, block: Block, values: np.ndarray, step: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The block's rows that have a direction, as unit rows with their offsets. Bad rows are refused."""
     is_checked = check.hides_overflow(block)
@@ -32,7 +33,7 @@ def unit_pieces(
         check.apply(backend, None, block)
     for start in range(0, len(block.values), step):
         offsets = np.arange(start, min(start + step, len(block.values)))
-        unit = backend.gather(rows_of(block, check.preparation), offsets)
+        unit = gather(Rows(values, None, check.preparation), offsets)
         usable = np.isfinite(unit).all(axis=1)
         if not usable.all():
             if not is_checked:
@@ -62,7 +63,7 @@ class RouteRows(Work):
 
     def perform(self, backend: Backend, context: Borders, block: Block, folder: Location) -> Receipt:
         (n_clusters, n_features), group_of = self.groups.centers.shape, self.groups.group_of
-        values, n_groups = backend.download(block.values), len(self.groups.edges) - 1
+        values, n_groups = host_values(backend, block), len(self.groups.edges) - 1
         start, stop = block.start, block.start + len(values)
         preferred = None if self.preferred is None else self.preferred.read(start, stop)
         ranks = ranks_of(self.first_position + np.arange(start, stop), preferred, self.record["rank"])
@@ -74,8 +75,8 @@ class RouteRows(Work):
         )
 
         step = max(_LEAST_TILE_ROWS, 2 * tile_size(backend, self.buffer_bytes) // max(n_clusters, n_features))
-        for unit, offsets in unit_pieces(backend, self.check, block, step):
-            route, rows, clusters = context.route(unit, self.probes)
+        for unit, offsets in unit_pieces(backend, self.check, block, values, step):
+            route, rows, clusters = context.route(backend, unit, self.probes)
             totals += [np.bincount(each, minlength=n_clusters) for each in (route.home, clusters)]
             for whole, part in zip(routes, route, strict=True):
                 whole[offsets] = part

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from daskkm.errors import InputError, KernelFallbackWarning
 from daskkm.kernels.accumulators import Accumulator, accumulator_bytes
-from daskkm.kernels.cuda import operands, partials, products, ranking, seeding, sums
+from daskkm.kernels.cuda import averages, operands, partials, products, ranking, seeding, selfcheck, sums
 from daskkm.kernels.cuda import rows as row_kernels
 from daskkm.kernels.cuda.compiler import CompileError
 from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher
 from daskkm.kernels.cuda.partials import DeviceAccumulator, Partial
-from daskkm.kernels.cuda.selfcheck import why_not_fused, why_not_ranking
 from daskkm.kernels.cuda.tiers import MAX_LOW_DIM_FEATURES, label_rows
 from daskkm.kernels.cuda.uploads import Uploads
 from daskkm.protocols import (
@@ -39,7 +38,7 @@ if TYPE_CHECKING:
 Outcome = TypeVar("Outcome")
 
 _fallbacks: dict[Hashable, str | None] = {}  # for each device checked in this process, why it is not fused
-_ranking_faults: dict[Hashable, str | None] = {}  # likewise, why it cannot rank
+_faults: dict[Hashable, str | None] = {}  # likewise for each further self-check, what it found wrong
 _checking = threading.Lock()
 
 
@@ -60,7 +59,7 @@ class CudaBackend:
         self._is_first_pass = True
         with _checking:
             if fused is None and device.identity not in _fallbacks:
-                self._record_verdict(why_not_fused(self._launcher))
+                self._record_verdict(selfcheck.why_not_fused(self._launcher))
 
     @property
     def _fused(self) -> bool:
@@ -156,6 +155,7 @@ class CudaBackend:
         return row_kernels.measure(self._launcher, self._prepared(rows), centers.values, labels, None)
 
     def total(self, rows: Rows, centers: DeviceCenters, labels: Array) -> Partial:
+        self._check_sums(len(labels), len(centers.host))
         values, counters = self._prepared(rows), self._device.zeros(N_BLOCK_COUNTERS, np.int32)
         return sums.sum_by_label(self._launcher, values, rows.weights, centers.values, labels, counters)
 
@@ -165,29 +165,39 @@ class CudaBackend:
         wide[:, : values.shape[1]] = values
         return Rows(wide, rows.weights)
 
-    def _check_ranking(self) -> None:
+    def _require(self, ability: str, check: Callable[[Launcher, bool], str | None]) -> None:
+        """These kernels have no other path to fall back on."""
+        key = self._device.identity, self._fused, ability
         with _checking:
-            if self._device.identity not in _ranking_faults:
-                _ranking_faults[self._device.identity] = why_not_ranking(self._launcher)
-        if fault := _ranking_faults[self._device.identity]:
-            raise InputError(f'{self._device.name} cannot rank centres: {fault}; use backend "cpu"')
+            if key not in _faults:
+                _faults[key] = self._on_best_path(check)
+        if fault := _faults[key]:
+            raise InputError(
+                f'{self._device.name} cannot {ability}: {fault} in the self-check; use backend "cpu"'
+            )
+
+    def _check_sums(self, n_rows: int, n_clusters: int) -> None:
+        if n_rows < n_clusters:
+            self._require("total a block of few rows", selfcheck.why_not_compacting)
 
     def rank(self, rows: Rows, centers: DeviceCenters, n: int) -> Assignment:
-        self._check_ranking()
-        return ranking.rank(self._launcher, self._prepared(rows), centers.values, n)
+        self._require("rank centres", selfcheck.why_not_ranking)
+        return self._on_best_path(ranking.rank, self._prepared(rows), centers, n)
 
-    def load_routes(self, centers: np.ndarray, groups: np.ndarray, discounts: np.ndarray) -> Router:
+    def load_routes(self, centers: Array, groups: np.ndarray, discounts: np.ndarray) -> Router:
         """Tensor cores scan all centres sooner than they could gather a few."""
-        self._check_ranking()
-        loaded = self.load_centers(centers, centers.dtype)
+        self._require("rank centres", selfcheck.why_not_ranking)
+        loaded = DeviceCenters(centers, self._device.to_device(centers))
         return Unrouted(
             lambda rows: self._on_best_path(ranking.estimate_two, self.upload(rows), loaded), self
         )
 
     def tally(self, assignment: Assignment, weights: Array | None, n_clusters: int) -> Partial:
+        self._check_sums(len(assignment.labels), n_clusters)
         return sums.tally(self._launcher, assignment, weights, n_clusters)
 
     def step(self, rows: Rows, centers: DeviceCenters, memo: Memo | None = None) -> Partial:
+        self._check_sums(len(rows.values), len(centers.host))
         if self._is_first_pass:
             self._reserve(rows, centers)
         return self._on_best_path(sums.step, self._prepared(rows), rows.weights, centers)
@@ -204,7 +214,8 @@ class CudaBackend:
             multiplies * products.buffer_bytes(n_rows, n_features, n_clusters, self._fused)
             + sums.buffer_bytes(n_rows, n_features, n_clusters)
             + (0 if rows.preparation.is_identity else rows.values.size * dtype.itemsize)
-            + 2 * 8 * n_clusters * (n_features + 3)  # the first block's partial waits for the second's
+            # The first block's partial waits for the second's, and the last is that of all clusters.
+            + 8 * max(2 * min(n_rows, n_clusters), n_clusters) * (n_features + 3)
             + accumulator_bytes(n_clusters, n_features, dtype)
         )
         if nbytes > self._step_bytes:
@@ -247,10 +258,7 @@ class CudaBackend:
         return update
 
     def pairwise(self, rows: Rows, centers: DeviceCenters) -> Array:
-        values = self._prepared(rows)
-        distances = self._device.empty((len(values), len(centers.host)), center_dtype(values.dtype))
-        row_kernels.pairwise(self._launcher, values, centers.values, distances)
-        return distances
+        return row_kernels.pairwise(self._launcher, self._prepared(rows), centers.values)
 
     def draw(
         self, rows: Rows, distances: Array | None, seed: int, first_row: int, count: int, ceiling: float
@@ -270,7 +278,19 @@ class CudaBackend:
     def gather(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
         return self._device.to_host(self.pick(rows, offsets))
 
+    def stack(self, pieces: Sequence[Array], order: np.ndarray | None = None) -> Array:
+        joined = row_kernels.stack(self._launcher, pieces)
+        return joined if order is None else self.pick(Rows(joined), order)
+
+    def follow(self, *arguments: Any) -> tuple[Array, Array, np.ndarray]:
+        self._require("run the hierarchical start", selfcheck.why_not_following)
+        return averages.follow(self._launcher, *arguments)
+
+    def search(self, launch: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        self._require("search for duplicates", selfcheck.why_not_searching)
+        return launch(self._launcher, *arguments)
+
     def greedy(
-        self, pool: np.ndarray, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
+        self, pool: Array, weights: np.ndarray, nearest: np.ndarray, uniforms: np.ndarray, floor: float
     ) -> np.ndarray:
         return seeding.greedy(self._launcher, pool, weights, nearest, uniforms, floor)

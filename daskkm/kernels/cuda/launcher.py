@@ -34,7 +34,7 @@ def row_lanes(n_features: int) -> int:
 class DeviceCenters:
     """Centres on the device."""
 
-    host: np.ndarray
+    host: np.ndarray  # those of a start may be on the device too
     values: Array  # in the narrowest float type that holds both them and the rows
     operands: Any = None  # their form in a matrix product, made when first needed
 

@@ -18,6 +18,9 @@ class Partial:
     peaks: Array
     n_centers: int
     blocks: tuple[int, ...] = (0,)  # whose peaks those are
+    # A block with fewer rows than there are clusters has an entry for each row at most, and these name them.
+    clusters: Array = None
+    n_clusters: int = 0
 
     @property
     def n_header_words(self) -> int:
@@ -44,8 +47,11 @@ def combine_slots(
 
 
 def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
+    """Dense. Three limbs hold a single term exactly."""
     if isinstance(partial, Partial):
-        return partial
+        if partial.clusters is None:
+            return partial
+        return rounded(launcher, accumulate(launcher, None, 0, partial, FLOAT64_LIMBS))
     partial = partial.dense()
     integers = np.concatenate([[partial.n_rechecked], partial.counts]).astype(np.int64).view(np.float64)
     shifts = np.zeros_like(partial.weights)
@@ -61,6 +67,7 @@ def on_device(launcher: Launcher, partial: Partial | Totals) -> Partial:
 def on_host(launcher: Launcher, partial: Partial | Totals) -> Totals:
     if isinstance(partial, Totals):
         return partial.dense()
+    partial = on_device(launcher, partial)
     words, peaks = launcher.device.all_to_host(partial.words, partial.peaks)
     inertia, n_rechecked, counts, weights, _ = read_header(words, partial.n_centers)
     sums = words[partial.n_header_words :].reshape(partial.n_centers, -1)
@@ -89,13 +96,15 @@ def _section_ends(n_centers: int, n_features: int, n_limbs: int) -> list[int]:
 def accumulate(
     launcher: Launcher, total: DeviceAccumulator | None, block: int, partial: Partial, n_limbs: int
 ) -> DeviceAccumulator:
+    n_features = (len(partial.words) - partial.n_header_words) // partial.n_centers
     if total is None:
-        shape = partial.n_centers, (len(partial.words) - partial.n_header_words) // partial.n_centers, n_limbs
+        shape = partial.n_clusters or partial.n_centers, n_features, n_limbs
         total = DeviceAccumulator(launcher.device.zeros(_section_ends(*shape)[-1], np.int64), shape)
     peaks = launcher.device.empty(len(total.blocks) + 1, np.float64)
     launcher.kernel("partials.cu", "accumulate")(
-        ceil_div(max(total.n_sums, len(peaks)), THREADS), THREADS, total.words, *total.shape, partial.words,
-        total.peaks, len(total.blocks), partial.peaks, peaks,
+        ceil_div(max(1 + partial.n_centers * (1 + n_features), len(peaks)), THREADS), THREADS, total.words,
+        *total.shape, partial.words, partial.n_centers, partial.clusters, total.peaks, len(total.blocks),
+        partial.peaks, peaks,
     )  # fmt: skip
     return DeviceAccumulator(total.words, total.shape, peaks, (*total.blocks, block))
 

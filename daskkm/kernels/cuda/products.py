@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,7 @@ STAGE_BYTES = (TILE_ROWS + TILE_CENTERS) * SLAB_FEATURES * 2
 WARPGROUP_SHARED_BYTES = 4 * (STAGE_BYTES + 4 * TILE_CENTERS + 16)
 
 WORKSPACE_BYTES = 180_000_000
+RANK, COLLECT, STORE = range(3)  # MODE in scores.cuh
 MAX_SPLITS = 4
 LIST_BYTES_PER_ROW = 8 + 4 + 4 + 4 * (1 + MAX_CANDIDATES)  # terms, doubtful, threshold, candidates
 PART_BYTES_PER_ROW = 12
@@ -62,7 +64,7 @@ class ProductBuffers:
 
 
 class ProductLabeller:
-    """Labels one block a chunk at a time, leaving the rows it cannot decide in ``for_tiles``."""
+    """Scores one block a chunk at a time. It leaves the rows that it cannot label in ``for_tiles``."""
 
     def __init__(self, launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> None:
         self._launcher, self._device = launcher, launcher.device
@@ -73,6 +75,7 @@ class ProductLabeller:
         self._center_tiles = ceil_div(self._n_centers, TILE_CENTERS)
         self._by_warpgroup = self._device.architecture == 90
         self._prepared = center_operands(launcher, centers, fused)
+        self._errors = bounds.product_errors(self._n_features, not fused and self._device.matmul_may_use_tf32)
 
         if fused:
             self._split_tiles = ceil_div(self._center_tiles, self._choose_splits())
@@ -87,15 +90,14 @@ class ProductLabeller:
 
     def label(self, labels: Array, for_tiles: Array, counters: Array) -> None:
         scratch = self.allocate()
-        errors = bounds.product_errors(self._n_features, not self._fused and self._device.matmul_may_use_tf32)
         for chunk, first in enumerate(range(0, self._n_rows, self._chunk_rows)):
             count = min(self._chunk_rows, self._n_rows - first)
             n_doubtful = counters[N_BLOCK_COUNTERS + chunk :]
             self.rank(scratch, first, count)
             self._launcher.kernel("judge.cu", "judge")(
                 ceil_div(count, THREADS), THREADS, scratch.scores, scratch.indices, self._n_parts,
-                scratch.terms, count, first, self._prepared.extremes, *errors, labels, scratch.doubtful,
-                n_doubtful, scratch.thresholds, scratch.candidates, for_tiles, counters,
+                scratch.terms, count, first, self._prepared.extremes, *self._errors, labels,
+                scratch.doubtful, n_doubtful, scratch.thresholds, scratch.candidates, for_tiles, counters,
             )  # fmt: skip
             if self._fused:
                 self._settle(scratch, count, n_doubtful, labels, for_tiles, counters)
@@ -113,6 +115,29 @@ class ProductLabeller:
                 self._n_parts, scratch.terms, labels[first:], squares[first:],
             )  # fmt: skip
         return Assignment(labels, squares)
+
+    def stored_scores(self, other_row_bytes: int) -> Iterator[tuple[slice, tuple]]:
+        """Each chunk's rows, and all their scores with what bounds them, as select.cu takes those."""
+        empty, prepared, fused = self._device.empty, self._prepared, self._fused
+        stride = self._center_tiles * TILE_CENTERS if fused else self._n_centers
+        row_bytes = 4 * (stride + round_up(self._n_features, SLAB_FEATURES) + 2) + other_row_bytes
+        height = TILE_ROWS if fused else 4
+        size = min(round_up(self._n_rows, height), max(1, WORKSPACE_BYTES // (height * row_bytes)) * height)
+        operands = empty_operands(self._launcher, size, self._n_features, fused)
+        terms, scores = empty((size, 2), np.float32), empty((size, stride), np.float32)
+        for first in range(0, self._n_rows, size):
+            count = min(size, self._n_rows - first)
+            self._convert_rows(self._rows[first:], count, None, None, operands, terms)
+            if fused:  # a chunk has few rows, so the centres are split finely to keep the GPU full
+                splits = ceil_div(4 * self._device.n_multiprocessors, ceil_div(count, TILE_ROWS))
+                self._score(STORE, operands, count, None, ceil_div(self._center_tiles, splits), scores, None)
+            else:
+                self._device.matmul_transposed(operands[:count], prepared.operands[:stride], scores[:count])
+            biases = None if fused else prepared.biases
+            yield (
+                slice(first, first + count),
+                (scores, stride, biases, terms, prepared.extremes, *self._errors),
+            )
 
     def allocate(self) -> ProductBuffers:
         empty, size = self._device.empty, self._chunk_rows
@@ -133,7 +158,9 @@ class ProductLabeller:
         """The best two scores of a chunk's rows."""
         self._convert_rows(self._rows[first:], count, None, None, scratch.operands, scratch.terms)
         if self._fused:
-            self._score(scratch.operands, count, None, self._split_tiles, scratch.scores, scratch.indices)
+            self._score(
+                RANK, scratch.operands, count, None, self._split_tiles, scratch.scores, scratch.indices
+            )
             return
         centers, products = self._prepared.operands[: self._n_centers], scratch.products[:count]
         self._device.matmul_transposed(scratch.operands[:count], centers, products)
@@ -155,7 +182,9 @@ class ProductLabeller:
         self._convert_rows(self._rows, most, scratch.doubtful, n_doubtful, scratch.operands, None)
         # Few rows are in doubt, so the centres are split finely to keep the GPU full.
         split_tiles = min(ceil_div(self._center_tiles, 4), ceil_div(16, self._n_slabs))
-        self._score(scratch.operands, most, n_doubtful, split_tiles, scratch.thresholds, scratch.candidates)
+        self._score(
+            COLLECT, scratch.operands, most, n_doubtful, split_tiles, scratch.thresholds, scratch.candidates
+        )
         doubts = (scratch.doubtful, n_doubtful, scratch.candidates)
         settle_candidates(self._launcher, self._rows, self._centers, *doubts, labels, for_tiles, counters)
 
@@ -176,15 +205,21 @@ class ProductLabeller:
         )  # fmt: skip
 
     def _score(
-        self, operands: Array, count: int, n_listed: Array, split_tiles: int, scores: Array, indices: Array
+        self,
+        mode: int,
+        operands: Array,
+        count: int,
+        n_listed: Array,
+        split_tiles: int,
+        scores: Array,
+        indices: Array,
     ) -> None:
-        collect = int(n_listed is not None)
         if self._by_warpgroup:
-            kernel = self._launcher.kernel("score_warpgroup.cu", "score", COLLECT=collect)
+            kernel = self._launcher.kernel("score_warpgroup.cu", "score", MODE=mode)
             threads, shared_bytes = 384, WARPGROUP_SHARED_BYTES
         else:
             stages = min(4, self._device.max_shared_bytes // STAGE_BYTES)
-            kernel = self._launcher.kernel("score_warp.cu", "score", COLLECT=collect, STAGES=stages)
+            kernel = self._launcher.kernel("score_warp.cu", "score", MODE=mode, STAGES=stages)
             threads, shared_bytes = THREADS, stages * STAGE_BYTES
         n_items = ceil_div(count, TILE_ROWS) * ceil_div(self._center_tiles, split_tiles)
         kernel(

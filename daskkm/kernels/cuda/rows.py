@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,13 +45,26 @@ class Preparer:
         return self._on_device[0], self._on_device[1]
 
 
-def gather(launcher: Launcher, rows: Array, offsets: np.ndarray) -> Array:
+def gather(launcher: Launcher, rows: Array, offsets: Array) -> Array:
+    """The offsets are on the host, or int64 on the device."""
+    if isinstance(offsets, np.ndarray):
+        offsets = launcher.device.to_device(offsets.astype(np.int64, copy=False))
     gathered = launcher.device.empty((len(offsets), rows.shape[1]), rows.dtype)
     launcher.kernel("rows.cu", "gather_rows", rows.dtype, center_dtype(rows.dtype))(
-        ceil_div(gathered.size, THREADS), THREADS, rows, rows.shape[1],
-        launcher.device.to_device(np.asarray(offsets, np.int64)), len(offsets), gathered,
-    )  # fmt: skip
+        ceil_div(gathered.size, THREADS), THREADS, rows, rows.shape[1], offsets, len(offsets), gathered
+    )
     return gathered
+
+
+def stack(launcher: Launcher, pieces: Sequence[Array]) -> Array:
+    device = launcher.device
+    if len(pieces) == 1:
+        return device.to_device(pieces[0])
+    joined, start = device.empty((sum(map(len, pieces)), pieces[0].shape[1]), pieces[0].dtype), 0
+    for piece in filter(len, pieces):
+        joined[start : start + len(piece)] = device.to_device(piece)
+        start += len(piece)
+    return joined
 
 
 def measure(launcher: Launcher, rows: Array, centers: Array, labels: Array, previous: Array) -> Array:
@@ -69,13 +83,14 @@ def measure(launcher: Launcher, rows: Array, centers: Array, labels: Array, prev
     return distances
 
 
-def pairwise(launcher: Launcher, rows: Array, centers: Array, distances: Array) -> None:
-    """Fills the first rows of ``distances``, which is float32 or float64."""
+def pairwise(launcher: Launcher, rows: Array, centers: Array) -> Array:
+    distances = launcher.device.empty((len(rows), len(centers)), center_dtype(rows.dtype))
     outputs = (distances, None) if distances.dtype == np.float32 else (None, distances)
     launcher.kernel("tiles.cu", "pairwise", rows.dtype, centers.dtype)(
         ceil_div(len(rows), TILE_SIDE) * ceil_div(len(centers), TILE_SIDE), THREADS, rows, *rows.shape,
         centers, len(centers), *outputs,
     )  # fmt: skip
+    return distances
 
 
 def mark_finite(launcher: Launcher, rows: Array) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from daskkm.kernels.cuda.launcher import THREADS, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.rows import measure
 from daskkm.protocols import Array, Draw
 
 KEY_BINS = 1 << 14
@@ -46,19 +47,28 @@ def draw(
     return Draw(offsets.astype(np.int64), *others)
 
 
-def _within_range(pool: np.ndarray) -> tuple[np.ndarray, float]:
+def _within_range(launcher: Launcher, pool: Array) -> tuple[Array, float]:
     """The pool and a scale at which its squares neither overflow nor vanish; float64 if float32 has none."""
-    if pool.dtype == np.float32:
-        largest = max(float(pool.max()), -float(pool.min()))
-        some = np.abs(pool[:: ceil_div(len(pool), 64)])
-        if some.any() and largest < 2.0**70 * float(np.quantile(some[some > 0], 0.1)):
-            return pool, math.ldexp(1.0, 50 - math.frexp(largest)[1])
-    return pool.astype(np.float64, copy=False), 1.0
+    device = launcher.device
+    if pool.dtype == np.float64:
+        return pool, 1.0
+    labels, origin = device.zeros(len(pool), np.int32), device.zeros((1, pool.shape[1]), pool.dtype)
+    # The norms bound the values. Distances to a row also show what is small beside a huge common part.
+    squares = device.all_to_host(
+        *(measure(launcher, pool, each, labels, None) for each in (origin, pool[:1]))
+    )
+    largest = math.sqrt(squares[0].max())
+    small = min((float(np.quantile(each[each > 0], 0.1)) for each in squares if each.any()), default=0.0)
+    if largest < 2.0**70 * math.sqrt(small / pool.shape[1]):
+        return pool, math.ldexp(1.0, 50 - math.frexp(largest)[1])
+    wide = device.empty(pool.shape, np.float64)
+    wide[:] = pool
+    return wide, 1.0
 
 
 def greedy(
     launcher: Launcher,
-    pool: np.ndarray,
+    pool: Array,
     weights: np.ndarray,
     nearest: np.ndarray,
     uniforms: np.ndarray,
@@ -69,13 +79,13 @@ def greedy(
     if not n_rows or not n_steps:
         return np.empty(0, np.int64)
     slots, n_chunks = round_up(n_trials, 4), ceil_div(n_rows, POOL_THREADS)
-    pool, scale = _within_range(pool)
+    pool, scale = _within_range(launcher, device.to_device(pool))
     transpose, try_candidates, choose = (
         launcher.kernel("greedy.cu", name, real=pool.dtype, TRIALS=slots)
         for name in ("transpose_pool", "try_candidates", "choose_candidates")
     )
 
-    rows, columns = device.to_device(pool), device.empty(pool.size, pool.dtype)
+    rows, columns = pool, device.empty(pool.size, pool.dtype)
     transpose(ceil_div(pool.size, POOL_THREADS), POOL_THREADS, rows, n_rows, n_features, scale, columns)
     masses, first_nearest, randoms = (
         device.to_device(np.asarray(v, np.float64)) for v in (weights, nearest, uniforms)
@@ -97,4 +107,5 @@ def greedy(
         )  # fmt: skip
         if (step + 1) % STEPS_BETWEEN_LOOKS == 0 and device.to_host(state)[STOPPED]:
             break
-    return device.to_host(chosen)[: device.to_host(state)[N_CHOSEN]]
+    chosen, state = device.all_to_host(chosen, state)
+    return chosen[: state[N_CHOSEN]]

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from daskkm.kernels.cuda.launcher import N_BLOCK_COUNTERS, DeviceCenters, Launcher, ceil_div, round_up
+from daskkm.kernels.cuda.launcher import (
+    N_BLOCK_COUNTERS,
+    THREADS,
+    DeviceCenters,
+    Launcher,
+    ceil_div,
+    round_up,
+)
 from daskkm.kernels.cuda.partials import Partial, combine_slots
+from daskkm.kernels.cuda.rows import gather
 from daskkm.kernels.cuda.tiers import label_rows, plan_one_read
 from daskkm.protocols import Array, Assignment
 
@@ -18,11 +28,12 @@ BYTES_PER_ROW = 48  # labels, two lists, two sorted orders, distances and keys
 
 def buffer_bytes(n_rows: int, n_features: int, n_centers: int) -> int:
     """The most that a step takes beside the buffers of the matrix product."""
-    slots = (min(n_rows // 32 + 1, most_runs(n_features)) + n_centers) * (n_features + 2) * 8
+    slots = (min(n_rows // 32 + 1, most_runs(n_features)) + min(n_rows, n_centers)) * (n_features + 2) * 8
+    renumbered = n_rows * 8 * (n_features + 2) if n_rows < n_centers else 0
     sort_tables = (
         2 * 4 * min(MAX_TABLE_ENTRIES, ceil_div(n_rows, 256) * min(n_centers + 1, 1 << MAX_DIGIT_BITS))
     )
-    return n_rows * BYTES_PER_ROW + slots + sort_tables
+    return n_rows * BYTES_PER_ROW + slots + renumbered + sort_tables
 
 
 def step(launcher: Launcher, rows: Array, weights: Array, centers: DeviceCenters, fused: bool) -> Partial:
@@ -50,11 +61,25 @@ def tally(launcher: Launcher, assignment: Assignment, weights: Array, n_centers:
 def sum_by_label(
     launcher: Launcher, rows: Array, weights: Array, centers: Array, labels: Array, counters: Array
 ) -> Partial:
-    device = launcher.device
-    n_rows, n_features = rows.shape
-    n_centers = len(centers)
+    n_rows, n_centers = len(rows), len(centers)
     by_label = sort_by_label(launcher, labels, n_centers)
+    if n_rows >= n_centers:
+        return _sum_sorted(launcher, rows, weights, centers, by_label, counters)
+    renumbered, clusters = (
+        launcher.device.empty((n_rows, 2), np.int32),
+        launcher.device.empty(n_rows, np.int64),
+    )
+    launcher.kernel("sort.cu", "renumber")(
+        ceil_div(n_rows, THREADS), THREADS, by_label, n_rows, n_centers, renumbered, clusters
+    )
+    partial = _sum_sorted(launcher, rows, weights, gather(launcher, centers, clusters), renumbered, counters)
+    return replace(partial, clusters=clusters, n_clusters=n_centers)
 
+
+def _sum_sorted(
+    launcher: Launcher, rows: Array, weights: Array, centers: Array, by_label: Array, counters: Array
+) -> Partial:
+    device, (n_rows, n_features), n_centers = launcher.device, rows.shape, len(centers)
     packet = 4 if n_features % 4 == 0 and n_features > 8 else 1
     team = next((lanes for lanes in (8, 16) if n_features <= lanes * packet), 32)
     run_rows = round_up(ceil_div(n_rows, most_runs(n_features)), 32)

@@ -108,16 +108,24 @@ struct BinnedSum {
   }
 };
 
-// Adds a block's partial, and appends its peak to those of the earlier blocks.
+// Adds a block's partial, and appends its peak to those of the earlier blocks. With `clusters`, the partial has
+// entries for those, of which the ones with rows are distinct.
 KERNEL(THREADS) accumulate(i64* accumulator, i64 n_centers, i64 n_features, i64 n_limbs, const double* words,
-                           const double* earlier_peaks, i64 n_earlier, const double* peak, double* peaks) {
-  const i64 at = thread_index(), *partial = (const i64*)words;
+                           i64 n_entries, const i64* clusters, const double* earlier_peaks, i64 n_earlier,
+                           const double* peak, double* peaks) {
+  const Layout layout{n_entries};
+  const i64 at = thread_index(), in_sums = at - 1 - n_entries, *partial = (const i64*)words;
   if (at <= n_earlier) peaks[at] = at < n_earlier ? earlier_peaks[at] : *peak;
-  if (at > n_centers * (1 + n_features)) return;
-  if (at <= n_centers) accumulator[at] += partial[1 + at];
-  const BinnedSum sum(accumulator, n_centers, n_features, n_limbs, at);
-  const i64 bits = partial[sum.word];
-  if (bits) sum.add(bits);  // a block leaves most of many clusters alone
+  if (in_sums >= n_entries * n_features) return;
+  i64 target = 0, word = 0;
+  if (at) {
+    const i64 entry = in_sums < 0 ? at - 1 : in_sums / n_features, cluster = clusters ? clusters[entry] : entry;
+    if (!partial[layout.counts() + entry]) return;  // a block leaves most of many clusters alone
+    target = in_sums < 0 ? 1 + cluster : 1 + n_centers + cluster * n_features + in_sums % n_features;
+    word = in_sums < 0 ? layout.weights() + entry : layout.sums() + in_sums;
+  }
+  if (in_sums < 0) accumulator[target] += partial[1 + at];
+  if (partial[word]) BinnedSum(accumulator, n_centers, n_features, n_limbs, target).add(partial[word]);
 }
 
 KERNEL(THREADS) round_sums(i64* accumulator, i64 n_centers, i64 n_features, i64 n_limbs, double* partial) {

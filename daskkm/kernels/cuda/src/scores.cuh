@@ -1,8 +1,10 @@
 // What both tensor-core kernels share: the work items, and what becomes of the scores in registers.
-// Compiled with COLLECT = 0 they find each row's best two; with 1, all centres under each row's threshold.
+// By MODE they find each row's best two, collect all centres under each row's threshold, or store all scores.
 #pragma once
 #include "layout.cuh"
 #include "ranking.cuh"
+
+constexpr bool RANK = MODE == 0, COLLECT = MODE == 1, STORE = MODE == 2;
 
 #define SCORE_PARAMETERS                                                                              \
   const u8 *__restrict__ rows, i64 n_given, const int *n_listed, const u8 *__restrict__ centers,      \
@@ -34,15 +36,17 @@ struct Items {
 
 // One row, as seen by one of the four lanes that hold its scores: of every eight centres, a lane has two.
 // Ranking writes `scores` (part, row, 2) and `indices` (part, row). Collecting reads thresholds from `scores`,
-// and `indices` (row, 1 + MAX_CANDIDATES) holds a count and then the candidates.
+// and `indices` (row, 1 + MAX_CANDIDATES) holds a count and then the candidates. Storing writes `scores` (row,
+// centre), with both padded to whole tiles.
 template <int COLUMNS>
 struct RowScores {
   Ranking<float, COLUMNS> ranking;
-  float threshold;
+  float threshold, *stored;
   int row;
 
-  __device__ void begin(int own_row, const Items& items, const float* scores) {
+  __device__ void begin(int own_row, const Items& items, float* scores) {
     row = own_row;
+    if (STORE) stored = scores + (i64)row * items.n_center_tiles * TILE_CENTERS + center_of(0);
     if (COLLECT) threshold = row < items.n_rows ? scores[row] : -infinity<float>();
   }
 
@@ -53,7 +57,13 @@ struct RowScores {
     float values[COLUMNS];
 #pragma unroll
     for (int i = 0; i < COLUMNS; ++i) values[i] = sums[i / 2 * 4 + i % 2];
-    if (!COLLECT) return ranking.add(values, group);
+    if (RANK) return ranking.add(values, group);
+    if (STORE) {
+#pragma unroll
+      for (int i = 0; i < COLUMNS; i += 2)
+        *(Packet<float, 2>*)(stored + 4 * (group * COLUMNS + i)) = {{values[i], values[i + 1]}};
+      return;
+    }
     u32 hits = 0;
 #pragma unroll
     for (int i = 0; i < COLUMNS; ++i) hits |= values[i] <= threshold ? 1u << i : 0;
@@ -65,7 +75,7 @@ struct RowScores {
   }
 
   __device__ void finish(int part, const Items& items, float* scores, int* indices) {
-    if (COLLECT) return;
+    if (!RANK) return;
     BestTwo<float> ranked = ranking.result();
     ranked.index = center_of(ranked.index);
     ranked.merge_lanes(1, 2);

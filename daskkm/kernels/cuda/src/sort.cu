@@ -60,6 +60,25 @@ KERNEL(1024) accumulate_chunks(int* table, i64 n_chunks, i64 n_bins, int* totals
   if (warp == 31 && bin < n_bins) totals[bin] = sum;
 }
 
+// For fewer rows than centres: a cluster's number becomes the place of its first sorted row, and that of the
+// omitted rows becomes n_rows. `clusters` gets a centre for every such number, whether it is used or not.
+KERNEL(256) renumber(const int* __restrict__ sorted, i64 n_rows, i64 n_centers, int* renumbered, i64* clusters) {
+  const i64 place = thread_index();
+  if (place >= n_rows) return;
+  const int label = sorted[2 * place];
+  i64 first = 0;
+  for (i64 last = place; first < last;) {
+    const i64 middle = (first + last) / 2;
+    if (sorted[2 * middle] < label)
+      first = middle + 1;
+    else
+      last = middle;
+  }
+  renumbered[2 * place] = (int)(label == n_centers ? n_rows : first);
+  renumbered[2 * place + 1] = sorted[2 * place + 1];
+  clusters[place] = label == n_centers ? 0 : label;
+}
+
 KERNEL(32) place_rows(const int* __restrict__ labels, const int* __restrict__ earlier, i64 n_rows, i64 chunk_rows,
                       i64 n_centers, i64 shift, i64 mask, i64 n_bins, const int* __restrict__ table,
                       const int* __restrict__ totals, int* __restrict__ sorted) {

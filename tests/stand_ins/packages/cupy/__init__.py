@@ -29,12 +29,17 @@ class _Array(DeviceArray):
     def data(self):
         return _Pointer(self.address)
 
+    @property
+    def T(self):
+        return _Array(self.allocation, self.contents.T)
+
     def set(self, values):
         self.contents[...] = values
 
     def get(self, stream=None, out=None, blocking=True):
         out = np.empty(self.shape, self.dtype) if out is None else out
         assert (out.shape, out.dtype) == (self.shape, self.dtype)
+        assert self.flags.c_contiguous or stream is None  # CuPy would first copy it, on the current stream
         out[...] = self.contents
         return out
 
@@ -59,3 +64,7 @@ def asarray(values, dtype=None, order=None):
 
 def get_default_memory_pool():
     return cuda.default_pool
+
+
+def matmul(left, right, out):
+    np.matmul(left.contents, right.contents, out=out.contents)
