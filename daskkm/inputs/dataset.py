@@ -13,9 +13,8 @@ from daskkm.inputs.catalog import FILE, Catalog, Hints, Rows
 from daskkm.inputs.choice import Choice, Dialect, Fitted, Request
 from daskkm.inputs.choose import choose
 from daskkm.inputs.messages import check_count, check_rows_shape, listed, option
-from daskkm.inputs.opened import Dataset
+from daskkm.inputs.opened import Apart, Dataset
 from daskkm.inputs.paths import check_same_order, is_path, with_catalog
-from daskkm.inputs.per_row import Apart
 from daskkm.inputs.sources.base import ColumnReader, Values
 from daskkm.inputs.sources.shards import FileNames, ShardSource
 from daskkm.inputs.values import counted, with_features

@@ -110,7 +110,10 @@ class FlatGrid(Grid):
         corner = int(np.ravel_multi_index([part.start for part in box], shape))
         for index in np.ndindex(out.shape[:axis]):
             run, first = out[index], corner + sum(at * prod(shape[1 + n :]) for n, at in enumerate(index))
-            run[...] = self.values.read(first, first + run.size).reshape(run.shape)
+            if run.flags.c_contiguous and run.dtype == self.dtype:
+                self.values.read(first, first + run.size, run.reshape(-1, 1))
+            else:
+                run[...] = self.values.read(first, first + run.size).reshape(run.shape)
 
     def fingerprint(self) -> str:
         return self.values.fingerprint() + self._name
