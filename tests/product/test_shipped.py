@@ -69,6 +69,7 @@ def test_the_readme_example(command, monkeypatch, client, tmp_path):
     assert len(np.unique(readme["labels"])) == 1024
 
 
+@pytest.mark.filterwarnings("ignore:Use `@` matmul:PendingDeprecationWarning")  # from rioxarray
 def test_land_cover(pipeline, tmp_path):
     SAMPLE_DATA["scene"](tmp_path / "demo/scene.tif", height=90, width=120)
     pipeline("land_cover")

@@ -249,6 +249,14 @@ def test_a_nodata_value_that_is_the_least_float_rounded(tmp_path, dtype, nodata)
         np.testing.assert_array_equal(rows_of(open_data(data)), pixels(np.where(BANDS > 20, BANDS, np.nan)))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_valid_range_that_rioxarray_has_read_applies(tmp_path, masked):
+    with rasterio.open(write(tmp_path / "x.tif"), "r+") as raster:
+        raster.update_tags(valid_range="{0,100}")
+    dataset = open_data(rioxarray.open_rasterio(tmp_path / "x.tif", masked=masked).load())
+    np.testing.assert_array_equal(rows_of(dataset), pixels(np.where(BANDS <= 100, BANDS, np.nan)))
+
+
 def test_a_rioxarray_object_is_never_half_scaled(tmp_path):
     path = write(tmp_path / "x.tif", attributes={"scales": (0.5,) * 3, "offsets": (1, 2, 3)})
     scene = rioxarray.open_rasterio(path)

@@ -19,8 +19,6 @@ from daskkm.inputs.decoding import DECODED_RANGE, NODATA_ATTRIBUTES, VALID_ATTRI
 from daskkm.inputs.messages import listed
 from daskkm.inputs.values import is_on_device
 
-_PACKING = ("scale_factor", "add_offset", "_Unsigned")
-
 
 def describe_object(data: Any, hints: Hints) -> Catalog:
     is_array = isinstance(data, xarray.DataArray)
@@ -53,15 +51,15 @@ def _field(name: str, array: Any, is_coordinate: bool, subject: str, lazy: bool)
     if not is_coordinate and hasattr(array, "rio") and not attrs.keys() & NODATA_ATTRIBUTES:
         with suppress(ValueError, TypeError):  # an attribute that is no number
             attrs["nodata"] = array.rio.nodata  # rioxarray keeps a no-data value of its own
-    if "dtype" in array.encoding and attrs.keys() & VALID_ATTRIBUTES and not attrs.keys() & _PACKING:
-        attrs[DECODED_RANGE] = _decoded_range(array)
+    stored = array.encoding.get("dtype") or array.encoding.get("rasterio_dtype")
+    if stored and attrs.keys() & VALID_ATTRIBUTES and not Decoding.declared(attrs, dtype, None).is_packed:
+        attrs[DECODED_RANGE] = _decoded_range(array, np.dtype(stored))
     load, dims = partial(_load, array.variable, subject, lazy), tuple(map(str, array.dims))
     return Field(name, dtype, array.shape, load, dims, attrs, "coordinate" if is_coordinate else "data")
 
 
-def _decoded_range(array: Any) -> tuple[float, ...] | None:
+def _decoded_range(array: Any, stored: np.dtype) -> tuple[float, ...] | None:
     """xarray leaves a valid range in the file's units, and drops the encoding with any arithmetic."""
-    stored = np.dtype(array.encoding["dtype"])
     packing = Decoding.declared(array.attrs | array.encoding, stored, None)
     if packing.valid is None:
         return None
