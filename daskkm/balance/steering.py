@@ -14,9 +14,6 @@ from daskkm.protocols import Array, Backend, Pass, Router, Rows
 from daskkm.protocols.rows import is_sparse
 from daskkm.seeding.steps import Averages, Steering, Step
 
-PRICE_RATE = 1.0
-RENT = 1.0
-
 
 class _PricedRouter(NamedTuple):
     router: Router
@@ -67,7 +64,7 @@ class PriceSteering(Steering):
 
     def rents(self, averages: Averages) -> np.ndarray:
         """A centre is worth the price of each place that it adds."""
-        return RENT * self.arrays["prices"] * averages.masses.mean()
+        return self.arrays["prices"] * averages.masses.mean()
 
     def take(self, data: PreparedData, step: Step, moved: np.ndarray) -> tuple[Averages, Any]:
         prices = self.arrays["prices"]
@@ -76,7 +73,7 @@ class PriceSteering(Steering):
         if counts.any():
             # Rows lie about this much farther from their second centre, so such a price would send most away.
             has_rows = averages.masses > 0
-            rate = PRICE_RATE * step.rate * np.median(averages.costs[has_rows] / averages.masses[has_rows])
+            rate = step.rate * np.median(averages.costs[has_rows] / averages.masses[has_rows])
             sizes = np.minimum(counts / counts.mean(), self._balance + 3)
             prices = np.clip(
                 0.0, prices + rate * (sizes - self._balance), prices + rate * (sizes - 1 / self._balance)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskkm.balance.assignment import Placed, assign_within_bounds
+from daskkm.balance.assignment import assign_within_bounds
 from daskkm.balance.bounds import Bounds
+from daskkm.balance.rounds import Placed
 from daskkm.engine import BaseEngine
 from daskkm.engine.held import StateLost
 from daskkm.files.locations import Location, PathLike
@@ -114,7 +115,7 @@ def _describe_balance(labelling: Labelling, placed: Placed, balance: float) -> d
         "smallest": int(sizes.min()),
         "largest": int(sizes.max()),
         "displaced_share": labelling.n_displaced / int(sizes.sum()),
-        "gap": max(1 - placed.least_cost / cost, 0.0) if cost else 0.0,
+        "gap": float(np.clip(1 - placed.least_cost / cost, 0, 1)) if cost else 0.0,
     }
 
 

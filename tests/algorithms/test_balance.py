@@ -13,7 +13,7 @@ from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
 
 from daskkm import KMeans, load_model
-from daskkm.balance import assignment
+from daskkm.balance import assignment, rounds
 from daskkm.errors import InputError
 from tests.algorithms.helpers import blobs, interrupt_at, run_fit, to_zarr
 
@@ -51,8 +51,9 @@ def cost_and_least(model, rows, balance):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Few rows are kept, each with few candidates."""
-    for name, value in {"KEPT_ROWS": 256, "SMALL_ARCS": 0, "SMALL_WORK": 0, "ADDED_ARCS": 512}.items():
+    for name, value in {"KEPT_ROWS": 256, "SMALL_ARCS": 0, "SMALL_WORK": 0}.items():
         monkeypatch.setattr(assignment, name, value)
+    monkeypatch.setattr(rounds, "ADDED_ARCS", 512)
 
 
 @settings(max_examples=60)

@@ -16,6 +16,22 @@ class Arcs(NamedTuple):
     targets: np.ndarray
     costs: np.ndarray
 
+    def items(self) -> np.ndarray:
+        """Of each arc."""
+        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+
+    def of(self, items: np.ndarray) -> tuple[Arcs, np.ndarray]:
+        """The arcs of these items alone, and their places among all."""
+        lengths = self.starts[items + 1] - self.starts[items]
+        starts = np.append(0, np.cumsum(lengths))
+        places = np.repeat(self.starts[items] - starts[:-1], lengths) + np.arange(starts[-1])
+        return Arcs(starts, self.targets[places], self.costs[places]), places
+
+    def with_more(self, counts: np.ndarray, targets: np.ndarray, costs: np.ndarray) -> Arcs:
+        """Each item gets so many of the given arcs."""
+        ends, starts = np.repeat(self.starts[1:], counts), self.starts + np.append(0, np.cumsum(counts))
+        return Arcs(starts, np.insert(self.targets, ends, targets), np.insert(self.costs, ends, costs))
+
 
 class _Search(NamedTuple):
     node_starts: np.ndarray  # into the next
@@ -26,23 +42,53 @@ class _Search(NamedTuple):
     entering: np.ndarray  # and the one that it fills
     heap: np.ndarray  # open nodes from the front, settled ones from the back
     places: np.ndarray  # of each node in the heap
+    tolerance: float
 
 
 _UNSEEN, _CLOSED = -1, -2
 
 
+@inlined
+def _cheapest_two(arcs: Arcs, prices: Any, item: int) -> tuple[int, float, float]:
+    best, least, second = arcs.starts[item], np.inf, np.inf
+    for arc in range(arcs.starts[item], arcs.starts[item + 1]):
+        value = arcs.costs[np.uintp(arc)] + prices[np.uintp(arcs.targets[np.uintp(arc)])]
+        second = min(second, max(least, value))
+        best, least = arc if value < least else best, min(least, value)
+    return best, least, second
+
+
 @kernel
-def cheapest_arcs(arcs: Arcs, prices: Any, best: Any, slacks: Any) -> None:
-    """Each item's arc with the least cost + price, and how much dearer its next is."""
+def _fill_cheapest(arcs: Arcs, prices: Any, best: Any, slacks: Any) -> None:
     for item in range(len(best)):
-        least = second = np.inf
-        best[item] = arcs.starts[item]
-        for arc in range(arcs.starts[item], arcs.starts[item + 1]):
-            value = arcs.costs[arc] + prices[arcs.targets[arc]]
-            second = min(second, max(least, value))
-            if value < least:
-                least, best[item] = value, arc
+        best[item], least, second = _cheapest_two(arcs, prices, item)
         slacks[item] = second - least
+
+
+def cheapest(arcs: Arcs, prices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each item's arc with the least cost + price, and its slack: how much dearer the next is."""
+    best, slacks = np.empty(len(arcs.starts) - 1, np.int64), np.empty(len(arcs.starts) - 1)
+    _fill_cheapest(arcs, prices, best, slacks)
+    return best, slacks
+
+
+@kernel
+def count_slacks(arcs: Arcs, counts: Any, prices: Any, unit: float, table: Any) -> float:
+    """Returns what all rows pay on their cheapest arcs.
+
+    ``table`` gets for each node its own rows, by the slack to their next arc, and then the others, by the slack
+    to its arc. Bin b holds slacks up to unit × 2 ** b.
+    """
+    paid, last = 0.0, table.shape[2] - 1
+    for item in range(len(counts)):
+        best, least, second = _cheapest_two(arcs, prices, item)
+        paid += counts[item] * least
+        for arc in range(arcs.starts[item], arcs.starts[item + 1]):
+            target = np.uintp(arcs.targets[np.uintp(arc)])
+            slack = (second if arc == best else arcs.costs[np.uintp(arc)] + prices[target]) - least
+            octave = (np.float64(slack / unit).view(np.int64) >> 52) - 1022
+            table[target, np.uintp(arc != best), np.uintp(min(max(octave, 0), last))] += counts[item]
+    return paid
 
 
 @inlined
@@ -92,7 +138,8 @@ def _find_room(source: int, arcs: Arcs, flows: Any, prices: Any, excess: Any, se
             item, here = search.items[own], arcs.costs[own] + prices[node]
             for arc in range(arcs.starts[item], arcs.starts[item + 1]):
                 target = np.int64(arcs.targets[arc])
-                length = lengths[node] + max(arcs.costs[arc] + prices[target] - here, 0.0)
+                slack = arcs.costs[arc] + prices[target] - here
+                length = lengths[node] + (slack if slack > search.tolerance else search.tolerance / 2**20)
                 place = places[target]
                 if length >= limit or place == _CLOSED:
                     continue
@@ -132,15 +179,22 @@ def _augment(arcs: Arcs, flows: Any, prices: Any, excess: Any, search: _Search) 
             excess[sink] += amount
 
 
-def augment(arcs: Arcs, flows: np.ndarray, prices: np.ndarray, excess: np.ndarray) -> np.ndarray:
+def augment(
+    arcs: Arcs, flows: np.ndarray, prices: np.ndarray, excess: np.ndarray, tolerance: float
+) -> np.ndarray:
     """Move the nodes' excess along cheapest paths, in place. Only cheapest arcs may have a flow at first.
+
+    A move that loses less than ``tolerance`` counts as free. Without that, every search would first
+    visit all nodes that earlier ones have tied.
 
     Returns which nodes are stuck: their excess has no path to room.
     """
     n_nodes = len(prices)
     node_starts = np.append(0, np.cumsum(np.bincount(arcs.targets, minlength=n_nodes)))
-    items = np.repeat(np.arange(len(arcs.starts) - 1), np.diff(arcs.starts))
-    by_node, others = np.argsort(arcs.targets, kind="stable"), np.full((4, n_nodes), _UNSEEN)
-    search = _Search(node_starts, by_node, items, np.empty(n_nodes), *others)
+    by_node = np.argsort(arcs.targets.astype(np.min_scalar_type(n_nodes)), kind="stable")  # a radix sort
+    leaving, entering, heap, places = np.full((4, n_nodes), _UNSEEN)
+    search = _Search(
+        node_starts, by_node, arcs.items(), np.empty(n_nodes), leaving, entering, heap, places, tolerance
+    )
     _augment(arcs, flows, prices, excess, search)
     return search.places == _CLOSED
