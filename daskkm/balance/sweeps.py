@@ -26,7 +26,7 @@ def sweeps(
     n_clusters, is_heavy = len(prices), counts > max(8, bounds.upper // 64)
     light, heavy, heavy_counts = counts * ~is_heavy, arcs.of(np.flatnonzero(is_heavy))[0], counts[is_heavy]
     slacks = cheapest(arcs, prices)[1]
-    some = slacks[slacks > 0][:: 1 + len(slacks) // 1000]
+    some = slacks[(slacks > 0) & np.isfinite(slacks)][:: 1 + len(slacks) // 1000]
     usual = temperature = np.median(some) if len(some) else 1.0
     edges, owners = np.append(0, usual * 2.0 ** np.arange(-26, 22)), heavy.items()
     paces, n_rising, last_cost = np.zeros(n_clusters), 0, -np.inf

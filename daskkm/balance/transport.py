@@ -107,7 +107,7 @@ class Transport:
         return np.where(is_between, 0.0, prices[:-1] - prices[-1]), is_stuck[:-1]
 
     def _confined(self, suspicion: np.ndarray) -> Stuck | None:
-        """Of the sets that the most suspect clusters form, the one with the most rows too many, if any has."""
+        """The most suspect clusters, up to where they confine the most rows too many, if they ever do."""
         order, (lower, upper) = np.argsort(suspicion, kind="stable")[::-1], self.bounds
         ranks, n_inside = np.argsort(order), np.arange(1, len(order) + 1)
         reaches = np.maximum.reduceat(ranks[self.arcs.targets], self.arcs.starts[:-1])

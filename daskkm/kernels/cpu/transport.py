@@ -76,8 +76,8 @@ def cheapest(arcs: Arcs, prices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def count_slacks(arcs: Arcs, counts: Any, prices: Any, unit: float, table: Any) -> float:
     """Returns what all rows pay on their cheapest arcs.
 
-    ``table`` gets for each node its own rows, by the slack to their next arc, and then the others, by the slack
-    to its arc. Bin b holds slacks up to unit × 2 ** b.
+    ``table`` gets for each node its own rows, by the slack to their next arc, and then the others, by the
+    slack to its arc. Bin b holds slacks up to unit × 2 ** b.
     """
     paid, last = 0.0, table.shape[2] - 1
     for item in range(len(counts)):
@@ -86,7 +86,7 @@ def count_slacks(arcs: Arcs, counts: Any, prices: Any, unit: float, table: Any) 
         for arc in range(arcs.starts[item], arcs.starts[item + 1]):
             target = np.uintp(arcs.targets[np.uintp(arc)])
             slack = (second if arc == best else arcs.costs[np.uintp(arc)] + prices[target]) - least
-            octave = (np.float64(slack / unit).view(np.int64) >> 52) - 1022
+            octave = int(np.float64(slack / unit).view(np.int64) >> 52) - 1022
             table[target, np.uintp(arc != best), np.uintp(min(max(octave, 0), last))] += counts[item]
     return paid
 
