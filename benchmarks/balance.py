@@ -89,7 +89,7 @@ def large(folder):
     for more in ([], ["--balance", "1.1"]):
         with tempfile.TemporaryDirectory() as scratch:
             measured = measure([folder / "tokens.npy", *options, *more], Path(scratch, "out"))
-        record, peaks = measured.record, (measured.other_peaks[0], measured.own_peak)
+        record, peaks = measured.record, (measured.other_peaks[0], measured.client_peak)
         figures = f"{record['seconds']['total']:.0f}", record["n_iter"], f"{record['inertia']:.6g}"
         print_row(" ".join(more) or "free", *figures, *(f"{peak / 1e6:.0f}" for peak in peaks))
         print(

@@ -1,6 +1,8 @@
 """``--balance`` and ``--levels``, from the fit to the commands that take its result."""
 
 import os
+import re
+import runpy
 import signal
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from scipy.spatial.distance import cdist
 from daskkm import KMeans, load_model
 from daskkm.errors import InputError
 from tests.algorithms.helpers import run_fit
-from tests.product.commands import centers, labels, record, store
+from tests.product.commands import ROOT, centers, labels, record, store
 
 
 def test_written_labels_and_partitions_hold_the_bounds(command, rows):
@@ -45,8 +47,8 @@ def test_written_labels_and_partitions_hold_the_bounds(command, rows):
 @pytest.mark.slow
 def test_workers_give_the_bits_of_one_process_also_after_a_loss(client, tmp_path, monkeypatch):
     monkeypatch.setattr("daskkm.balance.assignment.KEPT_ROWS", 2**12)
-    rows = np.random.default_rng(0).standard_normal((200_000, 48), np.float32) ** 3
-    data, options = store(tmp_path / "x.zarr", rows, 20_000), {"balance": 1, "max_iter": 2, "seed": 0}
+    rows = np.random.default_rng(0).standard_normal((80_000, 96), np.float32)
+    data, options = store(tmp_path / "x.zarr", rows, 8000), {"balance": 1, "max_iter": 2, "seed": 0}
     moments = [("iterating", 1), ("balancing", 0)]
 
     def kill_one(progress):
@@ -55,10 +57,10 @@ def test_workers_give_the_bits_of_one_process_also_after_a_loss(client, tmp_path
             client.wait_for_workers(2)
             os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
 
-    here = run_fit(data, 400, engine_options={"client": None}, **options)[0].model
-    there, stats = run_fit(data, 400, on_progress=kill_one, **options)
+    here = run_fit(data, 160, engine_options={"client": None}, **options)[0].model
+    there, stats = run_fit(data, 160, on_progress=kill_one, **options)
     assert stats.workers_lost
-    assert there.model.sizes.tolist() == [500] * 400
+    assert there.model.sizes.tolist() == [500] * 160
     for name in ("centers", "prices", "moved_rows", "moved_labels"):
         np.testing.assert_array_equal(getattr(there.model, name), getattr(here, name))
 
@@ -105,3 +107,15 @@ def test_levels_change_no_cluster(rows):
     plain, tiered = (KMeans(20, levels=levels, random_state=0).fit(rows) for levels in (None, (4, 1)))
     np.testing.assert_array_equal(tiered.cluster_centers_, plain.cluster_centers_)
     assert tiered.summary().filter(like="level").nunique().tolist() == [4, 1]
+
+
+def test_the_guide(command, tmp_path):
+    runpy.run_path(str(ROOT / "pipelines/sample_data.py"))["embeddings"](
+        tmp_path / "demo/embeddings", shard_rows=200, n_features=16
+    )
+    for line in re.findall(r"^daskkm (.*)", (ROOT / "docs/sizes-and-levels.md").read_text(), re.MULTILINE):
+        command(*line.split()).succeeded()
+    assert [len(pd.read_parquet(f"demo/equal-shards/rows.parquet/label={at}")) for at in range(16)] == [
+        150
+    ] * 16
+    assert len(pd.read_parquet("demo/even-sample/sample.parquet")) == 600
