@@ -53,6 +53,7 @@ class Transport:
         best, slacks = cheapest(self.arcs, prices)
         labels, sizes = self.arcs.targets[best], self.sizes(best, self.counts)
         tolerance = allowance / (np.abs(sizes - self.bounds.wanted(sizes, prices)).sum() + n_clusters)
+        slacks[np.isinf(slacks)] = 0  # with one cluster
         usual = np.bincount(labels, slacks, n_clusters) / np.bincount(labels, None, n_clusters).clip(1)
         keys, n_active = slacks / usual[labels].clip(1e-300) / self.counts, ITEMS_A_CLUSTER * n_clusters + 256
         while True:
