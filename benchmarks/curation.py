@@ -2,7 +2,7 @@
 
 python -m benchmarks.curation TOKENS.npy [--glosses GLOSSES.npy] [--rows N] [--parts ...] [--folder DIR]
 
-exact    dedup against a float64 brute force, at three thresholds and several k and numbers of workers
+exact    dedup against a float64 brute force, at three thresholds, with and without a reference and precedence
 dedup    its time beside that of a blocked product of all pairs, and what a search within clusters misses
 against  the time of checking the last 5% of the rows against the others
 clumps   the time of near copies of one row, alone and as 30% of the first 300,000 rows
@@ -22,6 +22,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -74,13 +75,16 @@ def unit_rows(rows):
     return wide.astype(np.float32).astype(np.float64)
 
 
-def sequential_keep(rows, threshold):
+def sequential_keep(rows, threshold, n_references=0):
     """Which rows the rule keeps, decided one at a time in float64."""
     unit, keep = unit_rows(rows), np.ones(len(rows), bool)
     for start in range(0, len(unit), 512):
         for row, scores in enumerate(unit[start : start + 512] @ unit[: start + 512].T, start):
             near = np.flatnonzero((scores[:row] >= threshold - 1e-6) & keep[:row])
-            keep[row] = not (1 - ((unit[near] - unit[row]) ** 2).sum(axis=1) / 2 >= threshold).any()
+            keep[row] = (
+                row < n_references
+                or not (1 - ((unit[near] - unit[row]) ** 2).sum(axis=1) / 2 >= threshold).any()
+            )
     return keep
 
 
@@ -101,8 +105,8 @@ def brute_force(rows, keep, queries, least):
     return earlier, best
 
 
-def count_differences(output, queries, truth, threshold):
-    table = pq.read_table(output / "duplicates.parquet").take(queries)
+def count_differences(output, queries, truth, threshold, n_references=0):
+    table = pq.read_table(output / "duplicates.parquet").sort_by("id").take(queries - n_references)
     found = truth[1] >= threshold
     return np.count_nonzero(
         (table["keep"].to_numpy() == found)
@@ -114,14 +118,26 @@ def count_differences(output, queries, truth, threshold):
 def check_exact(source, folder, n_rows):
     rows = np.array(np.load(source, mmap_mode="r")[:n_rows])
     np.save(folder / "some.npy", rows)
-    queries, n_wrong = np.arange(len(rows)), 0
-    for threshold, flags in ((0.99, ("-k", 1000)), (0.95, ("-k", 20, "--workers", 1)), (0.9, WORKERS)):
-        run = daskkm("dedup", folder / "some.npy", "--threshold", threshold, *flags, output=folder / "out")
-        truth = brute_force(rows, sequential_keep(rows, threshold), queries, threshold)
-        wrong = count_differences(folder / "out", queries, truth, threshold)
+    # The same rows again: the first as a reference, and the others shuffled, with a column that orders them.
+    cut, n_wrong = len(rows) // 10, 0
+    np.save(folder / "first.npy", rows[:cut])
+    ids = np.random.default_rng(0).permutation(np.arange(cut, len(rows)))
+    vectors = pa.FixedSizeListArray.from_arrays(rows[ids].ravel(), rows.shape[1])
+    pq.write_table(pa.table({"id": ids, "vector": vectors, "quality": -ids}), folder / "others.parquet")
+    inputs = {
+        0: [folder / "some.npy"],
+        cut: [folder / "others.parquet", "--against", folder / "first.npy", "--prefer", "quality"],
+    }
+    settings = (0.99, ("-k", 1000)), (0.95, ("-k", 20, "--workers", 1)), (0.9, WORKERS)
+    for (threshold, flags), (n_references, data) in product(settings, inputs.items()):
+        run = daskkm("dedup", *data, "--threshold", threshold, *flags, output=folder / "out")
+        queries = np.arange(n_references, len(rows))
+        truth = brute_force(rows, sequential_keep(rows, threshold, n_references), queries, threshold)
+        wrong = count_differences(folder / "out", queries, truth, threshold, n_references)
         print(
-            f"{source.name}, {len(rows):,} rows, T = {threshold}, k = {run['search']['n_clusters']}: "
-            f"{run['duplicates']:,} duplicates, {wrong} rows differ from the brute force",
+            f"{source.name}, {len(queries):,} rows against {n_references:,}, T = {threshold}, "
+            f"k = {run['search']['n_clusters']}: {run['duplicates']:,} duplicates, "
+            f"{wrong} rows differ from the brute force",
             flush=True,
         )
         n_wrong += wrong

@@ -106,12 +106,10 @@ def size_chart(sizes: np.ndarray, colors: list[str]) -> Chart:
     for bar, (first, stop) in enumerate(pairwise(edges)):
         largest, smallest = order[first], order[stop - 1]
         if len(sizes) <= MAX_BARS:
-            color, title = colors[largest], f"cluster {largest}: {sizes[largest]:,} rows"
+            title = f"cluster {largest}: {sizes[largest]:,} rows"
         else:
-            color, title = (
-                "#3b7dd8",
-                f"ranks {first + 1:,} to {stop:,}: {sizes[largest]:,} to {sizes[smallest]:,} rows",
-            )
+            title = f"ranks {first + 1:,} to {stop:,}: {sizes[largest]:,} to {sizes[smallest]:,} rows"
+        color = colors[largest] if len(sizes) <= MAX_NUMBERED_BARS else "#3b7dd8"
         left = round(LEFT + (bar + 0.07) * width, 2)
         marks.append((left, float(y(sizes[largest])), round(width * 0.86, 2), color, title))
     return Chart(x, y, marks)

@@ -81,9 +81,12 @@ def leading_features(center: np.ndarray, mean: np.ndarray, names: Sequence[str] 
     return [shortened(names[i], NAME_LENGTH) if names else f"x{i}" for i in leading if excess[i] > 0]
 
 
-def show_cluster(label: int, color: str, labelling: Labelling, features: list[str]) -> ShownCluster:
+def show_cluster(
+    label: int, color: str, labelling: Labelling, features: list[str], has_copies: bool
+) -> ShownCluster:
+    """``has_copies``: rows with the same kept values are the same document, and not merely of one kind."""
     seen: set[tuple[str, str]] = set()
-    typical = list(islice(new_examples(labelling.nearest, label, seen), TYPICAL_ROWS))
+    typical = list(islice(new_examples(labelling.nearest, label, seen, by_text=has_copies), TYPICAL_ROWS))
     # The outlier is the farthest row or none: a nearer one would not deserve the name.
     outlier = next(new_examples(labelling.farthest, label, {key for key in seen if key[0] == "id"}, 1), None)
     size, weight = int(labelling.sizes[label]), labelling.weights[label]
@@ -93,7 +96,11 @@ def show_cluster(label: int, color: str, labelling: Labelling, features: list[st
 
 
 def new_examples(
-    extremes: Extremes | None, label: int, seen: set[tuple[str, str]], limit: int | None = None
+    extremes: Extremes | None,
+    label: int,
+    seen: set[tuple[str, str]],
+    limit: int | None = None,
+    by_text: bool = True,
 ) -> Iterator[Example]:
     """The cluster's rows, without those whose id or text is in ``seen``, to which it adds."""
     if extremes is None:
@@ -102,7 +109,7 @@ def new_examples(
     for row in extremes.rows[first:stop].to_pylist()[:limit]:
         identifier = shortened(str(row.pop("id")), NAME_LENGTH)
         values = _fitted({name: " ".join(value.split()) for name, value in row.items() if value})
-        text = " ".join(value for _, value in values)
+        text = " ".join(value for _, value in values if by_text)
         keys = {("id", identifier), ("text", text.casefold())} - {("text", "")}
         if not keys & seen:
             seen |= keys

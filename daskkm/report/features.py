@@ -89,9 +89,7 @@ def variance_note(features: Sequence[Feature], model: Model) -> str:
     note = "A feature's share of the variance is its weight in the distances."
     largest = max(features, key=lambda each: each.share)
     if largest.share > 0.5 and largest.share > 1.5 / len(features) and not model.standardize:
-        note += (
-            f" Here {shortened(largest.name, 80)} has most of it; --standardize gives all features the same."
-        )
+        note += f" Here {shortened(largest.name, 80)} has most of it; standardising would even that out."
     return note
 
 

@@ -49,6 +49,7 @@ def render_run(record: Mapping[str, Any], model: Model, labelling: Labelling, da
             colors[label],
             labelling,
             clusters.leading_features(centers[label], mean, names) if lists_features else [],
+            has_copies=not names,
         )
         for label in labels.tolist()
     ]
@@ -124,6 +125,6 @@ def labelled_rows(n_labelled: int, n_omitted: int, record: Mapping[str, Any]) ->
     notes = [f"{n_excluded:,} excluded"] if n_excluded else []
     if n_omitted > n_excluded or not notes:
         named = ", ".join([*(shortened(name, 40) for name in causes[:3]), *["…"] * (len(causes) > 3)])
-        notes.append(f"{n_omitted - n_excluded:,} omitted" + (f" for want of {named}" if causes else ""))
+        notes.append(f"{n_omitted - n_excluded:,} omitted" + (f", with no {named}" if causes else ""))
     labelled = f"{n_labelled:,}" if n_labelled < 10**6 else charts.short_number(n_labelled)
     return Figure("Labelled rows", labelled, "; ".join(notes))

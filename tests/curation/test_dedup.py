@@ -159,7 +159,7 @@ def test_references_and_precedence(command, monkeypatch, threshold, against, pre
         sources = [0 if 0 <= at < 100 else 1 if 100 <= at < 150 else None for at in truth[0]]
         assert written()["reference"].to_pylist() == sources
         assert record("out")["duplicates_by_reference"] == [sources.count(0), sources.count(1)]
-        assert "matches reference" in Path("out/report.html").read_text()
+        assert " of reference 0</td>" in Path("out/report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -341,6 +341,23 @@ def test_each_stage_resumes(command, monkeypatch, work):
     assert names_in("out") == RESULTS
 
 
+def with_reference_and_precedence(rows):
+    """The flags for the first hundred rows as a reference, and the answer. Ids count through both."""
+    quality = np.random.default_rng(0).random(len(rows) - 100)
+    table = {"id": np.arange(100, len(rows)), "vector": list(rows[100:]), "quality": quality}
+    pd.DataFrame(table).to_parquet("in.parquet")
+    flags = "in.parquet", "--against", saved(rows[:100]), "--prefer", "quality", "--threshold", 0.9
+    return flags, brute_force(rows[100:], 0.9, [rows[:100]], quality)
+
+
+def test_a_search_with_a_reference_and_precedence_resumes(command, monkeypatch):
+    flags, truth = with_reference_and_precedence(awkward_rows(700))
+    interrupt_at(monkeypatch, search.SearchGroups, 1)
+    command("dedup", *flags, "-k", 9, "-o", "out").failed(1, "--resume")
+    command("dedup", *flags, "-k", 9, "-o", "out", "--resume").succeeded()
+    assert_equals_brute_force(written(), truth, range(700))
+
+
 def test_a_lost_scratch_file_is_named(command, monkeypatch):
     flags = "dedup", sharded(awkward_rows()), "--threshold", 0.95, "-o", "out"
     interrupt_at(monkeypatch, search.SearchGroups, 0)
@@ -362,7 +379,11 @@ def test_a_killed_worker_changes_nothing(command, client, small_buffers, stage):
                 return os.kill(victim, signal.SIGKILL)
             time.sleep(0.002)
 
-    flags = sharded(rows, 40), "--threshold", 0.9, "--model", random_centers(60), "-o", "out"
+    if stage == "matching":
+        flags, truth = with_reference_and_precedence(rows)
+    else:
+        flags, truth = (sharded(rows, 40), "--threshold", 0.9), brute_force(rows, 0.9)
+    flags += "--model", random_centers(60), "-o", "out"
     killer = threading.Thread(target=kill_in_the_stage)
     killer.start()
     try:
@@ -372,5 +393,5 @@ def test_a_killed_worker_changes_nothing(command, client, small_buffers, stage):
         killer.join()
     assert outcome.status == 0, outcome.err
     assert record("out")["workers_lost"] == 1
-    assert_equals_brute_force(written(), brute_force(rows, 0.9))
+    assert_equals_brute_force(written(), truth, range(len(rows)))
     assert names_in("out") == RESULTS

@@ -11,9 +11,11 @@ import scipy.sparse
 import xarray as xr
 
 from daskkm import load_model
+from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.passes.labelling import LabelRows
 from tests import oracle
 from tests.curation.helpers import saved, sharded, write_shards
+from tests.emulator import EmulatedDevice
 from tests.product.commands import centers, labels, record
 
 RNG = np.random.default_rng(0)
@@ -52,6 +54,26 @@ def test_a_fit_is_that_of_the_kept_rows(command, dtype):
     assert "200 of them excluded" in iterate_once(command, "shards", "--exclude", "dedup").succeeded()
     assert_is_one_iteration_on_the_kept_rows()
     assert load_model("out").nan_policy == "raise"
+
+
+@pytest.mark.slow
+@pytest.mark.emulated
+def test_the_cuda_back_end_gives_the_same_dataset(command, monkeypatch):
+    columns = {name: ROWS[:, at].astype(np.int16) for at, name in enumerate("abcdefghijkl")}
+    data = write_table(**columns), "--columns", ",".join(columns)
+    dedup(command, *data)
+    monkeypatch.setattr(
+        "daskkm.engine.base.create_backend", lambda _: CudaBackend(EmulatedDevice(), fused=True)
+    )
+    iterate_once(command, *data, "--exclude", "dedup").succeeded()
+    assert_is_one_iteration_on_the_kept_rows()
+    assert f"<td>{ROWS[KEEP, 0].mean():.4g}" in Path("out/report.html").read_text().partition("<tfoot>")[2]
+    command("partition", "out", *data, "--exclude", "dedup", "-o", "lists").succeeded()
+    command("sample", "out", "--size", 400, "-o", "sample").succeeded()
+    command("export", *data, "--select", "sample", "--select", "out", "-o", "dataset").succeeded()
+    assert {record(name)["backend"] for name in ("out", "lists", "sample", "dataset")} == {"cuda"}
+    assert pq.read_table("lists/rows.parquet").sort_by("id")["label"].to_pylist() == labels("out").tolist()
+    assert pq.read_table("dataset/rows.parquet")["label"].to_pylist() == labels("out")[KEEP].tolist()
 
 
 def test_a_cube(command):

@@ -118,7 +118,7 @@ def test_output_in_a_store_without_local_files(command):
 
 
 @pytest.mark.slow
-def test_all_three_commands_on_s3(command, s3):
+def test_all_four_commands_on_s3(command, s3):
     rows, url = awkward_rows(300), s3.url
     centers, data = saved(rows[:3], "centers.npy"), sharded(rows, 2)
     command("partition", centers, data, "-o", url("lists")).succeeded()
@@ -133,6 +133,13 @@ def test_all_three_commands_on_s3(command, s3):
     )
     assert_equals_brute_force(duplicates, brute_force(rows, 0.9))
     assert duplicates["keep"].take(sample["id"]).to_pylist() == [True] * 9
+
+    kinds = ["../a b", "c%2F?d"] * 150
+    pq.write_table(pa.table({"kind": kinds}), "meta.parquet")
+    flags = "--metadata", "meta.parquet", "--select", url("sample"), "--partition-by", "kind"
+    command("export", data, *flags, "-o", url("dataset")).succeeded()
+    dataset = pq.read_table(f"{s3.bucket}/dataset/rows.parquet", filesystem=s3.fs).sort_by("id")
+    assert dataset["kind"].to_pylist() == [kinds[row] for row in sorted(sample["id"].to_pylist())]
 
 
 @pytest.fixture

@@ -176,6 +176,12 @@ def test_embeddings_get_typical_rows_and_an_outlier_without_repeats():
     assert not Page(html).all("script") + Page(html).all("i") + Page(html).all("table")
 
 
+def test_typical_rows_of_a_table_may_share_a_kept_value():
+    frame = pd.DataFrame({"age": [1.0, 2, 3, 4], "country": "FR"})
+    html = report(open_data(frame, keep="country"), bare_model(np.zeros((1, 1))))
+    assert "0 country FR 1 country FR 2 country FR outlier 3 country FR" in words(html)
+
+
 def test_long_text_leaves_room_for_the_other_kept_values():
     frame = pd.DataFrame({"vector": [np.ones(40)], "text": ["word " * 99], "year": [1999], "lang": ["de"]})
     html = report(open_data(frame, keep=["text", "year", "lang"]), bare_model(np.ones((1, 40))))
@@ -201,7 +207,7 @@ def test_a_table_s_features_have_their_mean_share_and_omissions(command, tmp_pat
     means = [f"{mean:.4g}" for mean in usable.mean()]
     shares = [f"{share:.1%}" for share in usable.var() / usable.var().sum()]
     page = words((tmp_path / "out/report.html").read_text())
-    assert "32 omitted for want of income, visits" in page
+    assert "32 omitted, with no income, visits" in page
     assert "Here income has most of it" in page
     if flags[0] == "fit":
         assert (
@@ -221,16 +227,16 @@ def test_duplicates_are_shown_by_group_and_by_reference(command, tmp_path, monke
     kinds = np.random.default_rng(0).permutation([0] * 30 + [1] * 12 + [2] * 8 + list(range(3, 13)))
     table = {"id": [f"doc-{row}" for row in range(60)], "vector": list(np.eye(30)[kinds])}
     pd.DataFrame(table | {"text": [f"<b>kind {kind}" for kind in kinds]}).to_parquet("docs.parquet")
-    np.save("old.npy", np.eye(30)[[*range(20, 29), 1]])
-    flags = "--threshold", 0.9, "--against", "old.npy", "--keep", "text"
+    pd.DataFrame({"vector": list(np.eye(30)[[*range(20, 29), 1]]), "text": "old"}).to_parquet("old.parquet")
+    flags = "--threshold", 0.9, "--against", "old.parquet", "--keep", "text"
     command("dedup", "docs.parquet", *flags, "-o", "out").succeeded()
     html = (tmp_path / "out/report.html").read_text()
     (a, b), (c, _), (d, e) = (np.flatnonzero(kinds == kind)[:2] for kind in range(3))
     assert (
-        f"29 doc-{a} <b>kind 0 such as doc-{b} <b>kind 0 12 9 of reference 0 such as doc-{c} <b>kind 1 "
+        f"29 doc-{a} <b>kind 0 such as doc-{b} <b>kind 0 12 9 of reference 0 old such as doc-{c} <b>kind 1 "
         f"7 doc-{d} <b>kind 2 such as doc-{e} <b>kind 2 Example pairs"
     ) in words(html)
-    assert "reference 0: old.npy 12 20.00% the input itself 36 60.00%" in words(html)
+    assert "reference 0: old.parquet 12 20.00% the input itself 36 60.00%" in words(html)
     assert not Page(html).all("b")
 
 

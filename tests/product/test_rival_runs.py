@@ -57,6 +57,7 @@ def test_a_run_that_was_taken_over_stops_at_the_next_pass(command, meanwhile, fl
     assert labels("out").max() == 3
 
 
+@pytest.mark.filterwarnings("default:report.html could not be made:RuntimeWarning")
 def test_results_are_published_when_the_report_fails(command, data, monkeypatch):
     monkeypatch.setattr(jinja2.Template, "render", lambda *_, **__: 1 / 0)
     outcome = command("fit", data, "-k", 4, "-o", "out")

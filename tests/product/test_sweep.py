@@ -123,6 +123,7 @@ def test_a_stopped_sweep_resumes_with_the_seed_that_it_drew(command, data, tmp_p
     assert names_in("out") == ["k-2", "k-notes", "report.html", "run.json", "sweep.parquet"]
 
 
+@pytest.mark.filterwarnings("always:Number of distinct clusters:sklearn.exceptions.ConvergenceWarning")
 def test_more_clusters_than_distinct_rows(command):
     np.save("rows.npy", np.repeat([[0.0], [1.0], [5.0]], 4, axis=0))
     outcome = command("sweep", "rows.npy", "-k", "3:4", "-o", "out", "--init", "random", "--seed", 0)

@@ -44,7 +44,7 @@ class SampleCommand(Command):
         described = {
             "description": labels.description,
             "rows": n_rows,
-            "fingerprint": digest(labels.values.fingerprint()),
+            "fingerprint": digest(labels.values.fingerprint(), None),
             "identity": record["input"].get("identity"),
         }
         exclusion = Exclusion.open(job, job.exclude, described, labels.row_columns)

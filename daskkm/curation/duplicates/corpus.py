@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ def open_reference(
     opener: Callable[[Mapping[str, Any]], Dataset], options: Mapping[str, Any], dataset: Dataset
 ) -> Dataset:
     """Open a reference with as many of the input's ``options`` as apply to it."""
-    options = {**options, **dict.fromkeys(_OF_THE_INPUT_ALONE)}
+    keep, options = options.get("keep") or (), {**options, **dict.fromkeys(_OF_THE_INPUT_ALONE)}
     if dataset.choice.ids is None and options.get("ids"):  # a file of ids belongs to the input's rows
         options["ids"] = None
     given = [keys for keys in _MAY_NOT_APPLY if any(options.get(key) is not None for key in keys)]
@@ -40,14 +41,22 @@ def open_reference(
         options | {key: None for keys in left_out for key in keys}
         for left_out in product(*(((), keys) for keys in given))
     )
+
+    def opened(attempt: Mapping[str, Any]) -> Dataset:
+        reference = opener(attempt).like(dataset.features)
+        if shown := [name for name in keep if name in reference.field_names]:  # for the report alone
+            with suppress(InputError):
+                return replace(reference, kept=opener({**attempt, "keep": tuple(shown)}).kept)
+        return reference
+
     for attempt in attempts:
         try:
-            return opener(attempt).like(dataset.features)
+            return opened(attempt)
         except StoreError:
             raise
         except InputError:
             continue
-    return opener(last).like(dataset.features)
+    return opened(last)
 
 
 class Precedence(NamedTuple):
