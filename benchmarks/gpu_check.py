@@ -43,9 +43,12 @@ def gpu_tests_of_other_layers():
 
 def stages():
     """The most valuable first. Each has a deadline in seconds, and commands that run side by side."""
-    fits, memory = "tests/kernels/test_cuda_fits.py", "tests/kernels/test_cuda_memory.py"
+    fits, memory, commands = (f"tests/kernels/test_cuda_{name}.py" for name in ("fits", "memory", "commands"))
     correctness = {
-        "kernels": pytest("tests/kernels", f"--ignore={fits}", f"--ignore={memory}", processes=8),
+        "kernels": pytest(
+            "tests/kernels", *(f"--ignore={each}" for each in (fits, memory, commands)), processes=8
+        ),
+        "commands": pytest(commands),
         "fits": pytest(fits, *gpu_tests_of_other_layers(), processes=4),
         "rounding probe": [*PYTHON, "benchmarks.gpu.probe"],
         **{tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck", "initcheck")},
@@ -53,8 +56,9 @@ def stages():
     return [
         (270, correctness),
         (300, {"memory": pytest(memory)}),  # alone, since it reads how much of the card is free
-        (470, {"speed": [*PYTHON, "benchmarks.gpu.speed"]}),
-        (520, {"streaming": [*PYTHON, "benchmarks.gpu.streaming"]}),
+        (380, {"default fits": [*PYTHON, "benchmarks.gpu.default_fits"]}),
+        (490, {"speed": [*PYTHON, "benchmarks.gpu.speed"]}),
+        (530, {"streaming": [*PYTHON, "benchmarks.gpu.streaming"]}),
     ]
 
 

@@ -62,15 +62,16 @@ def count_usable_gpus() -> int:
 
 
 def cores_of_gpu_worker() -> int:
-    """This process's share of the machine if dask-cuda has started it, with its one thread. Otherwise 0.
+    """This process's share of the cores if dask-cuda has started it, with its one thread. Otherwise 0.
 
-    Each of its workers sees all their GPUs, in an order of its own.
+    Each of its workers sees all their GPUs, in an order of its own. Dask has counted the cores before
+    dask-cuda binds the worker to those near its GPU.
     """
     from dask.system import CPU_COUNT
 
     if "dask_cuda" not in sys.modules or not (visible := _visible()):
         return 0
-    return min(CPU_COUNT, (os.cpu_count() or 1) // len(visible))
+    return CPU_COUNT // len(visible)
 
 
 def physical_devices(devices: Sequence[str]) -> list[str]:

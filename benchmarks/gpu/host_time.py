@@ -199,8 +199,6 @@ class TimelessBackend(CudaBackend):
     def _require(self, *_):
         """No self-check could pass."""
 
-    _check_ranking = _require
-
     def moments(self, rows):
         super().moments(rows)
         n_rows, n_features = rows.values.shape
@@ -228,6 +226,7 @@ def measure(*arguments):
             "daskkm.kernels.cuda.create_cuda_backend", lambda: TimelessBackend(TimelessDevice(), fused=True)
         ),
         patch.multiple("daskkm.commands.workers", **NO_CLUSTER),
+        patch("daskkm.kernels.cuda.backend.why_not_ranking", lambda _: None, create=True),  # in a release
         patch.object(BaseEngine, "reduce", timed_reduce),
         threadpool_limits(1),
         redirect_stdout(io.StringIO()),

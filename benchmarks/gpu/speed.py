@@ -11,7 +11,6 @@ import numpy as np
 from benchmarks.gpu.data import GPU_WORKLOADS, drawn_on_device, given_start
 from benchmarks.gpu.peers import contestants, count_wrong_labels
 from benchmarks.workloads import ITERATIONS, WORKLOADS
-from daskkm import KMeans
 from daskkm.kernels.cuda.device import Device
 
 MAX_BASELINE_PRODUCTS = 1e13  # beyond it, the float32 baseline takes too much of gpu-check's time
@@ -78,13 +77,6 @@ def run_workload(name, rows, start, entrants, ceilings):
     return fit_seconds, faults
 
 
-def seeded_fit(name, rows):
-    model = KMeans(GPU_WORKLOADS[name].n_clusters, max_iter=ITERATIONS, tol=0, random_state=0, backend="cuda")
-    model.fit(rows)
-    seconds, _ = timed(model.fit, rows, repeats=3)
-    return f"| {name} | {seconds:.3f} | {model.inertia_ / len(rows):.6g} |"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(GPU_WORKLOADS))
@@ -96,23 +88,17 @@ def main():
     print(f"{Device().name}: copies {ceilings[0] / 1e9:.0f} GB/s, float16 {ceilings[1] / 1e12:.0f} TFLOP/s\n")
     print("| Workload | | Iteration, ms | Fit, ms | Memory, MB | Wrong labels | Rechecked | Floor, ms |")
     print("|---" * 8 + "|")
-    results, seeded, faults = [], [], []
+    results, faults = [], []
     for name in names:
         rows = cupy.asarray(recipes.pop(name).result()) if name in WORKLOADS else drawn_on_device(name)[0]
         seconds, found = run_workload(name, rows, given_start(name, rows), entrants, ceilings)
         results.append(seconds)
         faults += found
-        seeded.append(seeded_fit(name, rows))
     print()
     for peer in entrants[1:]:
         if ratios := [each[peer.name] / each["daskkm"] for each in results if peer.name in each]:
             mean = statistics.geometric_mean(ratios)
             print(f"Whole fits against {peer.name}: geometric mean {mean:.1f}×, least {min(ratios):.2f}×")
-    print(
-        "\n| Workload | The default start, 12 iterations and labels, s | Inertia a row |\n|---|---|---|",
-        *seeded,
-        sep="\n",
-    )
     raise SystemExit("\n".join(faults) or 0)
 
 

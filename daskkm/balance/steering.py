@@ -49,9 +49,10 @@ class _PricedStep(Step):
         return _PricedRouter(backend.load_routes(centers, self.averages.groups, self.discounts), backend)
 
     def finish(self, backend: Backend, context: Router, total: Any) -> Any:
+        result = super().finish(backend, context, total)  # on a device, only this labels the rows
         labels = np.concatenate([piece.labels for piece in total.pieces])
         counts = np.bincount(labels, minlength=len(self.prices))[total.clusters]
-        return super().finish(backend, context, total), counts
+        return result, counts
 
     def join(self, results: list[Any]) -> Any:
         steps, counts = zip(*results, strict=True)

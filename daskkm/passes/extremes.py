@@ -88,13 +88,23 @@ class Contenders:
             np.concatenate([getattr(piece, name) for piece in pieces])
             for name in ("labels", "distances", "positions")
         )
-        order = np.argsort(positions)
-        chosen = order[_least(labels[order], sign * distances[order], len(self._limits))]
+        # Complex numbers sort by both parts, and a stable sort merges the sorted pieces in linear time.
+        keys = np.stack([labels, sign * distances], axis=1).view(np.complex128)[:, 0]
+        order = np.argsort(keys, kind="stable")
+        keys, ordered = keys[order], positions[order]
+        starts = np.flatnonzero(np.append(len(keys) > 0, keys[1:] != keys[:-1]))
+        if len(starts) < len(order):  # of equal keys, the first row stays
+            first = np.repeat(np.minimum.reduceat(ordered, starts), np.diff(starts, append=len(order)))
+            firsts = np.flatnonzero(ordered == first)
+            order = order[firsts[np.searchsorted(firsts, starts)]]
+        clusters = labels[order]
+        is_kept = np.ones(len(order), bool)
+        is_kept[ROWS_PER_CLUSTER:] = clusters[ROWS_PER_CLUSTER:] != clusters[:-ROWS_PER_CLUSTER]
         rows = pa.concat_tables([piece.rows for piece in pieces])
-        best = Extremes(sign, labels, distances, positions, rows).take(chosen)
-        edges = best.offsets(len(self._limits))
-        is_full = np.diff(edges) == ROWS_PER_CLUSTER
-        self._limits[is_full] = sign * best.distances[edges[1:][is_full] - 1]
+        best = Extremes(sign, labels, distances, positions, rows).take(order[is_kept])
+        later = slice(ROWS_PER_CLUSTER - 1, None)
+        is_last = best.labels[later] == best.labels[: 1 - ROWS_PER_CLUSTER]
+        self._limits[best.labels[later][is_last]] = sign * best.distances[later][is_last]
         self.pieces, self._n_waiting = [best], 0
         return best
 

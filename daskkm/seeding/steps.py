@@ -51,11 +51,24 @@ class _Labelled(NamedTuple):
     seconds: np.ndarray
     gaps: np.ndarray  # to the second centre's squared distance
 
+    @property
+    def lacks_labels(self) -> bool:
+        return len(self.labels) < len(self.weights)
+
     def where(self, mask: np.ndarray, device: Backend | None = None) -> _Labelled:
         if mask.all():
             return self
         rows = pick(device, Rows(self.rows), np.flatnonzero(mask)) if device else self.rows[mask]
         return _Labelled(rows, *(column[mask] for column in self[1:]))
+
+
+def _with_labels(backend: Backend, router: Router, piece: _Labelled) -> _Labelled:
+    """Without the rows that are omitted."""
+    labels, squares = router.nearest_two(piece.rows) if len(piece.weights) else np.empty((2, 0, 2), np.int32)
+    with np.errstate(invalid="ignore"):
+        gaps = np.subtract(squares[:, 1], squares[:, 0], dtype=np.float64)
+    found = piece._replace(labels=labels[:, 0], seconds=labels[:, 1], gaps=gaps)
+    return found.where(found.labels != OMITTED, backend if backend.on_device else None)
 
 
 def _joined(backend: Backend, pieces: list[_Labelled], map_: Callable = map) -> _Labelled:
@@ -108,20 +121,24 @@ class Step(Pass[tuple[Averages, Any]]):
 
     def apply(self, backend: Backend, context: Router, block: Block) -> _Total:
         rows, weights = self.batches.rows(backend, block, self.number)
-        labels, squares = context.nearest_two(rows) if len(weights) else np.empty((2, 0, 2), np.int32)
-        with np.errstate(invalid="ignore"):
-            gaps = np.subtract(squares[:, 1], squares[:, 0], dtype=np.float64)
-        found = _Labelled(
-            rows, block.start + np.arange(len(weights)), weights, labels[:, 0], labels[:, 1], gaps
-        )
-        found = found.where(found.labels != OMITTED, backend if backend.on_device else None)
-        return _Total([found], slice(0, len(self.averages.masses)))
+        none = np.empty(0, np.int32)
+        piece = _Labelled(rows, block.start + np.arange(len(weights)), weights, none, none, np.empty(0))
+        # A block's part would not fill a device, so there all parts are labelled at once, at the end.
+        pieces = [piece if backend.on_device else _with_labels(backend, context, piece)]
+        return _Total(pieces, slice(0, len(self.averages.masses)))
+
+    def _label_rest(self, backend: Backend, router: Router | None, total: _Total) -> None:
+        if rest := [piece for piece in total.pieces if piece.lacks_labels]:
+            router = router or self.begin(backend, self.averages.centers.dtype)
+            labelled = _with_labels(backend, router, _joined(backend, rest))
+            total.pieces[:] = [labelled, *(piece for piece in total.pieces if not piece.lacks_labels)]
 
     def merge(self, total: _Total, other: _Total) -> _Total:
         total.pieces.extend(other.pieces)
         return total
 
     def export(self, backend: Backend, total: _Total) -> _Total:
+        self._label_rest(backend, None, total)
         whole = _joined(backend, total.pieces)
         total.pieces[:] = [whole._replace(rows=on_host(backend, whole.rows))]
         return total
@@ -135,6 +152,7 @@ class Step(Pass[tuple[Averages, Any]]):
         return _Total([whole.where((whole.labels >= start) & (whole.labels < stop))], slice(start, stop))
 
     def finish(self, backend: Backend, context: Router, total: _Total) -> tuple[Averages, Any]:
+        self._label_rest(backend, context, total)
         with ThreadPoolExecutor(backend.threads) as pool:
             new = self._followed(
                 backend, context, total.clusters, _joined(backend, total.pieces, pool.map), pool.map
@@ -175,7 +193,8 @@ class Step(Pass[tuple[Averages, Any]]):
             Averages(None, None, *(each[own].copy() for each in self.averages[2:])),
             own.stop - own.start,
         )
-        labels, order = batch.labels - own.start, np.lexsort((batch.places, batch.labels))
+        labels = batch.labels - own.start
+        order = np.argsort(labels.astype(np.int64) * (batch.places.max(initial=0) + 1) + batch.places)
         edges = np.append(0, np.cumsum(np.bincount(labels, minlength=n_clusters)))
 
         def follow_slab(slab: slice) -> None:

@@ -175,7 +175,7 @@ def fitted(device, rows, n_clusters, **options):
     ("options", "n_steps"),
     [
         pytest.param({}, 0, id="auto"),
-        pytest.param({"init": "hierarchical"}, 12, id="hierarchical"),
+        pytest.param({"init": "hierarchical"}, 4, id="hierarchical"),
         pytest.param({"init": "hierarchical", "balance": 1.2}, 12, id="balanced", marks=pytest.mark.slow),
     ],
 )
@@ -315,7 +315,6 @@ def test_sparse_rows_get_a_gpu_workers_cores_and_no_warning(device, monkeypatch)
     from distributed import Client
 
     monkeypatch.setattr("dask.system.CPU_COUNT", 12)
-    monkeypatch.setattr("os.cpu_count", lambda: 12)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
     rows, parameters = scipy.sparse.csr_array(np.eye(6)), fitting.Parameters(2, seed=0)
     with Client(n_workers=1, threads_per_worker=1, **IN_PROCESS):

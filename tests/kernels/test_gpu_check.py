@@ -27,7 +27,10 @@ def test_the_stages_end_within_nine_minutes_and_name_files_that_exist():
     stages = gpu_check.stages()
     assert max(end for end, _ in stages) < 9 * 60
     parts = {part for _, commands in stages for command in commands.values() for part in command}
-    assert "tests/engine/test_gpu_workers.py" in parts
+    assert {"tests/engine/test_gpu_workers.py", "tests/kernels/test_cuda_commands.py"} <= parts
+    modules = [part.replace(".", "/") for part in parts if part.startswith("benchmarks.")]
+    assert "benchmarks/gpu/default_fits" in modules
+    assert all((gpu_check.ROOT / f"{module}.py").exists() for module in modules)
     assert all((gpu_check.ROOT / part).exists() for part in parts if part.startswith("tests/"))
 
 

@@ -66,7 +66,10 @@ class ProductBuffers:
 class ProductLabeller:
     """Scores one block a chunk at a time. It leaves the rows that it cannot label in ``for_tiles``."""
 
-    def __init__(self, launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> None:
+    def __init__(
+        self, launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool, splits: int = 0
+    ) -> None:
+        """The ``splits`` of the centres decide ties between scores. By default they suit the card."""
         self._launcher, self._device = launcher, launcher.device
         self._rows, self._centers, self._fused = rows, centers.values, fused
         self._n_rows, self._n_features = rows.shape
@@ -78,7 +81,7 @@ class ProductLabeller:
         self._errors = bounds.product_errors(self._n_features, not fused and self._device.matmul_may_use_tf32)
 
         if fused:
-            self._split_tiles = ceil_div(self._center_tiles, self._choose_splits())
+            self._split_tiles = ceil_div(self._center_tiles, splits or self._choose_splits())
             splits = ceil_div(self._center_tiles, self._split_tiles)
             self._n_parts = splits if self._by_warpgroup else 2 * splits
         else:

@@ -21,9 +21,12 @@ def _multiplies(rows: Array) -> bool:
 
 
 def estimate_two(launcher: Launcher, rows: Array, centers: DeviceCenters, fused: bool) -> Assignment:
-    """For a start, at the cost of one matrix product."""
-    if _multiplies(rows):
-        return products.ProductLabeller(launcher, rows, centers, fused).estimate_two()
+    """For a start, at the cost of one matrix product. No row's result depends on the other rows.
+
+    The bits of CuPy's product do, so the portable path ranks exactly.
+    """
+    if fused and _multiplies(rows):
+        return products.ProductLabeller(launcher, rows, centers, fused, products.MAX_SPLITS).estimate_two()
     return rank(launcher, rows, centers, 2, fused)
 
 
