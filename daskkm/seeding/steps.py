@@ -89,6 +89,7 @@ def _joined(backend: Backend, pieces: list[_Labelled], map_: Callable = map) -> 
 class _Total(NamedTuple):
     pieces: list[_Labelled]
     clusters: slice
+    router: Any = None  # for the pieces that lack labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,12 +126,11 @@ class Step(Pass[tuple[Averages, Any]]):
         piece = _Labelled(rows, block.start + np.arange(len(weights)), weights, none, none, np.empty(0))
         # A block's part would not fill a device, so there all parts are labelled at once, at the end.
         pieces = [piece if backend.on_device else _with_labels(backend, context, piece)]
-        return _Total(pieces, slice(0, len(self.averages.masses)))
+        return _Total(pieces, slice(0, len(self.averages.masses)), context)
 
-    def _label_rest(self, backend: Backend, router: Router | None, total: _Total) -> None:
+    def _label_rest(self, backend: Backend, total: _Total) -> None:
         if rest := [piece for piece in total.pieces if piece.lacks_labels]:
-            router = router or self.begin(backend, self.averages.centers.dtype)
-            labelled = _with_labels(backend, router, _joined(backend, rest))
+            labelled = _with_labels(backend, total.router, _joined(backend, rest))
             total.pieces[:] = [labelled, *(piece for piece in total.pieces if not piece.lacks_labels)]
 
     def merge(self, total: _Total, other: _Total) -> _Total:
@@ -138,10 +138,10 @@ class Step(Pass[tuple[Averages, Any]]):
         return total
 
     def export(self, backend: Backend, total: _Total) -> _Total:
-        self._label_rest(backend, None, total)
+        self._label_rest(backend, total)
         whole = _joined(backend, total.pieces)
         total.pieces[:] = [whole._replace(rows=on_host(backend, whole.rows))]
-        return total
+        return total._replace(router=None)
 
     def divisible(self, dtype: np.dtype) -> tuple[int, int]:
         return len(self.averages.masses), self.batch_bytes
@@ -152,7 +152,7 @@ class Step(Pass[tuple[Averages, Any]]):
         return _Total([whole.where((whole.labels >= start) & (whole.labels < stop))], slice(start, stop))
 
     def finish(self, backend: Backend, context: Router, total: _Total) -> tuple[Averages, Any]:
-        self._label_rest(backend, context, total)
+        self._label_rest(backend, total)
         with ThreadPoolExecutor(backend.threads) as pool:
             new = self._followed(
                 backend, context, total.clusters, _joined(backend, total.pieces, pool.map), pool.map

@@ -159,6 +159,11 @@ def test_a_steps_kernels_compile(architecture):
     assert not [line for variant in scoring for line in complaints(variant, architecture)]
 
 
+@pytest.mark.parametrize("file", ["select.cu", "follow.cu", "visits.cu", "pairs.cu"])
+def test_the_kernels_without_a_fallback_compile(file):
+    assert not complaints(Variant(file, (("STORED", "f32"), ("REAL", "f32"))), 90)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
-from daskkm import KMeans, find_duplicates, fitting, open_data
+from daskkm import KMeans, find_duplicates, fitting, open_data, start_cluster
 from daskkm.cli import main
 from daskkm.curation import stages
 from daskkm.engine import blocks
@@ -199,15 +199,25 @@ def test_a_default_fit_downloads_no_rows(device, monkeypatch, options, n_steps):
     assert_allclose(model.inertia_, on_cpu.inertia_, rtol=0.01)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("n_workers", [0, 1, 2])
-def test_the_start_has_the_same_bits_streamed_and_on_workers(tmp_path, monkeypatch, n_workers):
-    from distributed import Client
+def hold_and_divide_small_totals():
+    from daskkm.engine.cluster import merging, tasks
 
-    small_blocks(monkeypatch, 128)
+    tasks.LARGE_BYTES, merging._LEAST_PART_BYTES = 0, 100
+
+
+class CountingDevice(EmulatedDevice):
+    n_copies = 0  # in this process
+
+    def copy_out(self, array, after):
+        CountingDevice.n_copies += 1
+        return super().copy_out(array, after)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_workers", [1, 2])
+def test_the_start_has_the_same_bits_streamed_and_on_workers(tmp_path, monkeypatch, n_workers):
+    small_blocks(monkeypatch, 64)
     monkeypatch.setattr(import_module("daskkm.seeding.hierarchical"), "MOST_STEPS", 14)
-    monkeypatch.setattr("daskkm.engine.cluster.tasks.LARGE_BYTES", 0)
-    monkeypatch.setattr("daskkm.engine.cluster.merging._LEAST_PART_BYTES", 100)
     rows = blobs(512, 20, 30, offset=0)
     rows[::50] = np.nan
     np.save(tmp_path / "rows.npy", rows)
@@ -215,20 +225,19 @@ def test_the_start_has_the_same_bits_streamed_and_on_workers(tmp_path, monkeypat
     parameters = fitting.Parameters(12, init="hierarchical", max_iter=1, seed=0, nan_policy="omit")
 
     def centers(**options):
-        options["_backend_factory"] = lambda: CudaBackend(EmulatedDevice(), fused=True)
+        options["_backend_factory"] = lambda: CudaBackend(CountingDevice(), fused=True)
         with fitting.open_engine_for(dataset, parameters, **options) as engine:
             return fitting.fit(engine, dataset, parameters).model.centers
 
-    expected, copies = centers(client=None), []
-    monkeypatch.setattr(CudaBackend, "copy_out", lambda *a: copies.append(1) or CudaBackend.download(*a))
-    with ExitStack() as stack:
-        options = {"client": None, "_device_cache_bytes": 0, "_host_cache_bytes": 0}
-        if n_workers:
-            options = {
-                "client": stack.enter_context(Client(n_workers=n_workers, threads_per_worker=1, **IN_PROCESS))
-            }
-        assert_array_equal(centers(**options), expected)
-    assert n_workers == 2 or len(copies) == 1  # one device downloads the start's centres once
+    expected = centers()
+    assert_array_equal(centers(_device_cache_bytes=0, _host_cache_bytes=0), expected)
+    with start_cluster({"kind": "local", "workers": n_workers, "threads": 1}) as client:
+        assert_array_equal(centers(), expected)
+        client.run(hold_and_divide_small_totals)
+        client.run(setattr, CountingDevice, "n_copies", 0)
+        assert_array_equal(centers(), expected)
+        copies = sum(client.run(getattr, CountingDevice, "n_copies").values())
+    assert copies == 1 if n_workers == 1 else copies > 14  # one device downloads the start's centres once
 
 
 @pytest.mark.parametrize("unit_norm", [False, True])

@@ -3,6 +3,13 @@
 
 constexpr int THREADS = 256;
 
+template <class Term>
+__device__ inline double total_of(i64 n_features, Term term) {
+  double total = 0;
+  for (i64 feature = lane_index(); feature < n_features; feature += 32) total += term(feature);
+  return team_sum(total);
+}
+
 // A warp takes a cluster's rows in their order, and a lane every 32nd feature. A lane keeps to its own entries of
 // the warp's `scratch` (3, feature), so no barrier is needed. `averages` (3, cluster) are masses, spreads and pulls.
 KERNEL(THREADS, 2) follow(const Real* __restrict__ rows, i64 n_features, const i64* __restrict__ order,
@@ -11,11 +18,6 @@ KERNEL(THREADS, 2) follow(const Real* __restrict__ rows, i64 n_features, const i
                           const double* __restrict__ averages, double rate, i64 unit_norm, double* scratch,
                           Real* new_centers, Real* new_axes, double* new_averages) {
   double *axis = scratch + thread_index() / 32 * 3 * n_features, *sum = axis + n_features, *pull = sum + n_features;
-  const auto total_of = [&](auto term) {
-    double total = 0;
-    for (i64 feature = lane_index(); feature < n_features; feature += 32) total += term(feature);
-    return team_sum(total);
-  };
 
   for (i64 cluster = thread_index() / 32; cluster < n_centers; cluster += gridDim.x * (THREADS / 32)) {
     const i64 own = cluster * n_features;
@@ -32,7 +34,7 @@ KERNEL(THREADS, 2) follow(const Real* __restrict__ rows, i64 n_features, const i
       const Real* row = rows + order[place] * n_features;
       const auto offset = [&](i64 feature) { return (double)row[feature] - (double)centers[own + feature]; };
       // The first row that is off the centre gives an axis, and is no sign of a spread.
-      const double along = total_of([&](i64 at) { return offset(at) * (has_axis ? axis[at] : offset(at)); });
+      const double along = total_of(n_features, [&](i64 at) { return offset(at) * (has_axis ? axis[at] : offset(at)); });
       const double weight = rate * weights[order[place]], length = has_axis ? along : sqrt(along);
       mass += weight;
       if (has_axis) spread += weight * length * length;
@@ -46,8 +48,8 @@ KERNEL(THREADS, 2) follow(const Real* __restrict__ rows, i64 n_features, const i
 
     const double share = mass > 1e-300 ? 1 / mass : 0;
     const auto moved = [&](i64 feature) { return sum[feature] * share + (double)centers[own + feature]; };
-    const double length = unit_norm ? sqrt(total_of([&](i64 at) { return moved(at) * moved(at); })) : 1;
-    double pulled = sqrt(total_of([&](i64 at) { return pull[at] * pull[at]; }));
+    const double length = unit_norm ? sqrt(total_of(n_features, [&](i64 at) { return moved(at) * moved(at); })) : 1;
+    double pulled = sqrt(total_of(n_features, [&](i64 at) { return pull[at] * pull[at]; }));
     if (!(pulled > 1e-300 && isfinite(pulled))) pulled = 0;
     const double scale = length > 0 ? 1 / length : 1, turn = pulled ? 1 / pulled : 0;
     for (i64 feature = lane_index(); feature < n_features; feature += 32) {
