@@ -114,7 +114,7 @@ def test_chunks_on_a_worker_that_was_turned_away_are_fetched_from_it(threaded_cl
     wait(values)
     assert client.has_what()[outsider]
     with DistributedEngine(
-        values, None, Options("cpu", (), None, False, None, None, None, None), client, [outsider]
+        values, None, Options("cpu", (), None, False, False, None, None, None, None), client, [outsider]
     ) as engine:
         assert engine.reduce(Sum()).tobytes() == alone(Sum(), LAZY)
     assert len(engine.stats.rows) == 1
