@@ -83,6 +83,19 @@ def test_four_cores_write_labels_at_once_while_one_thread_launches(device, label
     assert device.launchers == {threading.current_thread().name}
 
 
+def test_workers_relay_launches_between_their_claims(device, labelled, tmp_path):
+    from distributed import Client
+
+    rows, centers, _ = labelled
+    model = KMeans(40, init=centers, max_iter=0, backend="cpu").fit(rows).set_params(backend="cuda")
+    with Client(n_workers=2, threads_per_worker=1, **IN_PROCESS):
+        assert_allclose(
+            -model.score(tmp_path / "rows.npy"), oracle.assign(rows, centers)[1].sum(), rtol=1e-12
+        )
+    assert len(device.launchers) <= 2
+    assert all("Dask" in name for name in device.launchers)
+
+
 def test_partition_sorts_on_the_other_cores_and_downloads_no_rows(device, labelled, tmp_path, monkeypatch):
     (rows, centers, arguments), together, save = (
         labelled,
