@@ -13,7 +13,7 @@ from daskkm.protocols.passes import Footprint
 
 KEPT_ROWS, LEAST_QUOTA = 2**19, 32
 DEPTH, MOST_DEPTH, SMALL_ARCS = 6, 64, 2**17  # small data has more candidates for each row
-SMALL_WORK = 2**28  # rows × features × clusters. Up to there, a round takes a moment
+SMALL_ROWS, SMALL_WORK = 2**16, 2**28  # rows × features × clusters. Up to both, a round takes a moment
 GAP, SMALL_DATA_GAP, MOST_ROUNDS = 1e-3, 1e-7, 8
 # Shares of the rows, by which all sizes together miss the bounds.
 FAR = 0.2  # a row's few candidates would give wild prices
@@ -34,10 +34,10 @@ def assign_within_bounds(
     n_rows, n_clusters = data.engine.shape[0], len(centers)
     quota = n_rows if n_rows <= KEPT_ROWS else max(LEAST_QUOTA, KEPT_ROWS // n_clusters)
     depth = min(max(DEPTH, SMALL_ARCS // n_rows), MOST_DEPTH, n_clusters)
-    is_exact = final and n_rows * data.n_features * n_clusters <= SMALL_WORK
+    is_exact = final and n_rows <= SMALL_ROWS and n_rows * data.n_features * n_clusters <= SMALL_WORK
     gap = SMALL_DATA_GAP if is_exact else GAP
     prices, quotas = np.zeros(n_clusters) if prices is None else prices, np.full(n_clusters, quota)
-    tried, last_outside = list[Placed](), np.inf
+    tried, last_outside, last_far = list[Placed](), np.inf, np.intp(n_clusters + 1)
     for number in itertools.count():
         ranked = Round.of(data, centers, prices, balance, depth, quotas, number, gap)
         n_outside, quotas = ranked.bounds.n_outside(ranked.sizes), np.full(n_clusters, quota)
@@ -46,7 +46,12 @@ def assign_within_bounds(
         elif ranked.has_enough_rows:
             tried.append(latest := ranked.placed(unties=is_exact))
             is_close = latest.cost - latest.least_cost <= gap * latest.cost
-            if is_close or not final or len(tried) == MOST_ROUNDS:
+            # Wide clusters may hide in the gap that the prices of narrow ones are no use to ``predict``.
+            n_far = np.count_nonzero(
+                (ranked.sizes > 1.5 * ranked.bounds.upper) | (ranked.sizes < ranked.bounds.lower / 2)
+            )
+            is_settled, last_far = not 0 < n_far < last_far, n_far
+            if (is_close and is_settled) or not final or len(tried) == MOST_ROUNDS:
                 best = latest if is_close else min(tried, key=lambda each: each.cost)
                 return best._replace(least_cost=max(each.least_cost for each in tried))
             prices = latest.prices

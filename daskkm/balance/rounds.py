@@ -73,7 +73,8 @@ class Round:
     def rows_to_move(self) -> np.ndarray:
         """More than each cluster has to give up."""
         must, may = ((self.sizes - bound).clip(0) for bound in self.bounds[::-1])
-        return 2 * must + np.ceil(2 * self.bounds.n_outside(self.sizes) * (may / may.sum())).astype(np.int64)
+        n_more, spare = max((self.bounds.lower - self.sizes).clip(0).sum() - must.sum(), 0), may - must
+        return np.ceil(1.2 * (must + n_more * (spare / max(spare.sum(), 1)))).astype(np.int64)
 
     def _stood_for(self) -> np.ndarray:
         """About how many rows each kept one stands for. It was kept with the chance limit / slack."""

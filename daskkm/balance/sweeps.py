@@ -24,7 +24,7 @@ def sweeps(
     whose temperature falls.
     """
     n_clusters, is_heavy = len(prices), counts > max(8, bounds.upper // 64)
-    light, heavy, heavy_counts = counts * ~is_heavy, arcs.of(np.flatnonzero(is_heavy))[0], counts[is_heavy]
+    light, heavy, heavy_counts = counts * ~is_heavy, arcs.of(np.flatnonzero(is_heavy)), counts[is_heavy]
     slacks = cheapest(arcs, prices)[1]
     some = slacks[(slacks > 0) & np.isfinite(slacks)][:: 1 + len(slacks) // 1000]
     usual = temperature = np.median(some) if len(some) else 1.0

@@ -16,7 +16,6 @@ from daskkm.balance.sweeps import sweeps
 from daskkm.kernels.cpu.transport import Arcs, augment, cheapest
 
 PATIENCE, MOST_SWEEPS = 12, 500
-ITEMS_A_CLUSTER = 16  # that one search for paths begins with
 
 
 class Plan(NamedTuple):
@@ -42,34 +41,37 @@ class Transport:
         return self.fixed + np.bincount(self.arcs.targets[arcs], flows, len(self.fixed)).astype(np.int64)
 
     def solve(self, prices: np.ndarray, allowance: float) -> Plan | Stuck:
-        """The plan costs about ``allowance`` more than the best, at most.
+        """The plan may cost about ``allowance`` more than the best.
 
-        Paths move one item at a time, so sweeps first bring the prices near. Then only the items with the
-        least slack are likely to move.
+        Paths move one item at a time, so sweeps first bring the prices near.
         """
         if isinstance(swept := self._swept(prices, allowance), Stuck):
             return swept
-        prices, n_items, n_clusters = swept, len(self.counts), len(prices)
-        best, slacks = cheapest(self.arcs, prices)
-        labels, sizes = self.arcs.targets[best], self.sizes(best, self.counts)
-        tolerance = allowance / (np.abs(sizes - self.bounds.wanted(sizes, prices)).sum() + n_clusters)
-        slacks[np.isinf(slacks)] = 0  # with one cluster
-        usual = np.bincount(labels, slacks, n_clusters) / np.bincount(labels, None, n_clusters).clip(1)
-        keys, n_active = slacks / usual[labels].clip(1e-300) / self.counts, ITEMS_A_CLUSTER * n_clusters + 256
-        while True:
-            flows, n_active = np.zeros(len(self.arcs.costs), np.int64), min(n_active, n_items)
-            flows[best] = self.counts
-            active = (
-                keys <= np.partition(keys, n_active - 1)[n_active - 1]
-                if n_active < n_items
-                else self.counts > 0
-            )
-            found, is_stuck = self._moved(np.flatnonzero(active), flows, prices, sizes, tolerance)
-            if not is_stuck.any() and (n_active == n_items or self._loss(flows, found) <= allowance):
-                return Plan(found, flows)
-            if is_stuck.any() and (stuck := self._confined(is_stuck)):
-                return stuck
-            n_active *= 4
+        (starts, targets, costs), (lower, upper), n_clusters = self.arcs, self.bounds, len(prices)
+        best, slacks = cheapest(self.arcs, swept)
+        sizes = self.sizes(best, self.counts)
+        wanted, flows = self.bounds.wanted(sizes, swept), np.zeros(len(costs), np.int64)
+        flows[best] = self.counts
+        # Clusters differ in scale, so each has a tolerance of a few steps from one row's slack to the next.
+        steps = (
+            np.bincount(targets[best], slacks, n_clusters)
+            / np.bincount(targets[best], None, n_clusters).clip(1) ** 2
+        )
+        tolerances = np.minimum(4 * steps, allowance / (np.abs(sizes - wanted).sum() + n_clusters))
+
+        to_free = np.column_stack([np.arange(n_clusters), np.full(n_clusters, n_clusters)])
+        arcs = Arcs(
+            np.append(starts, starts[-1] + 2 * np.arange(1, n_clusters + 1)),
+            np.append(targets, to_free.astype(targets.dtype)),
+            np.append(costs, np.zeros(2 * n_clusters)),
+        )
+        flows = np.append(flows, np.column_stack([upper - wanted, wanted - lower]))
+        prices, excess = np.append(swept, 0.0), np.append(sizes - wanted, (wanted - sizes).sum())
+        is_stuck = augment(arcs, flows, prices, excess, np.append(tolerances, 0.0))[:-1]
+        if is_stuck.any():
+            return Stuck(is_stuck, np.logical_and.reduceat(is_stuck[targets], starts[:-1]))
+        is_between = (flows[len(costs) :].reshape(-1, 2) > 0).all(axis=1)
+        return Plan(np.where(is_between, 0.0, prices[:-1] - prices[-1]), flows[: len(costs)])
 
     def _swept(self, start: np.ndarray, allowance: float) -> np.ndarray | Stuck:
         """The best prices that sweeps find."""
@@ -88,25 +90,6 @@ class Transport:
                     return stuck
         return best
 
-    def _moved(
-        self, active: np.ndarray, flows: np.ndarray, prices: np.ndarray, sizes: np.ndarray, tolerance: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Change the flows of these items. Returns the new prices, and the clusters that are stuck."""
-        (starts, targets, costs), own = self.arcs.of(active)
-        n_clusters, (lower, upper), wanted = len(prices), self.bounds, self.bounds.wanted(sizes, prices)
-        free_targets = np.column_stack([np.arange(n_clusters), np.full(n_clusters, n_clusters)])
-        arcs = Arcs(
-            np.append(starts, starts[-1] + 2 * np.arange(1, n_clusters + 1)),
-            np.append(targets, free_targets.astype(targets.dtype)),
-            np.append(costs, np.zeros(2 * n_clusters)),
-        )
-        moved = np.append(flows[own], np.column_stack([upper - wanted, wanted - lower]))
-        prices, excess = np.append(prices, 0.0), np.append(sizes - wanted, (wanted - sizes).sum())
-        is_stuck = augment(arcs, moved, prices, excess, tolerance)
-        flows[own] = moved[: len(own)]
-        is_between = (moved[len(own) :].reshape(-1, 2) > 0).all(axis=1)
-        return np.where(is_between, 0.0, prices[:-1] - prices[-1]), is_stuck[:-1]
-
     def _confined(self, suspicion: np.ndarray) -> Stuck | None:
         """The most suspect clusters, up to where they confine the most rows too many, if they ever do."""
         order, (lower, upper) = np.argsort(suspicion, kind="stable")[::-1], self.bounds
@@ -115,14 +98,6 @@ class Transport:
         n_rows = np.cumsum(np.bincount(reaches, self.counts, len(order)) + self.fixed[order])
         excess = n_rows - np.minimum(n_inside * upper, n_rows[-1] - (len(order) - n_inside) * lower)
         return Stuck(ranks <= excess.argmax(), reaches <= excess.argmax()) if excess.max() > 0 else None
-
-    def _loss(self, flows: np.ndarray, prices: np.ndarray) -> float:
-        """What rows pay beyond their cheapest arcs, which bounds what a better plan could save."""
-        (starts, targets, costs), used = self.arcs, np.flatnonzero(flows)
-        best = cheapest(self.arcs, prices)[0][np.searchsorted(starts, used, "right") - 1]
-        return float(
-            flows[used] @ (costs[used] - costs[best] + prices[targets[used]] - prices[targets[best]])
-        )
 
     def untied(self, plan: Plan) -> np.ndarray:
         """Prices for the same plan that leave no row tied between two clusters, unless it is parted."""

@@ -85,7 +85,7 @@ class FitCommand(Command):
         self.inputs = [*self._dataset.locations, file]
 
     def _start_from_model(self, path: str) -> None:
-        """The model also gives the defaults for how rows are prepared. Its centres are put in input units."""
+        """The model also gives defaults for preparing, bounds and levels. Its centres go into input units."""
         job = self._job
         model, self._dataset, self.inputs = open_model_and_input(job, path)
         if job.n_clusters not in (None, len(model.centers)):
@@ -94,6 +94,9 @@ class FitCommand(Command):
             name: getattr(model, name)
             for name in ("metric", "standardize", "nan_policy")
             if getattr(job, name) is None
+        }
+        inherited |= {
+            name: model.parameters.get(name) for name in ("balance", "levels") if getattr(job, name) is None
         }
         centers = model.in_input_units(model.centers)
         self._earlier = model

@@ -169,6 +169,11 @@ def test_predict_uses_the_prices_and_the_other_methods_do_not(tmp_path):
         assert -model.score(new) == pytest.approx(squares[np.arange(300), by_prices].sum())
 
 
+def test_the_prices_of_narrow_clusters_hold_beside_wide_ones():
+    rows = np.random.default_rng(0).lognormal(0, 2, (8000, 1))
+    assert np.ptp(np.bincount(KMeans(80, balance=1, random_state=0).fit(rows).predict(rows))) <= 4
+
+
 def test_lazy_labels_part_copies_too(tmp_path):
     model = KMeans(30, balance=1, max_iter=2, random_state=0).fit(
         to_zarr(tmp_path / "x", uneven("copies"), 500)

@@ -28,6 +28,9 @@ def test_written_labels_and_partitions_hold_the_bounds(command, rows):
     assert balance == sizes | {"displaced_share": is_displaced.mean(), "gap": pytest.approx(0, abs=1e-5)}
     assert "250 to 250" in Path("fit/report.html").read_text()
 
+    command("fit", "copies.zarr", "--init", "fit", "--max-iter", 1, "-o", "warm").succeeded()
+    assert np.bincount(labels("warm")).tolist() == [250] * 12
+
     np.save("same.npy", rows)
     command("partition", "fit", "same.npy", "-o", "parts").succeeded()
     np.testing.assert_array_equal(
