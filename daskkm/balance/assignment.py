@@ -14,7 +14,7 @@ from daskkm.protocols.passes import Footprint
 KEPT_ROWS, LEAST_QUOTA = 2**19, 32
 DEPTH, MOST_DEPTH, SMALL_ARCS = 6, 64, 2**17  # small data has more candidates for each row
 SMALL_ROWS, SMALL_WORK = 2**16, 2**28  # rows × features × clusters. Up to both, a round takes a moment
-GAP, SMALL_DATA_GAP, MOST_ROUNDS = 1e-3, 1e-7, 8
+GAP, SMALL_DATA_GAP, MOST_ROUNDS, MOST_HALVINGS = 1e-3, 1e-7, 8, 6
 # Shares of the rows, by which all sizes together miss the bounds.
 FAR = 0.2  # a row's few candidates would give wild prices
 NEAR = 0.01  # good enough for an iteration, if meeting the bounds would take another round
@@ -38,10 +38,16 @@ def assign_within_bounds(
     gap = SMALL_DATA_GAP if is_exact else GAP
     prices, quotas = np.zeros(n_clusters) if prices is None else prices, np.full(n_clusters, quota)
     tried, last_outside, last_far = list[Placed](), np.inf, np.intp(n_clusters + 1)
+    highest, anchor, n_halved = -np.inf, prices, 0
     for number in itertools.count():
         ranked = Round.of(data, centers, prices, balance, depth, quotas, number, gap)
         n_outside, quotas = ranked.bounds.n_outside(ranked.sizes), np.full(n_clusters, quota)
-        if not number and n_outside > FAR * n_rows and depth < n_clusters <= (DENSE_ARCS // 2) ** 0.5:
+        is_far = n_outside > FAR * n_rows
+        if ranked.least_cost >= highest or not is_far or n_halved == MOST_HALVINGS:
+            highest, anchor, n_halved = ranked.least_cost, prices, 0
+        if anchor is not prices:  # the step overshot
+            prices, n_halved = (prices + anchor) / 2, n_halved + 1
+        elif not number and is_far and depth < n_clusters <= (DENSE_ARCS // 2) ** 0.5:
             prices = ranked.prices_of_a_sample(balance)
         elif ranked.has_enough_rows:
             tried.append(latest := ranked.placed(unties=is_exact))

@@ -21,7 +21,7 @@ def sweeps(
     below. The right prices make that largest, so momentum builds while it rises.
 
     An item of many rows would jump from cluster to cluster. It is spread over its arcs by a softmax instead,
-    whose temperature falls.
+    whose temperature falls as the prices settle.
     """
     n_clusters, is_heavy = len(prices), counts > max(8, bounds.upper // 64)
     light, heavy, heavy_counts = counts * ~is_heavy, arcs.of(np.flatnonzero(is_heavy)), counts[is_heavy]
@@ -41,7 +41,8 @@ def sweeps(
         wanted = bounds.wanted(sizes, prices)
         least_cost = paid - temperature * (heavy_counts * norms).sum() + ((fixed - wanted) * prices).sum()
         blurred = min(heavy_counts.sum(), light.sum()) * temperature / usual
-        yield prices, np.abs(sizes - wanted).sum() + blurred, least_cost
+        surplus = np.abs(sizes - wanted).sum()
+        yield prices, surplus + blurred, least_cost
 
         n_rising, last_cost = n_rising + 1 if least_cost > last_cost else 0, least_cost
         ahead = prices + n_rising / (n_rising + 4) * paces
@@ -49,7 +50,8 @@ def sweeps(
             ahead + _rises(sizes - bound, table, edges, log_spread, temperature) / 2 for bound in bounds[::-1]
         )
         paces, prices = np.clip(0.0, low, high) - prices, np.clip(0.0, low, high)
-        temperature = max(COOLING * temperature, edges[1])
+        if surplus < max(blurred, n_clusters):
+            temperature = max(COOLING * temperature, edges[1])
 
 
 def _rises(
