@@ -37,7 +37,7 @@ def assign_within_bounds(
     is_exact = final and n_rows <= SMALL_ROWS and n_rows * data.n_features * n_clusters <= SMALL_WORK
     gap = SMALL_DATA_GAP if is_exact else GAP
     prices, quotas = np.zeros(n_clusters) if prices is None else prices, np.full(n_clusters, quota)
-    tried, last_outside, last_far = list[Placed](), np.inf, np.intp(n_clusters + 1)
+    tried, last_outside, last_far = list[Placed](), np.inf, np.inf
     highest, anchor, n_halved = -np.inf, prices, 0
     for number in itertools.count():
         ranked = Round.of(data, centers, prices, balance, depth, quotas, number, gap)
@@ -53,9 +53,7 @@ def assign_within_bounds(
             tried.append(latest := ranked.placed(unties=is_exact))
             is_close = latest.cost - latest.least_cost <= gap * latest.cost
             # Wide clusters may hide in the gap that the prices of narrow ones are no use to ``predict``.
-            n_far = np.count_nonzero(
-                (ranked.sizes > 1.5 * ranked.bounds.upper) | (ranked.sizes < ranked.bounds.lower / 2)
-            )
+            n_far = n_outside if is_exact else ranked.bounds.loosened(1.5).n_outside(ranked.sizes)
             is_settled, last_far = not 0 < n_far < last_far, n_far
             if (is_close and is_settled) or not final or len(tried) == MOST_ROUNDS:
                 best = latest if is_close else min(tried, key=lambda each: each.cost)

@@ -19,6 +19,9 @@ class Bounds(NamedTuple):
         mean, ratio = Fraction(n_rows, n_clusters), Fraction(str(balance))
         return cls(math.floor(mean / ratio), min(math.ceil(mean * ratio), n_rows))
 
+    def loosened(self, ratio: float) -> Bounds:
+        return Bounds(math.floor(self.lower / ratio), math.ceil(self.upper * ratio))
+
     def wanted(self, sizes: np.ndarray, prices: np.ndarray) -> np.ndarray:
         """The nearest sizes at which these prices would be the right ones."""
         return np.select([prices > 0, prices < 0], [self.upper, self.lower], sizes.clip(*self))
