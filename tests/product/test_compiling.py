@@ -54,8 +54,8 @@ def test_processes_that_need_a_kernel_at_once_compile_it_once(tmp_path):
     racers = [subprocess.Popen([sys.executable, tmp_path / "racer.py"], **options) for _ in range(2)]
     assert [racer.stdout.readline() for racer in racers] == ["ready\n"] * 2
     for racer in racers:
-        racer.stdin.close()
-    assert sorted(racer.stdout.read() for racer in racers) == ["", "compiled\n"]
+        print(file=racer.stdin, flush=True)
+    assert sorted(racer.communicate()[0] for racer in racers) == ["", "compiled\n"]
     assert [racer.wait() for racer in racers] == [0, 0]
 
 
