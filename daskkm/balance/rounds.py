@@ -140,7 +140,9 @@ class Round:
         rows, counts = order[firsts], np.add.reduceat(counts[order], firsts)
         targets = kept.labels[rows].ravel()
         costs = kept.costs[rows].ravel() - self.pricing.prices[targets]
-        allowance = self.gap / 10 * max(costs[::depth].mean() * (counts.sum() + fixed.sum()), 0)
+        allowance = (
+            0.0 if unties else self.gap / 10 * max(costs[::depth].mean() * (counts.sum() + fixed.sum()), 0)
+        )
 
         # So many copies of a row might fill more clusters than they have candidates.
         is_dense = ((counts > self.bounds.upper * depth / 3) | dense) & (depth < n_clusters)
