@@ -23,7 +23,9 @@ NEAR = 0.01  # good enough for an iteration, if meeting the bounds would take an
 def assignment_footprint(n_clusters: int, n_rows: int) -> Footprint:
     n_kept, row_bytes = min(n_rows, max(KEPT_ROWS, LEAST_QUOTA * n_clusters)), 16 + 12 * DEPTH
     return Footprint(
-        per_thread=lambda _, block_rows: 3 * block_rows * row_bytes, on_host=4 * n_kept * row_bytes
+        host_per_thread=lambda _, block_rows: 3 * block_rows * row_bytes,
+        device_per_thread=lambda _, block_rows: block_rows * row_bytes,
+        on_host=4 * n_kept * row_bytes,
     )
 
 

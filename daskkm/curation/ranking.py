@@ -21,7 +21,7 @@ _KEY_BYTES = 96  # with the copies that sorting makes
 def ranking_footprint(size: int, n_clusters: int) -> Footprint:
     held = _KEY_BYTES * (min(size, MOST_KEYS) + n_clusters)
     return Footprint(
-        per_thread=lambda backend, rows: _KEY_BYTES * rows, on_host=held, purpose="ranking the rows"
+        host_per_thread=lambda _, rows: _KEY_BYTES * rows, on_host=held, purpose="ranking the rows"
     )
 
 

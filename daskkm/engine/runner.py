@@ -40,7 +40,7 @@ class Runner:
         threads: int,
     ) -> None:
         self.backend, self.layout, self._needs = backend, needs.layout, needs
-        layout = needs.layout
+        layout, block_rows = needs.layout, max(1, needs.layout.block_rows)
         self.capacity = Capacity(
             name,
             *host_allowance(limit, claimed_bytes("host")),
@@ -50,9 +50,7 @@ class Runner:
             device_free=backend.free_device_bytes() + claimed_bytes("device"),
             shares_host_memory=bool(backend.describe().get("shares_host_memory")),
             passes=tuple(
-                PassBytes(
-                    each, *each.sizes(backend, max(1, layout.block_rows)), *each.held(layout.block_rows)
-                )
+                PassBytes(each, *each.sizes(backend, block_rows), *each.held(backend, block_rows))
                 for each in footprints or [Footprint()]
             ),
         )

@@ -25,7 +25,8 @@ from daskkm.passes.separation import MeasureSeparation
 from daskkm.protocols import Backend
 from daskkm.protocols.passes import Footprint
 
-_MEASURE_BYTES_PER_ROW = 96  # two labels and distances, and NumPy's temporaries
+_RANKED_BYTES_PER_ROW = 24  # two labels and distances
+_MEASURE_BYTES_PER_ROW = 96  # those, and NumPy's temporaries
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +57,13 @@ def sweep_footprint(dataset: Dataset, fits: Sequence[Parameters]) -> Footprint:
         return sum(max(footprint.sizes(backend, rows)[0] for footprint in group) for group in groups)
 
     def per_thread(backend: Backend, rows: int) -> int:
-        largest = max(footprint.sizes(backend, rows)[1] for group in groups for footprint in group)
-        return largest + rows * _MEASURE_BYTES_PER_ROW
+        return max(footprint.sizes(backend, rows)[1] for group in groups for footprint in group)
 
     return Footprint(
         per_worker,
         per_thread,
+        host_per_thread=lambda _, rows: rows * _MEASURE_BYTES_PER_ROW,
+        device_per_thread=lambda _, rows: rows * _RANKED_BYTES_PER_ROW,
         per_row=total("per_row"),
         total=total("total"),
         partial=total("partial"),

@@ -95,7 +95,8 @@ class Together(Pass[list[Any]]):
 
     @property
     def works_on_host(self) -> bool:  # type: ignore[override]
-        return any(job.works_on_host for job in self.jobs)
+        """Other passes may launch through their contexts, and plan for one block's value at a time."""
+        return all(job.works_on_host for job in self.jobs)
 
     @property
     def may_need_rows(self) -> bool:

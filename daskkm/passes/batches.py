@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,16 @@ from daskkm.protocols import Array, Backend, Block, Preparation
 class BatchRows(NamedTuple):
     rows: Array  # prepared, where the back end computes
     weights: np.ndarray
+
+
+@lru_cache(128)  # every step asks again for each block
+def _stretches(seed: int, first_row: int, n_rows: int, share: float) -> tuple[np.ndarray, ...]:
+    """Their first offsets in a block, their lengths, and the place of batch 0 in each."""
+    generator = np.random.default_rng([seed, first_row])
+    starts = (np.arange(-1, n_rows * share + 1) + generator.random()) * (1 / share)
+    edges = np.ceil(starts).astype(np.int64)
+    lengths = np.diff(edges)
+    return edges[:-1], lengths, (generator.random(len(lengths)) * lengths).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +45,8 @@ class Batches:
 
     def _offsets(self, block: Block, n_rows: int, number: int) -> np.ndarray:
         """One row from each stretch of 1 / share, at a place that is drawn for that stretch."""
-        generator = np.random.default_rng([self.seed, block.start])
-        stretch = 1 / self.share
-        starts = (np.arange(-1, n_rows * self.share + 1) + generator.random()) * stretch
-        edges = np.ceil(starts).astype(np.int64)
-        lengths = np.diff(edges)
-        turns = (generator.random(len(lengths)) * lengths).astype(np.int64)
-        offsets = (edges[:-1] + (turns + number) % lengths)[number < lengths]
+        firsts, lengths, turns = _stretches(self.seed, block.start, n_rows, self.share)
+        offsets = (firsts + (turns + number) % lengths)[number < lengths]
         return offsets[(offsets >= 0) & (offsets < n_rows)]
 
     def is_kept(self, index: int, number: int) -> bool:

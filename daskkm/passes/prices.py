@@ -32,14 +32,15 @@ def priced_rows(backend: Backend, rows: Rows) -> Rows:
 
 
 def pricing_footprint(n_clusters: int, n_features: int, dtype: np.dtype, row_bytes: int) -> Footprint:
-    """A second set of centres, and the widened copy of a block."""
+    """A second set of centres, and the widened copy of a block, which each thread holds while it labels."""
     wide, width = center_dtype(dtype), priced_width(n_features)
     row_bytes = row_bytes * width * wide.itemsize // (n_features * dtype.itemsize)
     return Footprint(
         lambda backend, _: (
             n_clusters * width * wide.itemsize + backend.centers_bytes(width, n_clusters, wide)
         ),
-        lambda _, block_rows: block_rows * (row_bytes + 64),
+        host_per_thread=lambda backend, rows: rows * (64 + row_bytes * (not backend.on_device)),
+        device_per_thread=lambda _, rows: rows * (64 + row_bytes),
         per_row=12,
     )
 

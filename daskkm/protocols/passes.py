@@ -54,8 +54,8 @@ class Footprint:
     partial_per_row: int = 0  # if not 0, that value is at most so much for each row
     side_per_row: int = 0  # on the host: what ``apply`` reads beside each row, such as kept columns
     result_per_row: int = 0  # what ``apply`` finds for each row; beside a device, it lies on both sides
-    host_per_thread: int = 0  # further arrays of one ``apply``
-    device_per_thread: int = 0  # what each ``apply`` keeps on a device between its calls to the back end
+    host_per_thread: Size = 0  # further arrays of one ``apply``
+    device_per_thread: Size = 0  # what each ``apply`` keeps on a device between its calls to the back end
     on_host: int = 0  # once a worker, such as the rows that a pass picks
     purpose: str = "a pass"  # these two complete the message that refuses a job
     remedy: str = ""
@@ -72,8 +72,8 @@ class Footprint:
             partial_per_row=(self.partial_per_row + other.partial_per_row) * compact,
             side_per_row=self.side_per_row + other.side_per_row,
             result_per_row=self.result_per_row + other.result_per_row,
-            host_per_thread=self.host_per_thread + other.host_per_thread,
-            device_per_thread=self.device_per_thread + other.device_per_thread,
+            host_per_thread=_add(self.host_per_thread, other.host_per_thread),
+            device_per_thread=_add(self.device_per_thread, other.device_per_thread),
             on_host=self.on_host + other.on_host,
         )
 
@@ -81,12 +81,12 @@ class Footprint:
         """``per_worker`` and ``per_thread`` with this back end."""
         return _bytes(self.per_worker, backend, block_rows), _bytes(self.per_thread, backend, block_rows)
 
-    def held(self, block_rows: int) -> tuple[int, int]:
+    def held(self, backend: Backend, block_rows: int) -> tuple[int, int]:
         """What each thread with a block holds beside ``per_thread``: on the host, and on a device."""
         results = block_rows * self.result_per_row
         return (
-            results + block_rows * self.side_per_row + self.host_per_thread,
-            results + self.device_per_thread,
+            results + block_rows * self.side_per_row + _bytes(self.host_per_thread, backend, block_rows),
+            results + _bytes(self.device_per_thread, backend, block_rows),
         )
 
 

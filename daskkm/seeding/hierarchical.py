@@ -18,7 +18,7 @@ from daskkm.passes.batches import Batches
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.sampling import DrawRows, Sample, on_host, sample_peak_bytes, smallest
-from daskkm.protocols import OMITTED, Backend, Rows
+from daskkm.protocols import OMITTED, Array, Backend, Rows
 from daskkm.protocols.rows import dense_rows
 from daskkm.seeding.plusplus import kmeans_plusplus
 from daskkm.seeding.pool import OnPool, greedy_uniforms, lloyd_on_pool, picked_row_bytes, pool_rows
@@ -111,6 +111,14 @@ class Seeds(NamedTuple):
     n_drawn: int
 
 
+def _nearest_seeds(backend: Backend, seeds: np.ndarray, groups: np.ndarray, rows: Array) -> np.ndarray:
+    """Two for each row. A device's router would name only the first, which for a seed is itself."""
+    if backend.on_device:
+        found = backend.rank(Rows(backend.upload(rows)), backend.load_centers(seeds, seeds.dtype), 2)
+        return backend.download(found.labels)
+    return backend.load_routes(seeds, groups, np.ones(len(seeds), np.float32)).nearest_two(rows)[0]
+
+
 def _gaps(seeds: np.ndarray, own: np.ndarray, near: np.ndarray) -> np.ndarray:
     """The squared distance from each of the seeds ``own`` to the next. ``near`` may list the seed itself."""
     others = np.where(near[:, 0] == own, near[:, 1], near[:, 0])
@@ -131,9 +139,9 @@ class _DrawSeeds(DrawRows):
         found = backend.assign(Rows(backend.upload(seeds)), backend.load_centers(coarse, seeds.dtype))
         groups, gaps = backend.download(found.labels), drawn.distances
         if len(gaps):
-            near = backend.load_routes(seeds, groups, np.ones(len(seeds), np.float32)).nearest_two(drawn.rows)
+            near = _nearest_seeds(backend, seeds, groups, drawn.rows)
             with np.errstate(over="ignore"):
-                gaps = np.fmin(gaps, _gaps(seeds, np.arange(len(coarse), len(seeds)), near[0]))
+                gaps = np.fmin(gaps, _gaps(seeds, np.arange(len(coarse), len(seeds)), near))
         claims = np.append(np.full(len(coarse), np.inf), drawn.weights * gaps)
         n_twins = int(np.count_nonzero(gaps < TWIN_SHARE * drawn.distances))
         return Seeds(seeds, claims, groups, n_twins, sum(len(piece.keys) for piece in total))

@@ -86,6 +86,12 @@ def _joined(backend: Backend, pieces: list[_Labelled], map_: Callable = map) -> 
     return _Labelled(joined, *map(np.concatenate, others))
 
 
+def _by_label(labels: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The order by label and then place. Places come in sorted runs, and keys sort faster than indices."""
+    by_place = np.argsort(places, kind="stable")
+    return by_place[np.sort(labels[by_place].astype(np.int64) << 32 | np.arange(len(places))) & 0xFFFFFFFF]
+
+
 class _Total(NamedTuple):
     pieces: list[_Labelled]
     clusters: slice
@@ -194,7 +200,7 @@ class Step(Pass[tuple[Averages, Any]]):
             own.stop - own.start,
         )
         labels = batch.labels - own.start
-        order = np.argsort(labels.astype(np.int64) * (batch.places.max(initial=0) + 1) + batch.places)
+        order = _by_label(labels, batch.places)
         edges = np.append(0, np.cumsum(np.bincount(labels, minlength=n_clusters)))
 
         def follow_slab(slab: slice) -> None:

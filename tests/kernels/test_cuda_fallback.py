@@ -92,6 +92,16 @@ def test_a_kernel_whose_scores_are_garbage(tmp_path):
     check_one_warning(unchecked(source_folder=kernel.parent), "clear rows in doubt", *hard_block(200, 40, 50))
 
 
+@pytest.mark.slow
+def test_stored_scores_that_are_wrong_leave_the_nearest_few_to_the_portable_path(tmp_path):
+    header = shutil.copytree(compiler.SOURCE_FOLDER, tmp_path / "src") / "scores.cuh"
+    header.write_text(header.read_text().replace("{values[i], values[i + 1]}", "{values[i + 1], values[i]}"))
+    backend = CudaBackend(unchecked(source_folder=header.parent))
+    with pytest.warns(KernelFallbackWarning, match="cannot rank centres"):
+        check_rank(backend, *noise(20, 20, 100), 3)
+    assert backend.describe()["kernels"] == "portable"
+
+
 def a_start(backend):
     rows, centers = (backend.upload(each) for each in noise(2, 3, 2))
     backend.follow(

@@ -16,14 +16,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from daskkm import KMeans, find_duplicates, fitting, open_data, start_cluster
 from daskkm.cli import main
 from daskkm.curation import stages
-from daskkm.engine import blocks
+from daskkm.engine import blocks, open_engine
 from daskkm.errors import DeviceMemoryError, InputError
 from daskkm.kernels.cpu.averages import follow
 from daskkm.kernels.cuda import products
 from daskkm.kernels.cuda.backend import CudaBackend
 from daskkm.outputs.labels import LabelWriter
+from daskkm.passes.base import Together
 from daskkm.passes.labelling import writing_footprint
-from daskkm.protocols import Rows
+from daskkm.passes.sampling import DrawRows
+from daskkm.passes.separation import MeasureSeparation
+from daskkm.protocols import Preparation, Rows
 from tests import oracle, stand_ins
 from tests.curation.helpers import assert_equals_brute_force, awkward_rows, brute_force
 from tests.emulator import EmulatedDevice
@@ -94,6 +97,31 @@ def test_workers_relay_launches_between_their_claims(device, labelled, tmp_path)
         )
     assert len(device.launchers) <= 2
     assert all("Dask" in name for name in device.launchers)
+
+
+def test_a_pass_that_shares_a_read_with_labelling_launches_from_one_thread(device, labelled, tmp_path):
+    """As in a sweep, where one fit may be measured while another still draws its seeds."""
+    (rows, centers, _), plain = labelled, Preparation()
+    job = Together((MeasureSeparation(plain, centers), DrawRows(plain, 5, 0, centers)))
+    with open_engine(open_data(tmp_path / "rows.npy").values, backend="cuda", client=None) as engine:
+        _, drawn = engine.reduce(job)
+    assert_allclose(drawn.distances, oracle.assign(rows, centers)[1][drawn.positions], rtol=1e-12)
+    assert device.launchers == {threading.current_thread().name}
+
+
+def test_the_number_of_nearest_centres_may_be_a_numpy_integer(device, labelled):
+    check_rank(CudaBackend(device, fused=True), labelled[0][:9], labelled[1], np.int32(3))
+
+
+def test_seeds_find_their_near_twins(device):
+    rows, coarse = noise(30, 20, 2)
+    rows = np.repeat(rows, 2, axis=0) + np.float32(2e-3) * noise(60, 20, 1)[0]
+    job = import_module("daskkm.seeding.hierarchical")._DrawSeeds(Preparation(), 60, 0, coarse, n_seeds=60)
+    with open_engine(open_data(rows).values, backend="cuda", client=None) as engine:
+        seeds = engine.reduce(job)
+    gaps = np.sort(oracle.squared_distances(seeds.centers[2:], seeds.centers))[:, 1]
+    assert seeds.n_twins == 60
+    assert_allclose(seeds.claims[2:], gaps, rtol=1e-5)
 
 
 def test_partition_sorts_on_the_other_cores_and_downloads_no_rows(device, labelled, tmp_path, monkeypatch):
@@ -303,7 +331,7 @@ def test_a_blocks_partial_has_no_more_entries_than_rows(device):
     assert_array_equal(on_host.counts, np.bincount(labels[labels >= 0], minlength=500))
 
 
-def planned(device, monkeypatch, shape, n_clusters, top=0):
+def planned(device, monkeypatch, shape, n_clusters, top=0, balance=None):
     """For predictions on a card of 80 GB, beside 128 GB."""
     device.total_bytes = 80 * 10**9
     monkeypatch.setattr("daskkm.engine.runner.host_allowance", lambda *_: (128 * 10**9, 64 * 10**9, 10**11))
@@ -313,6 +341,10 @@ def planned(device, monkeypatch, shape, n_clusters, top=0):
     dataset = open_data(np.zeros((1, shape[1]), np.float16))
     model = KMeans(1, backend="cpu").fit(np.zeros((1, shape[1]), np.float16))._predictor().model
     model = replace(model, centers=np.zeros((n_clusters, shape[1]), np.float32))
+    if balance:
+        model = replace(
+            model, prices=np.zeros(n_clusters), parameters={**model.parameters, "balance": balance}
+        )
     labelling = writing_footprint(n_clusters, top)
     with fitting.open_engine_for(
         replace(dataset, values=source), model, labelling=labelling, client=None
@@ -325,6 +357,14 @@ def test_the_results_of_top_100_are_planned_on_the_host(device, monkeypatch):
     assert plan.helpers == 4
     assert 4 * block_rows * 2800 <= plan.host.workspace < 2**30
     assert plan.device.workspace < plan.host.workspace + 2**28
+
+
+def test_each_core_that_labels_by_prices_has_room_for_a_widened_block(device, monkeypatch):
+    (_, free), (block_rows, priced) = (
+        planned(device, monkeypatch, (10**8, 64), 1000, balance=balance) for balance in (None, 1.2)
+    )
+    assert priced.device.workspace - free.device.workspace >= priced.helpers * block_rows * 72 * 4
+    assert priced.helpers == 4
 
 
 def test_one_read_plans_no_cache(device, monkeypatch):

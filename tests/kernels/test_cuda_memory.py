@@ -6,10 +6,10 @@ from importlib import import_module
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from daskkm import KMeans
-from daskkm.engine import open_engine
+from daskkm.engine import blocks, open_engine
 from daskkm.errors import DeviceMemoryError, InputError
 from daskkm.kernels import resolve_backend
 from daskkm.kernels.cuda import compiler, why_unavailable
@@ -104,6 +104,14 @@ def test_a_fit_gives_its_memory_back(cupy, tmp_path):
         gc.enable()
     assert_array_equal(model.labels_, oracle.assign(VALUES, model.cluster_centers_)[0])
     assert pool.total_bytes() == 0
+
+
+def test_other_threads_download_the_results_of_their_blocks(cupy, monkeypatch):
+    monkeypatch.setitem(blocks._RULES, "cuda", blocks._BlockRule(1, 1, 128, 2**28))
+    device = import_module("daskkm.kernels.cuda.device")
+    monkeypatch.setattr(device, "PINNED_DOWNLOAD_BYTES", range(1024, MB))  # the distances, not the labels
+    model = KMeans(41, init=CENTERS, max_iter=0, backend="cpu").fit(VALUES).set_params(backend="cuda")
+    assert_allclose(-model.score(VALUES), oracle.assign(VALUES, CENTERS)[1].sum(), rtol=1e-12)
 
 
 def test_where_pinning_is_refused_pageable_memory_does(cupy, monkeypatch):

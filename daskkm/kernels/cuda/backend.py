@@ -166,11 +166,15 @@ class CudaBackend:
         return Rows(wide, rows.weights)
 
     def _require(self, ability: str, check: Callable[[Launcher, bool], str | None]) -> None:
-        """These kernels have no other path to fall back on."""
+        """Refuse the job if these kernels are wrong, unless the portable path puts them right."""
         key = self._device.identity, self._fused, ability
         with _checking:
             if key not in _faults:
-                _faults[key] = self._on_best_path(check)
+                fault = self._on_best_path(check)
+                if fault and self._forced is None and self._fused and not check(self._launcher, False):
+                    self._record_verdict(f"they cannot {ability}: {fault} in the self-check")
+                    fault = None
+                _faults[key] = fault
         if fault := _faults[key]:
             raise InputError(
                 f'{self._device.name} cannot {ability}: {fault} in the self-check; use backend "cpu"'
@@ -182,7 +186,8 @@ class CudaBackend:
 
     def rank(self, rows: Rows, centers: DeviceCenters, n: int) -> Assignment:
         self._require("rank centres", selfcheck.why_not_ranking)
-        return self._on_best_path(ranking.rank, self._prepared(rows), centers, n)
+        # CuPy would pass a NumPy integer in its own width.
+        return self._on_best_path(ranking.rank, self._prepared(rows), centers, int(n))
 
     def load_routes(self, centers: Array, groups: np.ndarray, discounts: np.ndarray) -> Router:
         """Tensor cores scan all centres sooner than they could gather a few."""
