@@ -62,10 +62,6 @@ class Connections:
 
         return self._settle(str(url), attempt)
 
-    def call(self, subject: str, call: Callable[[], Result]) -> Result:
-        """The same limits for a request that does not go through fsspec."""
-        return self._settle(subject, lambda: within(self.timeout or _DEFAULT_TIMEOUT, call))
-
     def _settle(self, subject: str, attempt: Callable[[], Result]) -> Result:
         try:
             return retrying(attempt, self._retries, Exception)

@@ -96,7 +96,8 @@ def files_below(fs: AbstractFileSystem, path: str) -> Iterator[tuple[str, Info]]
         if info["type"] == "file":
             yield name, info
         elif info["type"] == "directory":
-            for key, found in files_below(fs, f"{path.rstrip('/')}/{name}"):
+            # The top of a zip file is "", and nothing lies below "/".
+            for key, found in files_below(fs, f"{path.rstrip('/')}/{name}" if path else name):
                 yield f"{name}/{key}", found
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
-from zarr.storage import LocalStore, ZipStore
+from zarr.storage import LocalStore
 
 from daskkm.files.failures import ForbiddenError
 from daskkm.files.locations import Location, write_atomic
@@ -17,14 +17,10 @@ if TYPE_CHECKING:
 
 
 def zarr_store(location: Location, read_only: bool = True) -> Store:
-    """A folder, or a local zip file, as a store for zarr-python."""
+    """A folder as a store for zarr-python."""
     if not location.is_local:
         return LocationStore(location, read_only)
-    return (
-        ZipStore(location.path, mode="r")
-        if location.stat()
-        else LocalStore(location.path, read_only=read_only)
-    )
+    return LocalStore(location.path, read_only=read_only)
 
 
 class LocationStore(Store):

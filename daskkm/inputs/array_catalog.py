@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -14,7 +13,7 @@ from daskkm.errors import InputError
 from daskkm.inputs.boxes import Shape
 from daskkm.inputs.catalog import Catalog, Field, Rows, Use
 from daskkm.inputs.choice import Choice
-from daskkm.inputs.coordinates import coordinates_of, decoded_field, feature_labels, holds_times, stored_cube
+from daskkm.inputs.coordinates import coordinates_of, feature_labels, holds_times, stored_cube
 from daskkm.inputs.cubes import Cube, check_same_grid
 from daskkm.inputs.decoding import (
     Decoding,
@@ -29,6 +28,8 @@ from daskkm.inputs.sources.grid import GridSource, Layer, dask_rows
 from daskkm.inputs.values import is_dask, with_features
 from daskkm.protocols.rows import is_sparse
 
+_BY_XARRAY = "pass xarray.open_dataset of the file"
+
 
 @dataclass(eq=False)
 class ArrayCatalog(Catalog):
@@ -40,11 +41,6 @@ class ArrayCatalog(Catalog):
         arrays, dim = [self.fields[name] for name in choice.features], choice.feature_dim
         sizes, title = self._row_sizes(choice), self._title(*choice.features)
         check_rows_shape((prod(sizes.values()), sum(each.sizes.get(dim or "", 1) for each in arrays)), title)
-        if times := [each.name for each in arrays if holds_times(each) and choice.decode is not False]:
-            raise InputError(
-                f"{self._title(*times)} holds times, which cannot be features; "
-                f"to cluster the numbers that are stored, pass {option('decode', False)}"
-            )
         axes = [self._axes(each, sizes, dim) for each in arrays]
         values, nodata = self._open(arrays, axes, "features", choice)
         absent = Absent() if is_dask(values) else values.absent
@@ -52,17 +48,15 @@ class ArrayCatalog(Catalog):
         if choice.labels is not None and names is not None and choice.labels != names:
             values, names = with_features(values, _positions(choice.labels, names, title)), choice.labels
         along = coordinates_of(arrays[0], self.fields, sizes).values()
-        is_own = any(each.shape and each.role == "coordinate" for each in along)
-        keeps_shape = len(sizes) > 1 or is_own or self.cube_of_object is not None
-        cube = self._cube(arrays[0], sizes) if keeps_shape or (along and find_spec("xarray")) else None
-        return Rows(values, title, names, coords, nodata, absent, cube, keeps_shape)
+        is_cube = len(sizes) > 1 or any(each.shape for each in along) or self.cube_of_object is not None
+        cube = self._cube(arrays[0], sizes) if is_cube else None
+        return Rows(values, title, names, coords, nodata, absent, cube)
 
     def open_per_row(self, name: str, use: Use, choice: Choice) -> Rows:
         array = self.fields[name]
-        if not array.shape:
-            raise InputError(f"{self._title(name)} has no number or text for each row")
-        if use != "weights" and (array.is_characters or (holds_times(array) and choice.decode is not False)):
-            array = decoded_field(array)
+        if not array.shape or array.is_characters:
+            remedy = f", only characters; {_BY_XARRAY}" if array.shape else ""
+            raise InputError(f"{self._title(name)} has no number or text for each row{remedy}")
         sizes = self._row_sizes(choice) if choice.features else array.sizes
         shape = tuple(sizes.values())
         has_last_axis = array.shape[:-1] == shape and (use == "keep" or array.shape[-1] == 1)
@@ -72,13 +66,16 @@ class ArrayCatalog(Catalog):
         cube = self._cube(array, sizes) if has_place else Cube(tuple(sizes), shape)
         is_boolean = use == "keep" and (array.dtype == bool or str(array.attrs.get("dtype")) == "bool")
         values = values[:, 0] if is_dask(values) and values.shape[1:] == (1,) else values
-        return Rows(values, name, place=cube, id_type=np.dtype(bool) if is_boolean else None)
+        return Rows(values, name, cube=cube, id_type=np.dtype(bool) if is_boolean else None)
 
     def _open(self, arrays: list[Field], axes: list[Shape], use: Use, choice: Choice) -> tuple[Values, Any]:
         """The arrays side by side, and the no-data value that is left in them."""
         for each in arrays:
             if each.dtype is None:
                 raise InputError(f"{self._title(each.name)} is of a type that is not read")
+            if holds_times(each) and choice.decode is not False:
+                remedy = f"take the stored numbers with {option('decode', False)}, or {_BY_XARRAY}"
+                raise InputError(f"{self._title(each.name)} holds times; {remedy}")
             self._check_same_grid(each, choice)
         opened, nodata = [each.open() for each in arrays], choice.nodata if use == "features" else None
         if isinstance(source := opened[0], BaseSource) or is_sparse(source):

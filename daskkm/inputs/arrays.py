@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from daskkm.errors import InputError
-from daskkm.files.damage import one_line
 from daskkm.files.digests import digest
 from daskkm.inputs.boxes import Box
 from daskkm.inputs.sources.base import BaseSource
 from daskkm.inputs.sources.grid import Grid
-from daskkm.inputs.values import chunk_like, is_dask, is_instance, is_on_device, row_dtype
+from daskkm.inputs.values import is_instance, is_on_device, row_dtype
 from daskkm.protocols import Array, center_dtype
 
 _SAMPLED_VALUES = 4096
-_OTHER_GPU_LIBRARIES = ("torch", "cudf", "numba", "jax", "jaxlib")
 
 
 class ArraySource(BaseSource):
@@ -38,7 +33,8 @@ class ArraySource(BaseSource):
             if block.dtype != self.dtype:
                 return block.astype(self.dtype, order="C")
             return block if block.flags.c_contiguous else block.copy(order="C")
-        if self._is_usable(block):
+        flags = block.flags
+        if flags.c_contiguous and flags.aligned and block.dtype == self.dtype and not self._masked:
             return np.asarray(block)
         if out is None:
             out = np.empty(block.shape, self.dtype)
@@ -46,10 +42,6 @@ class ArraySource(BaseSource):
         if self._masked:
             out[np.ma.getmaskarray(block)] = np.nan
         return out
-
-    def _is_usable(self, block: Array) -> bool:
-        aligned = self.on_device or block.flags.aligned
-        return block.flags.c_contiguous and aligned and block.dtype == self.dtype and not self._masked
 
     def read_overhead_bytes(self, rows: int) -> int:
         return rows * self.shape[1] if self._masked else 0
@@ -89,21 +81,3 @@ def sample_digest(array: Array) -> str:
     sample = sample.copy(order="C").get() if is_on_device(sample) else sample
     content = sample.tolist() if sample.dtype.kind in "OT" else sample.tobytes()
     return digest(array.shape, sample.dtype.str, content)
-
-
-def as_array(data: Any, subject: str) -> Array:
-    """A NumPy, CuPy or Dask array, with its mask if it has one."""
-    kind = type(chunk_like(data) if is_dask(data) else data)
-    if "sparse" in kind.__module__.split("."):
-        raise InputError(f"{subject} is a sparse {kind.__name__}; only rows may be sparse, as SciPy's")
-    if is_on_device(data) and kind.__module__.partition(".")[0] in _OTHER_GPU_LIBRARIES:
-        raise InputError(f"{subject} is a {kind.__name__} on a GPU: pass cupy.asarray of it")
-    if is_dask(data) or is_on_device(data):
-        return data
-    data = data[...] if is_instance(data, "netCDF4", "Variable") else data  # np.asarray would drop the mask
-    parts = data if isinstance(data, list | tuple) else [data]
-    has_masks = any(each.__module__.startswith("numpy.ma") for each in set(map(type, parts)))
-    try:
-        return np.ma.asanyarray(data) if has_masks else np.asarray(data)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{subject} is not an array of numbers: {one_line(error)}") from None

@@ -61,10 +61,6 @@ def shape_of(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
 
 
-def box_of(chunk: Shape, chunks: Shape) -> Box:
-    return tuple(slice(at * length, (at + 1) * length) for at, length in zip(chunk, chunks, strict=True))
-
-
 def cover(shape: Shape, chunks: Shape) -> Shape:
     """How many chunks each axis takes."""
     return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))

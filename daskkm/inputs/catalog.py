@@ -21,8 +21,7 @@ SERIES = "vectors"  # the name of a column that is given by itself
 FILE = "file"  # a kept column with each row's file, unless the input has one of that name
 
 Use: TypeAlias = Literal["features", "weights", "ids", "keep"]
-Role: TypeAlias = Literal["data", "member", "index", "coordinate", "inherited"]
-"""A member lies in a struct column, and an inherited coordinate in a group above the input."""
+Role: TypeAlias = Literal["data", "index", "coordinate"]  # only data are features by default
 
 
 class Hints(NamedTuple):
@@ -77,8 +76,7 @@ class Rows:
     feature_coords: tuple[str, ...] | None = None  # labels that are no names, such as wavelengths or dates
     nodata: float | None = None  # left to the kernels, so that integer blocks stay narrow
     absent: Absent = Absent()  # noqa: RUF009 (it is immutable)
-    place: Cube | None = None  # where the rows lie, which weights and ids must match
-    keeps_shape: bool = False  # whether per-row output takes that shape
+    cube: Cube | None = None  # where the rows lie: weights and ids must match it, and output takes its shape
     id_type: Any = None  # Arrow's, where the NumPy type of ids or a kept column does not say it all
 
 
@@ -95,7 +93,6 @@ class Catalog(ABC):
     tables: tuple[Catalog, ...] = ()  # with a row for each of these rows: annotations, and metadata
     locations: tuple[Location, ...] = ()  # what an output must stay clear of
     index: Any = None  # of a pandas frame, so that per-row frames align with it
-    has_own_order: bool = False  # a Dask collection whose rows nothing outside it can be matched to
     is_text: bool = False
 
     @property

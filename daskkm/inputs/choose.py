@@ -126,13 +126,13 @@ def _choose_columns(catalog: Catalog, request: Request, fitted: Fitted) -> Choic
     taken, cut = (request.weights, request.ids or catalog.default_ids), request.positions
     free = [each for each in fields.values() if each.role != "index" and each.name not in taken]
     kept = _rejoined(request.keep, fields)
-    others = [each for each in free if not any(f"{each.name}.".startswith(f"{name}.") for name in kept)]
-    columns = [each.name for each in _outermost(others)]
+    others = [each for each in free if each.name not in kept]
+    columns = [each.name for each in others]
     replayed = _replayed(catalog, fitted) if cut is None else None
     # As in scikit-learn, a frame of the fit's columns in another order is refused.
     if replayed and (catalog.kind != "frame" or catalog.is_text or sorted(replayed) != sorted(columns)):
         return Choice(replayed, was_named=True)
-    vectors = _outermost([each for each in others if _is_vector(each)] or [*filter(_is_vector, free)])
+    vectors = [*filter(_is_vector, others)] or [*filter(_is_vector, free)]
     if len(vectors) > 1:
         raise _several(catalog, "columns of vectors", vectors, option("columns"))
     if vectors:
@@ -144,7 +144,8 @@ def _choose_columns(catalog: Catalog, request: Request, fitted: Fitted) -> Choic
         columns = list(catalog.default)
     elif catalog.kind == "table" and cut is None:
         check_known(fitted.names or (), fields, unit, catalog.subject)
-        columns = [_lone_column(catalog, others)]
+        if len(columns) > 1:  # text or bytes beside a number may be the vectors in another form
+            raise _several(catalog, "columns", others, option("columns"))
     if len(columns) == 1 and fields[columns[0]].is_list:
         return Choice(tuple(columns), positions=cut)
     chosen = columns[cut or slice(None)]
@@ -159,26 +160,6 @@ def _is_vector(column: Field) -> bool:
     """A list of wider integers is more often tags, tokens or a box."""
     dtype = column.dtype
     return column.is_list and dtype is not None and (dtype.kind == "f" or dtype.str[1:] in ("i1", "u1"))
-
-
-def _has_numbers(field: Field) -> bool:
-    return field.dtype is not None and is_numeric(field.dtype)
-
-
-def _lone_column(catalog: Catalog, columns: Sequence[Field]) -> str:
-    """Text or bytes beside a number may be the vectors in another form, so they count as candidates."""
-    parents = {each.name.rpartition(".")[0] for each in columns if each.role == "member"}
-    leaves = [each for each in columns if each.name not in parents]
-    candidates = [each for each in leaves if each.dtype is None or each.dtype.kind not in "Mm"]
-    if not any(map(_has_numbers, candidates)):
-        raise InputError(f"{catalog.subject} has no column of numbers; it has {listed(catalog.fields)}")
-    if len(candidates) > 1:
-        raise _several(catalog, "columns", candidates, option("columns"))
-    return candidates[0].name
-
-
-def _outermost(columns: Sequence[Field]) -> list[Field]:
-    return [each for each in columns if each.role != "member"] or list(columns)
 
 
 def _several(catalog: Catalog, what: str, candidates: Sequence[Field], remedy: str) -> InputError:
@@ -221,7 +202,8 @@ def _array_names(catalog: Catalog, request: Request, fitted: Fitted) -> tuple[tu
         return replayed, True
     beside = {(name or "").strip("/") for name in (request.weights, request.ids, *request.keep)}
     free = [each for each in members if each.role == "data" and each.name not in beside]
-    candidates = [each for each in free if len(each.shape) >= 2 and _has_numbers(each)]
+    typed = (each for each in free if each.dtype is not None and is_numeric(each.dtype))
+    candidates = [each for each in typed if len(each.shape) >= 2]
     if catalog.default is not None and not path:
         check_known(catalog.default, [each.name for each in candidates], "array", catalog.subject)
         return catalog.default, False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -15,7 +15,8 @@ from daskkm.inputs.messages import option
 from daskkm.inputs.values import cast_exactly, is_instance
 from daskkm.protocols import center_dtype
 
-Path = tuple[str, ...]
+_TWICE = "is one of several columns of that name; rename them"
+
 Cells: TypeAlias = Any
 """Part of one column: Arrow's, NumPy's plain numbers, or whatever ``to_arrow`` takes."""
 
@@ -25,10 +26,9 @@ Refusal = Callable[[int, str], Exception]
 
 @dataclass(frozen=True)
 class Column:
-    """A column, or a field of a struct column."""
+    """What one shard has under a name."""
 
     name: str
-    path: Path  # as it is stored
     type: pa.DataType
     dtype: np.dtype | None  # of one value; None unless that is a number, text or a time
     is_list: bool = False
@@ -58,7 +58,7 @@ class Column:
 
 def common_dtype(columns: Sequence[Column], use: str) -> np.dtype:
     """The type of rows made of these columns. Integers become floats where a null must become NaN."""
-    if use == "ids" and any(_is_digits(_plain(column.type)) for column in columns):
+    if use in ("ids", "keep") and any(_is_digits(_plain(column.type)) for column in columns):
         return np.dtype(object)  # such a key may have leading zeros, or more digits than float64
     dtypes = {column.dtype for column in columns if column.dtype is not None and not column.is_blank}
     dtype = np.result_type(*dtypes or [np.int8])
@@ -67,51 +67,26 @@ def common_dtype(columns: Sequence[Column], use: str) -> np.dtype:
 
 
 def by_name(columns: Iterable[Column]) -> dict[str, Column]:
-    """A column called "a.b" comes before the member b of a, and a column before an index."""
     found: dict[str, Column] = {}
     for column in columns:
-        first = found.setdefault(column.name, column)
-        ranks = [(len(each.path), each.is_index) for each in (column, first)]
-        if ranks[0] < ranks[1]:
-            found[column.name] = column
-        elif ranks[0] == ranks[1] and first is not column:
-            found[column.name] = replace(column, fault="is one of several columns of that name; rename them")
+        found[column.name] = replace(column, fault=_TWICE) if column.name in found else column
     return found
 
 
 def describe_schema(schema: pa.Schema) -> dict[str, Column]:
     index = (schema.pandas_metadata or {}).get("index_columns", ())
-    return by_name(describe_type(path, kind, path[0] in index) for path, kind in _fields(schema, ()))
+    return by_name(describe_type(field.name, field.type, field.name in index) for field in schema)
 
 
-def describe_type(path: Path, declared: pa.DataType, is_index: bool = False) -> Column:
+def describe_type(name: str, declared: pa.DataType, is_index: bool = False) -> Column:
     kind = _plain(declared)
-    kind = kind.field("values").type if _is_spark_vector(kind) else kind
     is_list = hasattr(kind, "value_field")
     is_period = getattr(declared, "extension_name", None) == "pandas.period"  # stored as an integer
     dtype = None if is_period else _numpy_type(kind.value_type if is_list else kind)
     width = getattr(kind, "list_size", None) if is_list else 1
     # Other libraries take the index that pandas or Dask saved for a plain column.
-    is_index = is_index or path[0].startswith(("__index_level_", "__null_dask_index__"))
-    return Column(".".join(path), path, declared, dtype, is_list, width, None, kind == pa.null(), is_index)
-
-
-def _fields(fields: Iterable[pa.Field], parent: Path) -> Iterator[tuple[Path, pa.DataType]]:
-    for field in fields:
-        yield (*parent, field.name), field.type
-        if pa.types.is_struct(field.type) and not _is_spark_vector(field.type):
-            yield from _fields(field.type, (*parent, field.name))
-
-
-def cells_at(table: pa.Table | pa.RecordBatch, path: Path) -> pa.Array | pa.ChunkedArray:
-    cells = table.column(path[0])
-    for name in path[1:]:
-        cells = cells.flatten()[cells.type.get_field_index(name)]  # unlike field(), this keeps outer nulls
-    return cells
-
-
-def _is_spark_vector(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) and kind.names == ["type", "size", "indices", "values"]
+    is_index = is_index or name.startswith(("__index_level_", "__null_dask_index__"))
+    return Column(name, declared, dtype, is_list, width, None, kind == pa.null(), is_index)
 
 
 def _is_digits(kind: pa.DataType) -> bool:
@@ -134,13 +109,6 @@ def kept_type(kind: pa.DataType) -> pa.DataType:
     return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
-def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    try:
-        return pa.unify_schemas(list(schemas), promote_options="permissive")
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise InputError(f"the shards differ in a kept column: {error}") from None
-
-
 def _numpy_type(kind: pa.DataType) -> np.dtype | None:
     types = pa.types
     if types.is_integer(kind) or types.is_floating(kind):
@@ -161,10 +129,11 @@ def to_arrow(cells: Cells, kind: pa.DataType | None = None) -> pa.Array | pa.Chu
         cells = np.asarray(cells)
     elif is_instance(getattr(cells.dtype, "categories", None), "pandas", "IntervalIndex", "PeriodIndex"):
         cells = cells.astype(object)  # as from pandas.cut; Arrow cannot decode such categories
-    # Arrow takes neither the masks of NumPy's arrays nor another byte order, and reads whole seconds as 0.
+    # Arrow takes neither the masks of NumPy's arrays nor another byte order.
     kinds = {each.__name__ for each in set(map(type, cells))} if cells.dtype == object else set()
-    is_plain = not kinds & {"MaskedArray", "Timedelta"} and ("ndarray" not in kinds or _are_native(cells))
-    for form in (cells, map(_as_python, cells))[not is_plain :]:
+    is_plain = "MaskedArray" not in kinds and ("ndarray" not in kinds or _are_native(cells))
+    lists = (cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells)
+    for form in (cells, lists)[not is_plain :]:
         with suppress(pa.ArrowException, OverflowError):
             return pa.array(form, kind, from_pandas=True)
     import pandas as pd
@@ -175,12 +144,6 @@ def to_arrow(cells: Cells, kind: pa.DataType | None = None) -> pa.Array | pa.Chu
 
 def _are_native(cells: Cells) -> bool:
     return all(cell.dtype.isnative for cell in cells if isinstance(cell, np.ndarray))
-
-
-def _as_python(cell: Any) -> Any:
-    if getattr(cell, "unit", None) in ("s", "ms"):
-        return cell.as_unit("us")
-    return cell.tolist() if isinstance(cell, np.ndarray) else cell
 
 
 def fill_rows(
@@ -217,18 +180,20 @@ def _arrow_rows(cells: Cells, width: int | None, use: str, refuse: Refusal) -> n
             raise refuse(0, "has a tensor that is not in C order (use numpy.ascontiguousarray)")
     cells = getattr(cells, "storage", cells)
     cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
-    if cells.null_count:
+    if cells.null_count and use != "keep":
         return _with_gaps(cells, width, use, refuse)
-    if _is_spark_vector(cells.type):
-        return _spark_rows(cells, width, refuse)
     if hasattr(cells, "value_lengths"):
-        width = _common_length(_values(cells.value_lengths()), width, refuse)
+        lengths = _values(cells.value_lengths())
+        if width is None:
+            width = int(lengths[(lengths > 0).argmax()]) if len(lengths) else 0
+        if (odd := np.flatnonzero(lengths != width)).size:
+            raise refuse(int(odd[0]), f"has {lengths[odd[0]]} values instead of {width}")
         return _arrow_rows(cells.flatten(), 1, use, refuse).reshape(len(cells), width)
     if width not in (None, 1) and len(cells):
         raise refuse(0, "or a later row is not a vector")
     if _is_digits(cells.type):
         cells = cells.cast(pa.string())  # Arrow's direct cast does not give the nearest float
-        cells = cells if use == "ids" else cells.cast(pa.float64())
+        cells = cells if use in ("ids", "keep") else cells.cast(pa.float64())
     return _values(cells)[:, None]
 
 
@@ -243,27 +208,6 @@ def _with_gaps(cells: pa.Array, width: int | None, use: str, refuse: Refusal) ->
     dtype = values.dtype if values.dtype.kind == "f" else center_dtype(values.dtype)
     rows = np.full((len(cells), values.shape[1]), np.nan, dtype)
     rows[places] = values
-    return rows
-
-
-def _common_length(lengths: np.ndarray, width: int | None, refuse: Refusal) -> int:
-    if width is None:
-        width = int(lengths[(lengths > 0).argmax()]) if len(lengths) else 0
-    if (odd := np.flatnonzero(lengths != width)).size:
-        raise refuse(int(odd[0]), f"has {lengths[odd[0]]} values instead of {width}")
-    return width
-
-
-def _spark_rows(cells: pa.Array, width: int | None, refuse: Refusal) -> np.ndarray:
-    """Spark ML stores each vector densely (type 1) or sparsely (type 0), whichever is smaller."""
-    kinds, sizes, indices, values = cells.flatten()
-    is_dense, counts = _values(kinds) == 1, _values(values.value_lengths())
-    width = _common_length(np.where(is_dense, counts, _values(sizes.fill_null(0))), width, refuse)
-    rows = np.zeros((len(cells), width))
-    numbers, in_dense_row = _values(values.flatten()), np.repeat(is_dense, counts)
-    rows[is_dense] = numbers[in_dense_row].reshape(-1, width)
-    owners = np.repeat(np.flatnonzero(~is_dense), counts[~is_dense])
-    rows[owners, _values(indices.flatten())] = numbers[~in_dense_row]
     return rows
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from math import prod
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from daskkm.files.digests import digest
-from daskkm.inputs.arrays import MemoryGrid
 from daskkm.inputs.boxes import Box, block_shape, shape_of
 from daskkm.inputs.catalog import Field
 from daskkm.inputs.cubes import Cube
@@ -29,34 +28,16 @@ _NOT_COPIED = ("bounds", "coordinates", "grid_mapping")  # they name arrays that
 Labels = tuple[str, ...] | None
 
 
-def referred(attrs: Mapping[str, Any]) -> list[str]:
-    """The coordinates that an array's attributes name."""
-    return " ".join(str(attrs.get(name, "")) for name in _NOT_COPIED).split()
-
-
-def in_reach(name: str, leaf: str) -> Iterator[str]:
-    """The paths of this name in an array's group and in those above it, nearest first."""
-    folders = name.split("/")[:-1]
-    return ("/".join([*folders[:depth], leaf]) for depth in range(len(folders), -1, -1))
-
-
-def with_roles(
-    arrays: Iterable[Field], attrs: Mapping[str, Any], above: Callable[[str], Field | None] = lambda _: None
-) -> dict[str, Field]:
-    """The arrays of a group with its coordinates marked, and with those that only the groups above have."""
-    fields, coordinates, missing = {each.name: each for each in arrays}, set(referred(attrs)), set()
-    for name, each in fields.items():
-        if each.named_dims and [*each.sizes] == [name.rpartition("/")[2]]:
-            coordinates.add(name)
-        for leaf in (*(each.named_dims or ()), *referred(each.attrs)):
-            path = next((path for path in in_reach(name, leaf) if path in fields), None)
-            if path is None and "/" not in leaf:
-                missing.add(leaf)
-            elif leaf not in each.dims:
-                coordinates.add(path or leaf)
-    fields |= {name: replace(fields[name], role="coordinate") for name in coordinates & fields.keys()}
-    outer = filter(None, map(above, sorted(missing)))
-    return fields | {each.name: replace(each, role="inherited") for each in outer}
+def with_roles(arrays: Iterable[Field], attrs: Mapping[str, Any]) -> dict[str, Field]:
+    """The arrays of a group, with those marked that a dimension or an attribute names as coordinates."""
+    fields = {each.name: each for each in arrays}
+    every = (attrs, *(each.attrs for each in fields.values()))
+    named = {leaf for own in every for key in _NOT_COPIED for leaf in str(own.get(key, "")).split()}
+    for path, each in fields.items():
+        leaf = path.rpartition("/")[2]
+        if {leaf, path} & named or (each.named_dims and [*each.sizes] == [leaf]):
+            fields[path] = replace(each, role="coordinate")
+    return fields
 
 
 def coordinates_of(array: Field, fields: Mapping[str, Field], sizes: Mapping[str, int]) -> dict[str, Field]:
@@ -136,20 +117,12 @@ def holds_times(array: Field) -> bool:
     return (is_duration or is_dated) and array.dtype is not None and array.dtype.kind in "iuf"
 
 
-def decoded_field(array: Field) -> Field:
-    """With times for numbers, and with text for rows of characters."""
-    values = _decoded(array, time_unit="us").data  # nanoseconds end in 2262
-    opened = values if is_dask(values) else MemoryGrid(values, array.name)
-    dims = array.named_dims and tuple(array.sizes)
-    return Field(array.name, values.dtype, values.shape, lambda: opened, dims)
-
-
 def _whole(array: Field) -> np.ndarray:
     values = _decoded(array).data if array.is_characters or holds_times(array) else _values(array)
     return values.compute(scheduler="synchronous") if is_dask(values) else values
 
 
-def _decoded(array: Field, name: str = "", time_unit: str = "ns") -> Any:
+def _decoded(array: Field, name: str = "") -> Any:
     xarray = require("xarray", "xarray", f"decoding {array.name!r}")
     # CF allows no gaps along a dimension, where Zarr's default fill would turn 0 into NaN.
     fill = ["_FillValue"] if array.dims != (name,) and np.dtype(array.dtype).kind in "iuf" else []
@@ -157,7 +130,7 @@ def _decoded(array: Field, name: str = "", time_unit: str = "ns") -> Any:
     attrs = {key: array.attrs[key] for key in names} | ({"_Encoding": "utf-8"} if array.is_characters else {})
     stored = xarray.Dataset({"stored values": (array.dims, _values(array), attrs)})
     try:
-        decoded = xarray.decode_cf(stored, decode_times=xarray.coders.CFDatetimeCoder(time_unit=time_unit))
+        decoded = xarray.decode_cf(stored)
         return (decoded if decoded.chunksizes else decoded.load())["stored values"].variable
     except (ValueError, OverflowError, ImportError):  # as for "months since": the numbers and units stay
         stored["stored values"].attrs.pop("_Encoding", None)

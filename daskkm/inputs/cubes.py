@@ -61,52 +61,40 @@ def shape_like(cube: Cube, flat: Any, name: str) -> Any:
     )
 
 
-def spread_over(cube: Cube, array: Any, subject: str) -> Any:
-    """The values of a DataArray over some of the cube's dimensions, such as area weights, in its shape."""
-    for dim in set(cube.dims) & set(array.dims) & set(array.coords):
-        positions = _positions(dim, cube.along(dim), array[dim].values, subject)
-        array = array if positions is None else array.isel({dim: positions})
+def spread_over(cube: Cube, array: Any) -> Any:
+    """A DataArray over some of the cube's dimensions, such as area weights, over all of them."""
     sizes = dict(zip(cube.dims, cube.shape, strict=True))
     # rioxarray gives a file of one band a dimension for it.
     array = array.squeeze([dim for dim, length in array.sizes.items() if length == 1 and dim not in sizes])
-    if any(sizes.get(dim) != length for dim, length in array.sizes.items()):
-        raise InputError(f"a DataArray of sizes {dict(array.sizes)} does not fit rows of sizes {sizes}")
-    _check_same_place(cube, cube_of(array, array.dims), subject)
-    return array.variable.set_dims(sizes).transpose(*cube.dims).data
+    if not array.sizes.keys() <= sizes.keys():
+        return array
+    return array.expand_dims({dim: sizes[dim] for dim in sizes if dim not in array.dims}).transpose(*sizes)
 
 
 def check_same_grid(cube: Cube, other: Cube, subject: str) -> None:
-    """A stored array is read in place, so its shape and coordinates must be those of the rows."""
+    """Weights and ids are read in place, so their shape and coordinates must be those of the rows."""
     if [n for n in other.shape if n > 1] != [n for n in cube.shape if n > 1]:
         if sum(length > 1 for length in other.shape) > 1:
             raise InputError(f"{subject} has shape {other.shape}, but the rows {cube.shape}")
         return  # one value after another, in C order
     if other.dims != cube.dims and set(other.dims) == set(cube.dims):
         raise InputError(f"{subject} lies along {listed(other.dims)}, but the rows along {listed(cube.dims)}")
-    for ours, theirs in zip(cube.dims[::-1], other.dims[::-1], strict=False):
-        if _positions(theirs, cube.along(ours), other.along(theirs), subject) is not None:
-            raise InputError(
-                f"the coordinate {theirs!r} of {subject} runs in another order than that of the rows; "
-                "open it with xarray and pass a DataArray over the rows' dimensions, which is aligned"
-            )
+    for own, dim in zip(cube.dims[::-1], other.dims[::-1], strict=False):
+        if not _are_same(cube.along(own), other.along(dim)):
+            raise _mismatch(f"the coordinate {dim!r} of {subject} does not match that of the rows", "reindex")
     _check_same_place(cube, other, subject)
 
 
-def _positions(dim: str, wanted: Any, found: Any, subject: str) -> np.ndarray | None:
-    """Where each of the rows' coordinates lies among another array's. None if they are the same or absent."""
+def _are_same(ours: np.ndarray | None, theirs: np.ndarray | None) -> bool:
+    """Coordinates may be absent, and numbers rounded."""
     import pandas as pd
 
-    if wanted is None or found is None or pd.Index(found).equals(pd.Index(wanted)):
-        return None
-    near: dict[str, Any] = {}
-    if wanted.dtype.kind in "iuf" and found.dtype.kind in "iuf":  # they may have been rounded
-        wanted, found = wanted.astype(float), found.astype(float)
-        step = np.diff(np.sort(found)).min() if len(found) > 1 else 1e-4 * abs(found[0])
-        near = {"method": "nearest", "tolerance": step / 100}
-    places = pd.Series(np.arange(len(found)), found).sort_index()
-    if not places.index.is_unique or (positions := places.reindex(wanted, **near)).isna().any():
-        raise _mismatch(f"the coordinate {dim!r} of {subject} does not match that of the rows", "reindex")
-    return None if np.array_equal(positions, np.arange(len(found))) else positions.to_numpy()
+    if ours is None or theirs is None or pd.Index(ours).equals(pd.Index(theirs)):
+        return True
+    if ours.shape != theirs.shape or not {ours.dtype.kind, theirs.dtype.kind} <= set("iuf"):
+        return False
+    step = np.diff(np.sort(ours)).min() if len(ours) > 1 else 1e-4 * abs(ours[0])
+    return "f" in (ours.dtype.kind, theirs.dtype.kind) and np.allclose(ours, theirs, 0, step / 100)
 
 
 def _mismatch(problem: str, remedy: str) -> InputError:

@@ -157,7 +157,6 @@ def _assemble(catalog: Catalog, request: Request, apart: Apart, fitted: Fitted |
         locations=tuple(location for each in every for location in each.locations),
         shards=catalog.locations,
         field_names=catalog.names,
-        has_own_order=catalog.has_own_order,
     )
     if dataset.nodata == 0 and is_sparse(dataset.values):
         raise InputError(
@@ -186,8 +185,6 @@ def _check_options(catalogs: Sequence[Catalog], request: Request, apart: Apart) 
     given = [name for name, value in request.dialect._asdict().items() if value is not None]
     if given and not any(each.is_text for each in catalogs) and not any(map(is_path, apart[:2])):
         raise InputError(f"{listed(given)} is for delimited text, which {catalogs[0].subject} is not")
-    if catalogs[1:] and any(each.has_own_order for each in catalogs):
-        raise InputError("a Dask frame with no fixed order cannot have or be metadata; persist() it first")
     if isinstance(number := apart.weights, Integral) and str(number) in catalogs[0].fields:
         remedy = f"pass weights='{number}' or weights={number}.0"
         raise InputError(f"weights={number} may be a column or one weight for all rows; {remedy}")

@@ -33,27 +33,19 @@ class Decoding:
     nodata: tuple[float, ...] = ()
     scale: float | np.floating | None = None
     offset: float | np.floating | None = None
-    wrap: float | None = None  # added to the numbers whose top bit NetCDF's _Unsigned gives the other meaning
     valid: tuple[float, float] | None = None  # stored numbers outside this range are missing
 
     def __repr__(self) -> str:
         """Stored fingerprints are digests of this, so a new field shows only where it is set."""
-        fields = f"nodata={self.nodata!r}, scale={self.scale!r}, offset={self.offset!r}, wrap={self.wrap!r}"
+        fields = f"nodata={self.nodata!r}, scale={self.scale!r}, offset={self.offset!r}, wrap=None"
         return f"Decoding({fields}{f', valid={self.valid!r}' if self.valid else ''})"
 
     @classmethod
     def declared(cls, attrs: Attrs, dtype: np.dtype, nodata: float | None) -> Decoding:
         """What the attributes say. A ``nodata`` given by the user counts beside theirs."""
         attrs = {} if dtype.kind == "b" else attrs  # a mask has only inherited them
-        sign = {("i", "true"): 1, ("u", "false"): -1}.get((dtype.kind, str(attrs.get("_Unsigned")).lower()))
-        wrap = sign * 256.0**dtype.itemsize if sign else None
-
-        def stored(mark: float | None) -> float | None:
-            mark = as_stored(mark, dtype)
-            return mark + wrap if wrap and mark and _wraps(mark, wrap) else mark
-
         declared = [mark for name in NODATA_ATTRIBUTES for mark in _numbers(attrs, name)]
-        marks = {mark for mark in map(stored, (*declared, nodata)) if mark is not None}
+        marks = {mark for each in (*declared, nodata) if (mark := as_stored(each, dtype)) is not None}
         if dtype.kind == "f" and dtype.itemsize >= 4:
             # Many writers declare float32's extreme with too few digits, and GDAL still matches it.
             near = [mark for mark in marks if abs(abs(mark) / _FLOAT32_END - 1) < 1e-5]
@@ -61,28 +53,23 @@ class Decoding:
         if len(ends := _numbers(attrs, "valid_range")) != 2:
             ends = [next(iter(_numbers(attrs, name)), None) for name in ("valid_min", "valid_max")]
         # As in netCDF4, a limit that the stored type cannot hold is not one for the stored numbers.
-        low, high = (stored(end) if _fits(end, dtype) else None for end in ends)
+        low, high = (as_stored(end, dtype) if _fits(end, dtype) else None for end in ends)
         limits = (-np.inf if low is None else low, np.inf if high is None else high)
         valid = attrs.get(DECODED_RANGE, None if low is None and high is None else limits)
         scale, offset = _term(attrs, "scale_factor", 1), _term(attrs, "add_offset", 0)
-        return cls(tuple(sorted(marks)), scale, offset, wrap, valid)
+        return cls(tuple(sorted(marks)), scale, offset, valid)
 
     @property
     def is_packed(self) -> bool:
-        return any(term is not None for term in (self.scale, self.offset, self.wrap))
+        return self.scale is not None or self.offset is not None
 
     def dtype(self, stored: np.dtype) -> np.dtype:
         """The type of the decoded values: as in CF, packed numbers take that of their scale."""
         packing = [np.asarray(term).dtype for term in (self.scale, self.offset) if term is not None]
         return stored if self == AS_STORED else np.result_type(center_dtype(stored), *packing)
 
-    def decoded(self, stored: np.ndarray) -> np.ndarray:
-        return self.apply(stored.astype(self.dtype(stored.dtype)))
-
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Decode, in place, values that are already of the decoded type."""
-        if self.wrap:
-            np.add(values, self.wrap, out=values, where=_wraps(values, self.wrap))
         for mark in self.nodata:
             values[values == mark] = np.nan
         if self.valid is not None:
@@ -102,10 +89,6 @@ def _fits(number: float | None, dtype: np.dtype) -> bool:
         return False
     with np.errstate(all="ignore"):
         return np.float64(number).astype(dtype) == np.float64(number)
-
-
-def _wraps(values: float | np.ndarray, wrap: float) -> bool | np.ndarray:
-    return values < 0 if wrap > 0 else values >= -wrap / 2
 
 
 def share_nodata(decodings: Sequence[Decoding]) -> tuple[list[Decoding], float | None]:
@@ -137,6 +120,8 @@ def common_mark(mark: float | None, stored: Iterable[np.dtype], dtype: np.dtype)
 def check_attributes(attrs: Attrs, dtype: np.dtype, subject: str, choice: Choice, is_object: bool) -> None:
     """Arithmetic in xarray keeps attributes, so those of an object apply only where they cannot be stale."""
     attrs = {} if choice.decode is False else attrs
+    if (dtype.kind, str(attrs.get("_Unsigned")).lower()) in (("i", "true"), ("u", "false")):
+        raise InputError(f"{subject} has _Unsigned, which is not applied; pass xarray.open_dataset of it")
     # rioxarray's scales and offsets describe all the bands of a file, whichever of them are left.
     of_file = ["scales", "offsets"] if is_object or {"scale_factor", "add_offset"} & attrs.keys() else []
     for name in ("scale_factor", "add_offset", "nodatavals", *of_file):
@@ -146,11 +131,9 @@ def check_attributes(attrs: Attrs, dtype: np.dtype, subject: str, choice: Choice
                 f"does, or take the values as they are with {option('decode', False)}"
             )
     decoding = Decoding.declared(attrs, dtype, None)
-    marks = [
-        mark for mark in decoding.nodata if dtype.kind == "f" and mark != as_stored(choice.nodata, dtype)
-    ]
+    marks = sorted({*decoding.nodata} - {as_stored(choice.nodata, dtype)}) if dtype.kind == "f" else []
     stale = [f"the no-data value {mark:g}" for mark in marks if abs(mark) < _PLAIN_FILL]
-    stale += ["a scale_factor, add_offset or _Unsigned"] * decoding.is_packed
+    stale += ["a scale_factor or add_offset"] * decoding.is_packed
     stale += ["a valid range"] * bool(decoding.valid and DECODED_RANGE not in attrs)
     if stale and is_object and choice.decode is None:
         raise InputError(

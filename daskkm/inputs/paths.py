@@ -1,11 +1,12 @@
-"""Telling what a path or an object holds, and asking that format for its catalog."""
+"""The catalog of an input: of an object, of a path by the format that it holds, or of several as one."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from daskkm.errors import InputError
@@ -14,10 +15,12 @@ from daskkm.files.damage import one_line
 from daskkm.files.failures import for_each, with_retries
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileList, FileSet, is_hidden, natural_order
-from daskkm.inputs.catalog import Catalog, Hints
+from daskkm.inputs.catalog import Catalog, Hints, Rows, Use
+from daskkm.inputs.choice import Choice
 from daskkm.inputs.formats import FORMATS, Format, describe_object, format_by_name, rank_of
-from daskkm.inputs.messages import listed
-from daskkm.inputs.stacks import StackedCatalog
+from daskkm.inputs.messages import check_known, listed
+from daskkm.inputs.sources.base import total_absent
+from daskkm.inputs.sources.shards import StackedSource
 
 _WILDCARD = re.compile(r"[*?\[]")
 _CONTAINER = re.compile(r"\.(h5|hdf5?|h5ad|he5|nc4?|loom)$", re.I)  # remote files that a path may lead into
@@ -61,7 +64,7 @@ def _describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
     found = for_each(_identify, locations, 1 if locations[0].is_local else SMALL_REQUESTS)
     first = found[0]
     for other in found:
-        if other.format.module != first.format.module:
+        if other.format.title != first.format.title:
             raise InputError(
                 f"{first.place} and {other.place} are in different formats, so they are no shards; "
                 "put quotes round a glob that follows a flag"
@@ -75,7 +78,7 @@ def _describe_paths(locations: Sequence[Location], hints: Hints) -> Catalog:
         places: list[FileSet | Location] = [FileSet(files[at]) for at in range(len(files))]
         parts += [_describe(each._replace(place=place), hints) for place in places or [each.place]]
     subject = f"{first.place} and {len(found) - 1} more" if found[1:] else str(first.place)
-    return StackedCatalog(subject, parts) if parts[1:] else parts[0]
+    return _StackedCatalog(subject, parts) if parts[1:] else parts[0]
 
 
 def _describe(found: _Found, hints: Hints) -> Catalog:
@@ -139,9 +142,9 @@ def _marked(folder: Location, formats: Sequence[Format]) -> Format | None:
 
 
 def _shards(location: Location, files: FileSet) -> _Found:
-    kinds = {each.module: each for key in files.keys if (each := format_by_name(key or location.name))}
+    kinds = {each.title: each for key in files.keys if (each := format_by_name(key or location.name))}
     if len(kinds) > 1:
-        titles = " and ".join(sorted(each.title or "text" for each in kinds.values()))
+        titles = " and ".join(sorted(kinds))
         raise InputError(f"{files} holds both {titles} files; choose with a glob, such as *.parquet")
     if kind := next(iter(kinds.values()), None) or _by_signature(files):
         return _Found(kind, files)
@@ -152,7 +155,7 @@ def _shards(location: Location, files: FileSet) -> _Found:
         problem = f"{location} holds {listed(names)}, and none of the formats that are read"
     else:
         problem = f"{location} stands for no file in a format that is read"
-    raise InputError(f"{problem}: {'; '.join(each.title for each in FORMATS if each.title)}")
+    raise InputError(f"{problem}: {'; '.join(dict.fromkeys(each.title for each in FORMATS if each.title))}")
 
 
 def _by_signature(files: FileSet) -> Format | None:
@@ -187,3 +190,37 @@ def _split_glob(location: Location) -> tuple[Location, str] | None:
                 break
             found = each.parent, "/".join(below)
     return found
+
+
+class _StackedCatalog(Catalog):
+    """Inputs that are opened one by one, such as an HDF5 file for each slide. The first gives the fields."""
+
+    def __init__(self, subject: str, parts: Sequence[Catalog]) -> None:
+        first, self._parts = parts[0], parts
+        fields = {name: each for own in (*first.tables, first) for name, each in own.fields.items()}
+        super().__init__(subject, fields, first.kind, first.default, first.default_ids, first.pinned)
+        self.locations = tuple(location for part in parts for location in part.locations)
+
+    def _owners(self, *names: str) -> Iterator[Catalog]:
+        for part in self._parts:
+            check_known(names, (*part.fields, *part.names), "field", part.subject)
+            yield part.owner(names[0])
+
+    def _stack(self, parts: Sequence[Rows], exact: bool = False) -> Rows:
+        values = StackedSource([part.subject for part in self._parts], [part.values for part in parts], exact)
+        absent = total_absent(part.absent for part in parts)
+        return replace(parts[0], values=values, description=self.subject, absent=absent, cube=None)
+
+    def open_features(self, choice: Choice) -> Rows:
+        first, *others = parts = [part.open_features(choice) for part in self._owners(*choice.features)]
+        if first.cube is not None and len(first.cube.dims) > 1:
+            raise InputError(f"{self.subject} is several cubes; name one, or use xarray.open_mfdataset")
+        for other in others:
+            for what in ("feature_names", "feature_coords", "nodata"):
+                if getattr(other, what) != getattr(first, what):
+                    raise InputError(f"{other.description} and {first.description} differ in their {what}")
+        return self._stack(parts)
+
+    def open_per_row(self, name: str, use: Use, choice: Choice) -> Rows:
+        parts = [part.open_per_row(name, use, choice) for part in self._owners(name)]
+        return self._stack(parts, exact=use != "weights")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from daskkm.errors import StoreError
 from daskkm.files.digests import digest
 from daskkm.inputs.columns import to_arrow
 from daskkm.inputs.sources.base import ColumnReader, Values
@@ -113,9 +112,7 @@ class ArrayColumn:
 
     def read_table(self, start: int, stop: int) -> pa.Table:
         values, kind = self._values(start, stop).ravel(), self._kind
-        if values.dtype == object and is_dask(self._column):
-            return pa.table([_as_declared(values, self.schema.field(0))], schema=self.schema)
-        values = values.astype(bool) if pa.types.is_boolean(kind) else values  # sources give 0 and 1
+        values = cast_exactly(values, np.dtype(bool), "a column") if kind == pa.bool_() else values
         cells = to_arrow(values, kind)
         cells = pa.FixedSizeListArray.from_arrays(cells, self._width) if self._width else cells
         return pa.table([cells], schema=self.schema)
@@ -126,21 +123,6 @@ class ArrayColumn:
     def close(self) -> None:
         if not is_dask(self._column):
             self._column.close()
-
-
-def _as_declared(cells: np.ndarray, field: pa.Field) -> pa.Array:
-    """Dask does not hold a partition to its declared type, and Arrow would cut 0.5 to 0 without a word."""
-    own = to_arrow(cells)
-    with suppress(pa.ArrowException):
-        declared = own if own.type == field.type else to_arrow(cells, field.type)
-        with suppress(pa.ArrowException):  # the declared type may be the finer one, as with nanoseconds
-            declared = declared if declared.cast(own.type).equals(own) else None
-        if declared is not None:
-            return declared
-    raise StoreError(
-        f"a Dask chunk of {field.name!r} holds {own.type} values that its declared type, {field.type}, "
-        "cannot hold; declare or convert it with astype"
-    )
 
 
 def _compute_here(array: Values) -> Any:

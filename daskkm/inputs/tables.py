@@ -1,26 +1,197 @@
-"""The catalog of every kind of table."""
+"""What a format of tables implements, and its columns as a catalog, as rows and as kept columns."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from copy import copy
 from dataclasses import replace
+from typing import NamedTuple, Self, TypeAlias
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 
 from daskkm.errors import InputError
-from daskkm.inputs.catalog import ID_NAMES, Catalog, Field, Role, Rows, Use
+from daskkm.files.damage import blaming, decoding
+from daskkm.files.digests import digest
+from daskkm.inputs.catalog import ID_NAMES, Catalog, Field, Rows, Use
 from daskkm.inputs.choice import Choice
-from daskkm.inputs.columns import Column, describe_type
+from daskkm.inputs.columns import Cells, Column, cell_rows, common_dtype, describe_type, fill_rows, kept_type
 from daskkm.inputs.decoding import common_mark
-from daskkm.inputs.messages import check_rows_shape
+from daskkm.inputs.messages import check_known, check_rows_shape
 from daskkm.inputs.sources.base import ColumnReader, Values
-from daskkm.inputs.sources.table import Shard, Table, TableColumns, TableSource
-from daskkm.inputs.values import is_dask
+from daskkm.inputs.sources.shards import ShardSource, spans
 
 _HIVE_KEY = re.compile(r"(?<=/)([^/=]+)=([^/]*)(?=/)")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+BATCH_VALUES = 2**18
+_OPEN_FILES_BYTES = 96 * 2**20
+_KEPT_BATCH_BYTES = 2**21
+
+Pieces: TypeAlias = Generator[Sequence[Cells], None, None]
+"""Some rows, a few at a time. Each piece has the cells of every column."""
+
+
+class Shard(NamedTuple):
+    name: str
+    n_rows: int
+    columns: Mapping[str, Column]
+    number: int = 0  # of its file
+
+
+class Table(ABC):
+    """What a format of tables implements. Once columns are selected it pickles, and any thread may read."""
+
+    in_memory = is_remote = False
+    library_bytes = 64 * 2**20  # Arrow's code, and what its allocator keeps
+    batch_rows = 1024
+    names: tuple[str, ...]  # those that were selected, and for what
+    use: str
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = [shard for shard in shards if shard.n_rows]  # an empty one may have no types
+
+    @abstractmethod
+    def read(self, shard: Shard, names: Sequence[str], start: int, stop: int) -> Pieces: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    def shard_bytes(self) -> int:
+        """The most that reading one shard holds."""
+        return 0
+
+    def page_bytes(self) -> int:
+        return max(sum(column.page_bytes for column in shard.columns.values()) for shard in self.shards)
+
+    def row_bytes(self) -> int:
+        return max(sum(column.row_bytes for column in shard.columns.values()) for shard in self.shards)
+
+    def close(self) -> None:  # noqa: B027 (not every format holds something open)
+        """Give up open files and buffers. A later read opens them again."""
+
+    def select(self, names: Sequence[str], use: str) -> Self:
+        """With only these columns, which every shard must have."""
+        chosen = copy(self)
+        chosen.shards, chosen.names, chosen.use = [], tuple(names), use
+        for shard in self.shards:
+            check_known(names, shard.columns, "column", shard.name)
+            columns = {name: shard.columns[name].checked(use, shard.name) for name in names}
+            chosen.shards.append(shard._replace(columns=columns))
+        return chosen
+
+    def pieces(self, shard: Shard, start: int, stop: int) -> Pieces:
+        """Of all selected columns, also those that the file only implies."""
+        columns = shard.columns.values()
+        names = [column.name for column in columns if column.implied is None]
+        with decoding(), closing(self.read(shard, names, start, stop)) as pieces:
+            for piece in pieces if names else [[]]:
+                stored, end = iter(piece), start + len(piece[0]) if names else stop
+                yield [
+                    next(stored) if each.implied is None else _implied(each, start, end) for each in columns
+                ]
+                start = end
+
+    def measured(self) -> list[Column]:
+        """The selected columns with their widths. Where no metadata gives one, the first rows do."""
+        columns = []
+        for at, name in enumerate(self.names):
+            filled = [shard for shard in self.shards if not shard.columns[name].is_blank]
+            with closing(self):
+                width = next(filter(None, self._widths(filled, at)), 0 if filled else 1)
+            columns.append(replace((filled or self.shards)[0].columns[name], width=width))
+        return columns
+
+    def _widths(self, shards: Sequence[Shard], at: int) -> Iterator[int | None]:
+        yield from (shard.columns[self.names[at]].width for shard in shards)
+        for shard in shards:
+            column, step = shard.columns[self.names[at]], self.batch_rows
+            for row in range(0, shard.n_rows, step):
+                with blaming(shard.name):
+                    pieces = list(self.pieces(shard, row, min(shard.n_rows, row + step)))
+                yield max(cell_rows(each[at], column, self.use, shard.name, row).shape[1] for each in pieces)
+
+
+def _implied(column: Column, start: int, stop: int) -> pa.Array:
+    if isinstance(column.implied, range):
+        return pa.array(column.implied[start:stop], pa.int64())
+    return pa.repeat(column.implied, stop - start)
+
+
+class TableSource(ShardSource):
+    def __init__(self, table: Table) -> None:
+        self._table, self._columns, self.in_memory = table, table.measured(), table.in_memory
+        width = sum(each.width or 0 for each in self._columns)
+        table.batch_rows = max(1, BATCH_VALUES // max(1, width))
+        shapes = [(shard.n_rows, width) for shard in table.shards]  # reading checks each vector's
+        dtypes = [common_dtype([*shard.columns.values()], table.use) for shard in table.shards]
+        names = [shard.name for shard in table.shards]
+        super().__init__(names, shapes, dtypes, table.is_remote, exact=table.use == "ids")
+        self._shard_bytes, self.parts = table.shard_bytes(), (table,)
+        self.files_at_once = max(1, min(self.files_at_once, _OPEN_FILES_BYTES // max(1, self._shard_bytes)))
+
+    def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
+        shard, use, done = self._table.shards[index], self._table.use, 0
+        with closing(self._table.pieces(shard, start, start + len(out))) as pieces:
+            for piece in pieces:
+                rows = out[done : done + len(piece[0])]
+                fill_rows(rows, self._columns, piece, use, shard.name, start + done)
+                done += len(rows)
+        if done != len(out):
+            raise ValueError(f"it gives {done} rows where {len(out)} were asked for")
+
+    def read_overhead_bytes(self, rows: int) -> int:
+        if self.in_memory:
+            return 2 * rows * max(column.width or 0 for column in self._columns) * self.dtype.itemsize
+        return self._table.library_bytes + self.files_at_once * self._shard_bytes
+
+    def locate(self, row: int) -> str | None:
+        return None if self.in_memory else super().locate(row)
+
+    def fingerprint(self) -> str:
+        return digest(self._table.fingerprint(), self._table.names, self.shape)
+
+
+class TableColumns:
+    """A ``ColumnReader`` over the selected columns of a table, in types that suit all of its shards."""
+
+    def __init__(self, table: Table) -> None:
+        self._table, self._offsets = table, np.cumsum([0, *(shard.n_rows for shard in table.shards)])
+        self.schema, self.row_bytes = pa.schema(map(self._field, table.names)), table.row_bytes()
+        self.held_bytes = table.page_bytes()
+        table.batch_rows = max(1, min(table.batch_rows, _KEPT_BATCH_BYTES // max(1, self.row_bytes)))
+
+    def _field(self, name: str) -> pa.Field:
+        own = [shard.columns[name] for shard in self._table.shards]
+        kinds = dict.fromkeys(each.type for each in own if not each.is_blank) or [own[0].type]
+        schemas = [pa.schema([(name, kept_type(kind))]) for kind in kinds]
+        try:
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0)
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise InputError(f"the shards differ in a kept column: {error}") from None
+
+    def read_table(self, start: int, stop: int) -> pa.Table:
+        tables: list[pa.Table] = []
+        for index, low, high in spans(self._offsets, start, stop):
+            with blaming((shard := self._table.shards[index]).name):
+                tables += map(self._conformed, list(self._table.pieces(shard, low, high)))
+        return pa.concat_tables(tables or [self.schema.empty_table()])
+
+    def _conformed(self, piece: Sequence[pa.Array]) -> pa.Table:
+        columns = [
+            pa.nulls(len(cells), kind) if cells.null_count == len(cells) else cells.cast(kind)
+            for cells, kind in zip(piece, self.schema.types, strict=True)
+        ]
+        return pa.table(columns, schema=self.schema)
+
+    def fingerprint(self) -> str:
+        return digest(self._table.fingerprint(), self.schema.names)
+
+    def close(self) -> None:
+        self._table.close()
 
 
 class TableCatalog(Catalog):
@@ -32,7 +203,10 @@ class TableCatalog(Catalog):
             for name, column in shard.columns.items():
                 if name not in self.columns or self.columns[name].is_blank:
                     self.columns[name] = column
-        fields = {name: _field(column) for name, column in self.columns.items()}
+        fields = {
+            name: Field(name, each.dtype, role="index" if each.is_index else "data", is_list=each.is_list)
+            for name, each in self.columns.items()
+        }
         super().__init__(subject, fields, "table", default_ids=_default_ids(self.columns))
         self.numbered: Mapping[str, str] = {}  # the labels of the columns that have no text for a name
 
@@ -43,12 +217,11 @@ class TableCatalog(Catalog):
         return TableSource(table)
 
     def open_features(self, choice: Choice) -> Rows:
-        names, values = choice.features, self._rows(self.table.select(choice.features, "features"))
+        table = self.table.select(choice.features, "features")
+        names, values = choice.features, self._rows(table)
         check_rows_shape(values.shape, self.subject)
-        declared = {self.columns[name].dtype or values.dtype for name in names}
-        nodata = common_mark(
-            choice.nodata, declared if is_dask(values) else values.stored_dtypes, values.dtype
-        )
+        stored = {each.dtype for own in table.shards for each in own.columns.values() if not each.is_blank}
+        nodata = common_mark(choice.nodata, [each for each in stored if each is not None], values.dtype)
         rows = Rows(values, self.subject.removeprefix("the "), nodata=nodata)
         if any(self.columns[name].is_list for name in names):
             return rows
@@ -57,20 +230,15 @@ class TableCatalog(Catalog):
         return replace(rows, feature_names=names)
 
     def open_per_row(self, name: str, use: Use, choice: Choice) -> Rows:
-        kind = self.columns[name].type
-        is_uuid = getattr(kind, "extension_name", None) == "arrow.uuid" and not self.locations
-        outranks_numpy = is_uuid or getattr(kind, "tz", None) is not None
-        return Rows(
-            self._rows(self.table.select([name], use)), name, id_type=kind if outranks_numpy else None
-        )
+        table = self.table.select([name], use)
+        column = table.shards[0].columns[name]
+        if column.is_list or (column.dtype is None and not column.is_blank):
+            raise InputError(f"only numbers, text and times are kept of {self.subject}, and so not {name!r}")
+        outranks_numpy = getattr(column.type, "tz", None) or (use == "keep" and column.type == pa.bool_())
+        return Rows(self._rows(table), name, id_type=column.type if outranks_numpy else None)
 
     def open_kept(self, names: Sequence[str], choice: Choice) -> Sequence[ColumnReader]:
         return [TableColumns(self.table.select(names, "keep"))]
-
-
-def _field(column: Column) -> Field:
-    role: Role = "index" if column.is_index else "member" if len(column.path) > 1 else "data"
-    return Field(column.name, column.dtype, role=role, is_list=column.is_list)
 
 
 def with_hive_keys(shards: list[Shard]) -> list[Shard]:
@@ -86,9 +254,7 @@ def with_hive_keys(shards: list[Shard]) -> list[Shard]:
 
 def with_constant(shard: Shard, name: str, value: pa.Scalar, is_index: bool = True) -> Shard:
     """With a column of one value, unless the file has its own. An index is no feature by default."""
-    column = replace(
-        describe_type((name,), value.type, is_index), implied=value, has_nulls=not value.is_valid
-    )
+    column = replace(describe_type(name, value.type, is_index), implied=value, has_nulls=not value.is_valid)
     return shard if name in shard.columns else shard._replace(columns={**shard.columns, name: column})
 
 

@@ -36,9 +36,8 @@ def counted(values: Values) -> Values:
 
 
 def with_features(values: Values, features: slice | np.ndarray) -> Values:
-    return (
-        values[:, features] if is_dask(values) and not is_sparse(values) else values.with_features(features)
-    )
+    is_plain = is_dask(values) and not is_sparse(values)
+    return values[:, features] if is_plain else values.with_features(features)
 
 
 def is_on_device(value: object) -> bool:

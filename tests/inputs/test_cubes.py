@@ -121,10 +121,10 @@ def test_weights_in_the_shape_of_the_cube():
     assert read_all(dataset.with_weights(CUBE.x).weights)[:, 0].tolist() == CUBE.x.values.tolist() * 9
 
 
-def test_the_nodata_value_of_a_dataarray_of_weights_weighs_nothing():
+def test_the_nodata_value_of_a_dataarray_of_weights_is_no_weight():
     weights = xr.ones_like(CUBE[0], np.uint16).assign_attrs(_FillValue=65535)
     weights[0, 1] = 65535
-    assert read_all(open_data(CUBE, weights=weights).weights)[:3, 0].tolist() == [1, 0, 1]
+    np.testing.assert_array_equal(read_all(open_data(CUBE, weights=weights).weights)[:3, 0], [1, np.nan, 1])
 
 
 def test_a_zarr_table_with_named_dimensions_stays_a_table(tmp_path):
@@ -145,9 +145,9 @@ def test_labels_of_a_stacked_cube_can_be_unstacked():
     xr.testing.assert_equal(labels.unstack().reindex_like(CUBE), CUBE.isel(band=0, drop=True))
 
 
-def test_stored_weights_of_another_shape_are_refused():
+def test_stored_weights_of_another_shape_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"has shape \(7, 9\), but the rows \(9, 7\)"):
-        open_data(CUBE, weights=zarr.create_array({}, data=np.ones((7, 9))))
+        open_data(CUBE, weights=zarr.create_array(tmp_path, data=np.ones((7, 9))))
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -201,17 +201,20 @@ def test_a_nodata_attribute_that_is_no_number_is_ignored(tmp_path):
 def test_weights_and_ids_are_matched_by_their_coordinates(role, tmp_path):
     band = CUBE[0].drop_vars("band")
     flipped = band.isel(y=slice(None, None, -1))
-    for array in (flipped, flipped.T, flipped.assign_coords(y=(flipped.y + 1e-4).astype("float32"))):
+    rounded = band.assign_coords(y=(band.y + 1e-4).astype("float32"))
+    for array in (band, band.T, rounded, band.chunk(y=4), flipped.reindex_like(band)):
         column = getattr(open_data(CUBE, **{role: array}), role)
-        np.testing.assert_array_equal(read_all(column), pixels(CUBE)[:, :1])
-    with pytest.raises(InputError, match=f"'x' of the {role} does not match"):
-        open_data(CUBE, **{role: band.assign_coords(x=band.x + 15)})
+        found = column.compute() if hasattr(column, "dask") else read_all(column)[:, 0]
+        np.testing.assert_array_equal(found, pixels(CUBE)[:, 0])
+    for dim, array in (("x", band.assign_coords(x=band.x + 15)), ("y", flipped), ("y", flipped.y)):
+        with pytest.raises(InputError, match=f"'{dim}' of the DataArray does not match.*reindex"):
+            open_data(CUBE, **{role: array})
 
     xr.DataTree.from_dict({"a": CUBE.to_dataset(), "b": flipped.to_dataset(name="w")}).to_zarr(
         tmp_path / "x.zarr"
     )
     for data, name in [(CUBE, tmp_path / "x.zarr/b/w"), (tmp_path / "x.zarr", "b/w")]:
-        with pytest.raises(InputError, match=r"'y' of .* runs in another order"):
+        with pytest.raises(InputError, match=r"'y' of .* does not match"):
             open_data(data, **{role: name})
     band[:7].T.to_zarr(tmp_path / "turned.zarr")
     with pytest.raises(InputError, match="lies along 'x', 'y', but the rows along 'y', 'x'"):
@@ -225,14 +228,16 @@ def test_an_unchunked_array_in_a_file_stays_there(tmp_path):
     assert open_data(xr.open_zarr(tmp_path, chunks=None).scene.load()).in_memory
 
 
-def test_unsigned_storage_of_signed_numbers(hold):
+def test_unsigned_storage_of_signed_numbers_is_left_to_xarray(hold):
     stored = np.array([[[1, 127, 128, 255]]], "uint8")
-    cube = xr.DataArray(stored, dims=("band", "y", "x"), attrs={"_Unsigned": "false", "missing_value": 128})
-    np.testing.assert_array_equal(with_nan(open_data(hold(cube), decode=True))[:, 0], [1, 127, np.nan, -1])
+    cube = xr.DataArray(stored, dims=("band", "y", "x"), attrs={"_Unsigned": "false"})
+    with pytest.raises(InputError, match=r"has _Unsigned.*xarray"):
+        open_data(hold(cube), decode=True)
+    assert rows_of(open_data(xr.decode_cf(cube.to_dataset(name="v"))))[:, 0].tolist() == [1, 127, -128, -1]
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
-def test_stored_times_and_gaps_in_ids_and_kept_arrays_are_read_as_xarray_does(tmp_path, suffix):
+def test_stored_times_as_ids_and_kept_arrays_are_left_to_xarray(tmp_path, suffix):
     days = np.datetime64("2024-02-27", "us") + np.arange(4) * np.timedelta64(1, "D")
     sent = np.where([True, False, True, True], days + np.timedelta64(90, "m"), np.datetime64("NaT", "us"))
     columns = {"sent": sent, "depth": [1.5, np.nan, 2, 3]}
@@ -241,9 +246,13 @@ def test_stored_times_and_gaps_in_ids_and_kept_arrays_are_read_as_xarray_does(tm
     data.depth.encoding["_FillValue"] = -9999.0
     path = tmp_path / f"x.{suffix}"
     data.to_netcdf(path, engine="h5netcdf") if suffix == "nc" else data.to_zarr(path)
-    dataset = open_data(path, ids="time", keep=["sent", "depth"])
-    found = pickle.loads(pickle.dumps(dataset.row_columns)).read(0, 4)
-    assert found.equals(open_data(data, ids="time", keep=["sent", "depth"]).row_columns.read(0, 4))
+    for options in ({"ids": "time"}, {"keep": "sent"}):
+        with pytest.raises(InputError, match=r"holds times.*xarray\.open_dataset"):
+            open_data(path, **options)
+    depths = pickle.loads(pickle.dumps(open_data(path, keep="depth").row_columns)).read(0, 4)["depth"]
+    np.testing.assert_array_equal(depths.to_numpy(), columns["depth"])
+    with xr.open_dataset(path) as opened:
+        found = open_data(opened, ids="time", keep=["sent", "depth"]).row_columns.read(0, 4)
     for name, values in {"id": days, **columns}.items():
         np.testing.assert_array_equal(found[name].to_numpy(), values)
     as_stored = open_data(path, ids="time", decode=False)

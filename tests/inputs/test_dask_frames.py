@@ -19,19 +19,13 @@ NUMBERED = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40) % 7, "key": np
 
 
 def test_a_shuffled_dask_frame_cannot_part_from_its_ids():
-    """This rests on the names that Dask gives to its tasks."""
     frame = dd.from_pandas(NUMBERED, npartitions=3)
-    with dask.config.set({"dataframe.shuffle.method": "disk"}):
-        shuffled = frame.shuffle("b")
-        for options in ({}, {"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
-            with pytest.raises(InputError, match="persist"):
-                open_data(shuffled, columns="a", **options)
-        assert open_data(shuffled.persist(scheduler="synchronous"), columns="a", ids="key").ids is not None
-    with dask.config.set({"dataframe.shuffle.method": "p2p"}):
-        for shuffled in (frame.shuffle("b"), frame.merge(frame[["a"]], broadcast=False)):
-            assert open_data(shuffled, columns="a", weights="b").weights is not None
-            with pytest.raises(InputError, match="persist"):
-                open_data(shuffled, columns="a", ids="key")
+    for method in ("disk", "p2p", "tasks"):
+        with dask.config.set({"dataframe.shuffle.method": method}):
+            shuffled = frame.shuffle("b")
+            for options in ({}, {"ids": "key"}, {"keep": "key"}, {"weights": "b"}):
+                with pytest.raises(InputError, match="persist"):
+                    open_data(shuffled, columns="a", **options)
 
 
 @pytest.mark.slow
@@ -93,25 +87,34 @@ def stored(tmp_path):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_the_columns_of_a_reordered_frame_have_the_order_of_compute(stored, step):
+def test_a_reordered_frame_is_read_once_it_is_persisted(stored, step):
     """Dask reads each choice of columns in partitions of its own."""
-    frame = STEPS[step](stored)
-    # For compute(), Dask sorts in one partition, which puts ties in another order.
-    expected = pd.concat(dask.compute(*frame.to_delayed())) if step == "sort" else frame.compute()
+    with pytest.raises(InputError, match="another order each time; persist"):
+        open_data(STEPS[step](stored), columns=FEATURES)
+    frame = STEPS[step](stored).persist()
+    expected = frame.compute()
     dataset = open_data(frame, columns=FEATURES, weights="w", ids="key", keep="group")
     beside = dataset.row_columns.read(0, len(expected))
     for column in (rows_of(dataset)[:, 0], dataset.weights.compute(), beside["id"]):
         np.testing.assert_array_equal(column, expected.key)
     np.testing.assert_array_equal(beside["group"], expected.group)
-    np.testing.assert_array_equal(rows_of(open_data(frame, columns="a"))[:, 0], expected.key)
-    np.testing.assert_array_equal(rows_of(open_data(frame[["a", "b"]])), frame[["a", "b"]].compute())
+
+
+def test_frames_that_are_appended_or_mapped_keep_each_id_with_its_row(stored):
+    turned = stored.map_partitions(lambda partition: partition[::-1])
+    for frame in (turned, dd.concat([stored, turned]), stored.reset_index(drop=True).fillna(0)):
+        dataset = open_data(frame, columns=FEATURES, weights="w", ids="key")
+        rows = rows_of(dataset)[:, 0]
+        np.testing.assert_array_equal(dataset.weights.compute(), rows)
+        np.testing.assert_array_equal(dataset.row_columns.read(0, len(rows))["id"], rows)
+        assert sorted(rows) == sorted(frame.key.compute())
 
 
 @pytest.mark.parametrize("step", ["drop_duplicates", "merge", "by size", "groupby"])
 def test_a_series_that_may_have_its_own_order_is_refused(stored, step):
     frame = STEPS[step](stored)
-    with pytest.raises(InputError, match="another order than its weights"):
-        open_data(frame[FEATURES], weights=frame.w)
+    with pytest.raises(InputError, match="another order each time"):
+        open_data(frame[FEATURES].persist(), weights=frame.w)
 
 
 def test_a_series_that_keeps_its_order_is_matched(stored):
@@ -139,14 +142,14 @@ def kept_from(*partitions):
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [
-        ([True], [False, None, np.nan], [False, None, None]),
-        ([1], [2.0, np.nan], [2, None]),
+        ([True], [False], [False]),
+        (["a"], ["b", None], ["b", None]),
+        ([1], [2.0], [2]),
         ([1.5], [2], [2]),
         (np.array([1], "u8"), np.array([2**64 - 1], "u8"), [2**64 - 1]),
         (np.array([1], "M8[ns]"), np.array([2], "M8[ns]"), [pd.Timestamp(2)]),
-        ([Decimal("1.50")], [Decimal("123.25")], [Decimal("123.25")]),
+        ([Decimal("1.50")], [Decimal("123.25")], ["123.25"]),
         (np.array([1], "m8[s]"), np.array([2], "m8[s]"), [pd.Timedelta(2, "s")]),
-        ([[1.5]], [[], [2]], [[], [2]]),
     ],
 )
 def test_kept_values_of_a_later_partition_stay_what_they_are(first, second, expected):
@@ -159,15 +162,21 @@ def test_kept_values_of_a_later_partition_stay_what_they_are(first, second, expe
         ([1], [0.5]),
         ([True], [2.0]),
         (np.ones(1, "f4"), [0.1]),
-        ([{"a": 1}], [{"a": 1, "b": 2}]),
-        ([["a"]], [[1.5]]),
+        ([True], [False, None]),
+        ([1], [2.0, np.nan]),
         ([1], ["a"]),
         ([1], ["007"]),
     ],
 )
 def test_kept_values_that_the_declared_type_cannot_hold_are_refused(first, second):
-    with pytest.raises(StoreError, match=r"'z' holds .* that its declared type"):
+    with pytest.raises(StoreError, match=r"holds .* that its declared type"):
         kept_from(first, second)
+
+
+@pytest.mark.parametrize("cells", [[[1.5]], [{"a": 1}]])
+def test_lists_and_records_are_not_kept(cells):
+    with pytest.raises(InputError, match="only numbers, text and times are kept"):
+        kept_from(cells)
 
 
 def test_ids_beside_some_columns_of_a_groupby_is_refused(tmp_path):
@@ -176,8 +185,8 @@ def test_ids_beside_some_columns_of_a_groupby_is_refused(tmp_path):
     means = dd.read_parquet(tmp_path).groupby("user").mean()
     for options in ({"ids": means.index}, {"weights": means.abs().sum(axis=1)}):
         with pytest.raises(InputError, match="may come in another order"):
-            open_data(means[["a", "b"]], **options)
-    dataset = open_data(means[["a", "b"]], ids="user")
+            open_data(means[["a", "b"]].persist(), **options)
+    dataset = open_data(means[["a", "b"]].persist(), ids="user")
     users = dataset.row_columns.read(0, 450)["id"].to_pylist()
     np.testing.assert_allclose(rows_of(dataset), frame.groupby("user").mean().loc[users, ["a", "b"]], 1e-6)
 
@@ -197,7 +206,7 @@ def test_weights_that_are_shuffled_between_workers_is_refused():
     frame = dd.from_pandas(NUMBERED, 3)
     with dask.config.set({"dataframe.shuffle.method": "p2p"}):
         counts = frame.groupby("b").a.transform("count", meta=("a", "f8"))
-        with pytest.raises(InputError, match="another order than its weights"):
+        with pytest.raises(InputError, match="another order each time"):
             open_data(frame[["a"]], weights=counts)
 
 

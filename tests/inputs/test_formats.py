@@ -62,7 +62,7 @@ def inputs(tmp_path_factory):
         **{name: str(folder / name) for name in [*stored, "cube.zarr"]},
         "columns": open_data(folder / "columns.parquet", columns=NAMES),
         "variables": open_data(folder / "variables.zarr", variables=NAMES),
-        "zarr in memory": zarr.create_array({}, data=X),
+        "zarr object": zarr.open_array(folder / "v3.zarr"),
         "frame": pd.DataFrame(X),
         "cube": CUBE,
         "dask": da.from_array(X, chunks=(8192, 2)),

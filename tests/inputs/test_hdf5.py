@@ -189,7 +189,9 @@ def test_scales_are_the_coordinates_of_labelled_dimensions(tmp_path):
     cube = image_cube()
     scales = {axis: cube[dim].values for axis, dim in enumerate(cube.dims)}
     path = with_scales(tmp_path / "cube.h5", cube.values, scales, cube.dims)
-    dataset = open_data(path, weights=cube[0].sortby("y"))
+    with pytest.raises(InputError, match=r"'y' of .* does not match"):
+        open_data(path, weights=cube[0].sortby("y"))
+    dataset = open_data(path, weights=cube[0])
     np.testing.assert_array_equal(read_all(dataset.weights), pixels(cube)[:, :1])
     assert dataset.feature_coords == ("1", "2", "3")
 

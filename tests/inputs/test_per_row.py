@@ -33,7 +33,7 @@ def test_stored_weights_are_checked_under_other_dimension_names(tmp_path):
     renamed.assign_coords(lat=np.arange(9.0) + 50).to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
     found = open_data(CUBE, weights=tmp_path / "same.nc").weights
     np.testing.assert_array_equal(read_all(found)[:, 0], WEIGHTS.values.ravel())
-    with pytest.raises(InputError, match=r"'lat' of .*flipped.nc runs in another order"):
+    with pytest.raises(InputError, match=r"'lat' of .*flipped.nc does not match"):
         open_data(CUBE, weights=tmp_path / "flipped.nc")
     with pytest.raises(InputError, match=r"'lat' of .* does not match"):
         open_data(CUBE, weights=tmp_path / "other.nc")
@@ -46,7 +46,7 @@ def test_weights_stacked_in_another_order_is_refused():
     rows = stacked(CUBE, "y", "x")
     open_data(rows, weights=stacked(WEIGHTS, "y", "x"))
     for held in (rows, rows.chunk(pixel=20)):
-        with pytest.raises(InputError, match=r"the coordinate '[xy]' of the weights differs"):
+        with pytest.raises(InputError, match=r"the coordinate '[xy]' of the DataArray differs"):
             open_data(held, weights=stacked(WEIGHTS, "x", "y"))
 
 
@@ -101,16 +101,17 @@ def test_a_dask_array_of_text_serves_as_ids(kind):
 @pytest.mark.parametrize("role", ["ids", "weights"])
 def test_a_frame_of_one_column_does_not_pass_by_the_checks_of_a_series(role):
     frame = pd.DataFrame({"key": range(6)})
-    for column in (frame, dd.from_pandas(frame, 2).shuffle("key")):
-        with pytest.raises(InputError, match="must be 1-D"):
-            open_data(X, **{role: column})
+    with pytest.raises(InputError, match="persist"):
+        open_data(X, **{role: dd.from_pandas(frame, 2).shuffle("key")})
+    with pytest.raises(InputError, match="must have one column"):
+        open_data(X, **{role: frame.assign(other=1)})
 
 
 @pytest.mark.parametrize("role", ["ids", "weights"])
 def test_a_packed_dataarray_is_refused(role):
     counts = WEIGHTS.astype("int16")
     open_data(CUBE, **{role: counts.assign_attrs(scale_factor=1.0, add_offset=0.0)})  # as from rioxarray
-    with pytest.raises(InputError, match=f"DataArray of {role} has a scale_factor"):
+    with pytest.raises(InputError, match="DataArray has a scale_factor"):
         open_data(CUBE, **{role: counts.assign_attrs(add_offset=100.0)})
     found = getattr(open_data(CUBE, decode=True, **{role: counts.assign_attrs(add_offset=100.0)}), role)
     np.testing.assert_array_equal(read_all(found)[:, 0], counts.values.ravel() + 100)
@@ -126,13 +127,14 @@ def test_int96_times_keep_their_years_and_their_nanoseconds(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
-def test_rows_of_characters_are_ids_and_kept_text(tmp_path, engine):
+def test_rows_of_characters_are_ids_and_kept_text_through_xarray(tmp_path, engine):
     names = ["a", "bcd", "é", "e f", "g", "h"]
     data = xr.Dataset({"x": (("row", "feature"), X), "id": ("row", np.char.encode(names))})
     data.to_netcdf(tmp_path / "x.nc", engine=engine)
-    dataset = open_data(tmp_path / "x.nc", keep="id")
-    assert dataset.row_columns.read(0, 6).to_pydict() == {"id": names, "id_input": names}
-    assert read_all(dataset.ids, 4)[:, 0].tolist() == names
+    with pytest.raises(InputError, match=r"'id' cannot be the ids.*xarray\.open_dataset.*--no-ids"):
+        open_data(tmp_path / "x.nc")
+    with xr.open_dataset(tmp_path / "x.nc") as opened:
+        assert ids_of(open_data(opened)) == [name.encode() for name in names]
 
 
 def test_a_kept_obs_column_of_booleans_stays_boolean(tmp_path):

@@ -48,19 +48,23 @@ def spark_vector(row, sparse):
 
 
 @pytest.mark.parametrize("sparse", [[False], [True], [True, False, False]])
-def test_spark_vectors_are_taken_and_not_their_label(tmp_path, sparse):
+def test_spark_vectors_are_refused_and_their_label_is_not_taken(tmp_path, sparse):
     rows = np.where(X > 70, X, 0).astype("float64")
     cells = [spark_vector(row, sparse[at % len(sparse)]) for at, row in enumerate(rows)]
     columns = {"label": X[:, 0], "features": pa.array(cells, SPARK_VECTOR)}
     write_parquet(tmp_path / "part-00000-c000.snappy.parquet", columns, row_group_size=45)
-    np.testing.assert_array_equal(read_all(open_data(tmp_path).values), rows, strict=True)
+    with pytest.raises(InputError, match="several columns: 'label', 'features'"):
+        open_data(tmp_path)
+    with pytest.raises(InputError, match=r"holds struct.* cannot be features"):
+        open_data(tmp_path, columns="features")
 
 
-def test_fields_of_a_struct_are_columns(tmp_path):
-    cells = [{"doc": {"key": f"k{at}"}, "v": row} for at, row in enumerate(X)]
-    dataset = open_data(write_parquet(tmp_path / "x.parquet", {"n": X[:, 0], "s": cells}), ids="s.doc.key")
-    np.testing.assert_array_equal(read_all(dataset.values), X, strict=True)
-    assert dataset.ids.read(99, 100).tolist() == [["k99"]]
+def test_a_struct_is_one_column_that_can_be_kept(tmp_path):
+    cells = [{"doc": {"key": f"k{at}"}} for at in range(100)]
+    file = write_parquet(tmp_path / "x.parquet", {"v": list_column(X), "s": cells})
+    assert open_data(file, keep="s").row_columns.read(0, 100)["s"].to_pylist() == cells
+    with pytest.raises(InputError, match="which has 'v', 's'"):
+        open_data(file, ids="s.doc.key")
 
 
 def test_decimals_are_numbers_and_decimal_ids_keep_every_digit(tmp_path):
@@ -118,12 +122,8 @@ def test_narrow_floats_become_float32(dtype, hold):
     np.testing.assert_array_equal(rows_of(open_data(hold(narrow))), narrow.astype("float32"), strict=True)
 
 
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_bfloat16_in_npy(tmp_path, order):
-    narrow = (X / -7).astype(ml_dtypes.bfloat16, order=order)
-    np.save(tmp_path / "x.npy", narrow)
-    np.testing.assert_array_equal(rows_of(open_data(tmp_path)), narrow.astype("float32"), strict=True)
-    np.save(tmp_path / "x.npy", narrow.view("V2"))
+def test_bfloat16_in_npy_is_refused(tmp_path):
+    np.save(tmp_path / "x.npy", X.astype(ml_dtypes.bfloat16))
     with pytest.raises(InputError, match="V2"):
         open_data(tmp_path)
 
@@ -168,11 +168,14 @@ def test_masked_values_of_netcdf_that_is_not_prefilled(tmp_path, dtype):
     assert (rows_of(dataset) == dataset.nodata).tolist() == [[False, True], [False, False]]
 
 
-def test_unsigned_values_in_a_signed_type(tmp_path):
+def test_unsigned_values_in_a_signed_type_are_left_to_xarray(tmp_path):
     with h5py.File(tmp_path / "x.nc", "w") as file:
         file["x"] = np.array([[1, 200], [255, 128]], "u1").view("i1")
         file["x"].attrs.update(_Unsigned=np.bytes_("true"), _FillValue=np.int8(-1))
-    np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x.nc")), [[1, 200], [np.nan, 128]])
+    with pytest.raises(InputError, match=r"has _Unsigned.*xarray\.open_dataset"):
+        open_data(tmp_path / "x.nc")
+    with xr.open_dataset(tmp_path / "x.nc", engine="netcdf4") as data:
+        np.testing.assert_array_equal(rows_of(open_data(data)), [[1, 200], [np.nan, 128]])
 
 
 def test_a_missing_weight_is_not_a_number(tmp_path):
@@ -207,7 +210,7 @@ def test_netcdf_keeps_its_other_coordinates(tmp_path):
     assert (labels.age, labels.age.units) == (3, "eons since then")
 
 
-def test_kept_times_durations_and_fills_are_those_that_were_written(tmp_path):
+def test_kept_fills_are_gaps_and_kept_times_are_not_taken_for_numbers(tmp_path):
     columns = {
         "end": np.array(["1650-01-01", "2020-01-02", "9999-12-31"], "M8[s]"),
         "lead": np.array([0, 1, 48], "m8[h]").astype("m8[s]"),
@@ -217,9 +220,11 @@ def test_kept_times_durations_and_fills_are_those_that_were_written(tmp_path):
     data.age.attrs["units"], data.age.encoding["_FillValue"] = "years since fire", -1.0
     data.attrs["scales"] = [[1, 2], [1]]
     data.to_zarr(tmp_path / "x.zarr")
-    kept = open_data(tmp_path / "x.zarr", keep=list(columns)).row_columns.read(0, 3)
-    for name, values in columns.items():
-        np.testing.assert_array_equal(kept[name].to_numpy(), values)
+    for name in ("end", "lead"):
+        with pytest.raises(InputError, match=rf"'{name}'\) holds times"):
+            open_data(tmp_path / "x.zarr", keep=name)
+    kept = open_data(tmp_path / "x.zarr", keep="age").row_columns.read(0, 3)
+    np.testing.assert_array_equal(kept["age"].to_numpy(), columns["age"])
 
 
 def test_long_coordinates_stay_lazy_and_damaged_ones_are_named(tmp_path, monkeypatch):
@@ -248,14 +253,12 @@ def test_a_coordinate_is_never_unpickled(tmp_path, name):
         open_data(tmp_path)
 
 
-def test_an_unreadable_neighbour_does_not_block_a_named_array(tmp_path):
-    image_cube().to_zarr(tmp_path)
+def test_an_unreadable_neighbour_does_not_block_an_array_by_its_path(tmp_path):
+    zarr.create_group(tmp_path).create_array("x", data=X, dimension_names=("row", "feature"))
     (shutil.copytree(tmp_path / "x", tmp_path / "odd") / "zarr.json").write_text("{")
-    with pytest.raises(StoreError, match="choose it with 'array'"):
+    with pytest.raises(StoreError, match=r"unreadable metadata.*give the path of the array"):
         open_data(tmp_path)
-    for dataset in (open_data(tmp_path, array="scene"), open_data(tmp_path / "scene")):
-        np.testing.assert_array_equal(rows_of(dataset), pixels(image_cube()))
-        assert set(dataset.cube.coords) == {"y", "x", "spatial_ref"}
+    np.testing.assert_array_equal(rows_of(open_data(tmp_path / "x")), X)
 
 
 def test_named_bands_are_the_feature_names(tmp_path):
@@ -279,7 +282,10 @@ def test_named_bands_are_the_feature_names(tmp_path):
 
 def test_a_zipped_folder(tmp_path):
     image_cube().to_zarr(tmp_path / "x.zarr")
-    dataset = open_data(shutil.make_archive(tmp_path / "x", "zip", tmp_path, "x.zarr"))
+    archive = shutil.make_archive(tmp_path / "x", "zip", tmp_path, "x.zarr")
+    with pytest.raises(InputError, match="No group found"):
+        open_data(archive)
+    dataset = open_data(f"zip://x.zarr::{archive}")
     np.testing.assert_array_equal(rows_of(dataset), pixels(image_cube()))
     assert set(dataset.cube.coords) == {"y", "x", "spatial_ref"}
 

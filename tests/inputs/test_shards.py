@@ -96,8 +96,8 @@ def test_shards_of_different_types_are_widened(tmp_path, suffix):
 def test_a_shard_of_another_width_is_named(tmp_path, suffix):
     save(tmp_path / f"0.{suffix}", X)
     save(tmp_path / f"1.{suffix}", X[:, :5])
-    with pytest.raises(InputError, match=rf"1\.{suffix} has 5 features, but .*0\.{suffix} has 6"):
-        open_data(tmp_path)
+    with pytest.raises(InputError, match=rf"1\.{suffix} has 5 (features, but .* has|values instead of) 6"):
+        read_all(open_data(tmp_path).values)
 
 
 @both_formats
@@ -140,12 +140,12 @@ def test_paths_that_hold_no_data_are_refused(tmp_path):
         ("x.json/deeper", "does not exist"),
         ("*.npy", "stands for no file in a format that is read: Zarr"),
         ("x.json", "is in no format that is read: Zarr; .npy; Parquet; CSV"),
-        ("x.zip", "unreadable Zarr metadata"),
+        ("x.zip", "is no local zip file"),
         ("mixed", "both .npy and Parquet"),
         ("delta", "cannot read .*delta"),
         ("hudi", "Hudi table"),
         ("iceberg", "Iceberg table"),
-        ("saved", r"dataset_dict\.json is damaged"),
+        ("saved", "holds splits"),
         ("x.nc", "holds no array"),
         ("empty", "stands for no file"),
     ]:
@@ -231,7 +231,7 @@ def test_a_leftover_pandas_index_is_no_feature(tmp_path):
         ({"v": [[1]], "u": [[2]]}, {}, "several columns: 'v', 'u'"),
         ({"v": ["[1, 2]"], "label": [1]}, {}, "several columns: 'v', 'label'"),
         ({"v": [[[1]]], "label": [1]}, {}, "several columns: 'v', 'label'"),
-        ({"v": ["a"]}, {}, "no column of numbers"),
+        ({"v": ["a"]}, {}, "holds string, which cannot be features"),
         ({"v": [[1]], "s": ["a"]}, {"columns": "s"}, "'s' of .*x.parquet holds string"),
         ({"v": [[1.0]], "s": ["a"]}, {"weights": "s"}, "cannot be weights"),
         ({"v": [[1]]}, {"columns": ["w"]}, "no column 'w'; it has 'v'"),
@@ -297,23 +297,13 @@ def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, module, name, 
         open_data(tmp_path / name)
 
 
-def test_a_dask_stack_of_columns_is_not_taken_for_rows(tmp_path):
-    for axis in (0, 1):
-        da.to_npy_stack(tmp_path / str(axis), da.from_array(X[:4, :4], chunks=2), axis)
-    np.testing.assert_array_equal(read_all(open_data(tmp_path / "0").values), X[:4, :4])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dask_stack_with_files_that_an_earlier_one_left_is_read_through_dask(tmp_path, axis):
+    da.to_npy_stack(tmp_path, da.ones((8, 8), chunks=2), axis)
+    da.to_npy_stack(tmp_path, da.from_array(X[:4, :4], chunks=2), axis)
     with pytest.raises(InputError, match="from_npy_stack"):
-        open_data(tmp_path / "1")
-
-
-@pytest.mark.parametrize("chunks", [(2, 2), (1, 300, 75), (70_000, 1, 2, 77, 3)])
-def test_files_that_an_earlier_dask_stack_left_are_refused(tmp_path, chunks):
-    rows = da.ones((sum(chunks), 2), chunks=(chunks, 2))
-    da.to_npy_stack(tmp_path, rows)
-    assert open_data(tmp_path).values.shape == rows.shape
-    da.to_npy_stack(tmp_path, da.ones((7, 2), chunks=(1, 2)))
-    da.to_npy_stack(tmp_path, rows)
-    with pytest.raises(InputError, match=f"did not write {len(chunks)}.npy"):
         open_data(tmp_path)
+    np.testing.assert_array_equal(open_data(da.from_npy_stack(tmp_path)).values.compute(), X[:4, :4])
 
 
 def test_a_slice_is_refused_for_the_columns_that_only_later_shards_have(tmp_path):

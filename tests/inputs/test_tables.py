@@ -142,6 +142,8 @@ def test_kept_columns_and_ids_keep_their_values(hold):
         "label_input": [1, 2, 3, None, 5, 6],
         "vector": [["a"], [], None, ["b", "c"], ["d"], ["e"]],
     }
+    if isinstance(hold(columns), dd.DataFrame):  # it keeps no lists, nor integers with nulls
+        columns |= {"label_input": [1.5, 2, 3, None, 5, 6], "vector": list("abcdef")}
     dataset = open_data(hold(columns), ids="when", keep=["label", "label_input", "vector"])
     reader = on_worker(dataset).avoiding("vector")
     assert reader.schema.names == ["id", "label_input_input", "label_input", "vector_input"]
@@ -281,7 +283,6 @@ def test_a_shard_whose_column_is_all_null_is_a_gap(tmp_path):
         ([[1, 2, 3], None], [[1, 2, 3], [np.nan] * 3]),
         ([[1, 2], [3, None]], [[1, 2], [3, np.nan]]),
         (pa.array([None, [1, 2]], pa.list_(pa.int8(), 2)), [[np.nan, np.nan], [1, 2]]),
-        ([{"v": [1, 2]}, None], [[1, 2], [np.nan, np.nan]]),
     ],
 )
 @pytest.mark.parametrize("statistics", [True, False])
@@ -372,14 +373,6 @@ def test_a_named_range_index_gives_the_ids(tmp_path):
     assert found.to_pydict() == {"id": [12, 14, 5, 1, 3], "key": [12, 14, 5, 1, 3]}
 
 
-def test_unusual_ids_and_wide_integers():
-    keys = [uuid.UUID(int=1), uuid.UUID(int=2)]
-    for ids, expected in [(keys, keys), ([1, "x"], ["1", "x"]), ([(1, 2), (3, 4)], ["(1, 2)", "(3, 4)"])]:
-        dataset = open_data(pd.DataFrame({"a": [1, 2], "key": ids}), ids="key")
-        assert dataset.row_columns.read(0, 2)["id"].to_pylist() == expected
-    assert rows_of(open_data(pl.DataFrame({"a": pl.Series([1, 2], dtype=pl.Int128)}))).tolist() == [[1], [2]]
-
-
 def test_a_nodata_value_that_columns_round_differently_is_refused():
     frame = pd.DataFrame({"a": np.float32([1, -9999.9]), "b": [1.0, 2.0]})
     assert open_data(frame, nodata=-9999).nodata == -9999
@@ -400,36 +393,27 @@ def test_a_big_endian_kept_column_stays_numbers():
 
 
 @pytest.mark.parametrize("cells", [[True, 0.5, 3], [2**70, 1, None], [0.5, np.True_, Decimal("0.1")]])
-def test_an_object_column_of_any_numbers_is_those_numbers(cells):
-    frame = pd.DataFrame({"a": pd.Series(cells, dtype=object), "b": [1.0, 2.0, 3.0]})
-    expected = [np.nan if cell is None else float(cell) for cell in cells]
-    with dask.config.set({"dataframe.convert-string": False}):
-        for held in (frame, dd.from_pandas(frame, npartitions=2)):
-            np.testing.assert_array_equal(rows_of(open_data(held))[:, 0], expected)
+def test_an_object_column_of_numbers_without_one_type_is_refused(cells):
+    with pytest.raises(InputError, match=r"column 'a' .* cannot be features"):
+        open_data(pd.DataFrame({"a": pd.Series(cells, dtype=object), "b": [1.0, 2.0, 3.0]}))
 
 
-@pytest.mark.parametrize("wrap", [list, pd.Series, lambda ids: np.array(ids, object)])
-def test_ids_that_differ_only_in_type_are_refused(wrap):
-    with pytest.raises(InputError, match="the ids hold both 1 and '1'"):
-        open_data(X[:3], ids=wrap([1, "1", "a"]))
-    assert open_data(X[:3], ids=wrap([1, "2", "a"])).row_columns.read(0, 3)["id"].to_pylist() == [
-        "1",
-        "2",
-        "a",
-    ]
+@pytest.mark.parametrize("ids", [[1, "1"], [uuid.UUID(int=1), uuid.UUID(int=2)], [(1,), (2, 3)]])
+@pytest.mark.parametrize("wrap", [list, pd.Series])
+def test_ids_that_are_not_all_numbers_or_all_text_are_refused(wrap, ids):
+    with pytest.raises(InputError, match="all numbers, all text or all times"):
+        open_data(X[:2], ids=wrap(ids))
 
 
-@pytest.mark.parametrize("lazy", [False, True])
-def test_bins_and_periods_are_kept_and_serve_as_ids(lazy):
+def test_bins_and_periods_are_kept():
     months = pd.period_range("2024-11", periods=3, freq="M")
     frame = pd.DataFrame({"a": [1.0, 2.0, 9.0], "month": months, "due": months.where([True, False, True])})
     frame["bin"] = pd.cut(frame.a, [0, 1, 5])
-    held = dd.from_pandas(frame, npartitions=2) if lazy else frame
-    found = on_worker(open_data(held, columns="a", keep=["bin", "due"])).read(0, 3).to_pandas()
+    found = on_worker(open_data(frame, columns="a", keep=["bin", "due"])).read(0, 3).to_pandas()
     assert found["bin"].tolist() == ["(0, 1]", "(1, 5]", None]
     assert found["due"].map(str, na_action="ignore").dropna().to_dict() == {0: "2024-11", 2: "2025-01"}
-    ids = open_data(frame, columns="a", ids="month").row_columns.read(0, 3)["id"]
-    assert ids.to_pylist() == ["2024-11", "2024-12", "2025-01"]
+    with pytest.raises(InputError, match="cannot be ids"):
+        open_data(frame, columns="a", ids="month")
 
 
 def test_a_number_as_weights_or_ids_of_numbered_columns():
@@ -439,10 +423,6 @@ def test_a_number_as_weights_or_ids_of_numbered_columns():
     assert set(read_all(open_data(frame, weights=2.0).weights).flat) == {2}
     np.testing.assert_array_equal(read_all(open_data(frame, weights="2").weights), X[:, 2:])
     np.testing.assert_array_equal(read_all(open_data(frame, ids=2).ids), X[:, 2:])
-
-
-def test_a_polars_series_of_structs_is_its_fields():
-    np.testing.assert_array_equal(rows_of(open_data(pl.DataFrame(X).to_struct())), X)
 
 
 def test_a_column_of_sparse_rows_is_refused():
@@ -460,16 +440,11 @@ def test_a_slice_does_not_count_the_ids(hold):
 def test_a_model_chooses_its_column_of_vectors(hold):
     data = hold({"title": list_column(X), "body": list_column(X[::-1].copy())})
     model = KMeans(2, random_state=0).fit(open_data(data, columns="title"))
-    for rows in (data, open_data(data, keep="title"), pd.Series(list(X))):
+    opened = [] if isinstance(data, dd.DataFrame) else [open_data(data, keep="title")]  # Dask keeps no lists
+    for rows in (data, *opened, pd.Series(list(X))):
         np.testing.assert_array_equal(model.predict(rows), assign(X, model.cluster_centers_)[0])
     other = model.predict(open_data(data, columns="body"))
     np.testing.assert_array_equal(other, assign(X[::-1], model.cluster_centers_)[0])
-
-
-def test_the_fields_of_a_polars_struct_must_keep_their_order():
-    frame = pl.DataFrame(X, ["a", "b", "c"])
-    with pytest.raises(InputError, match="feature 0 is 'c', not 'a'"):
-        KMeans(2, random_state=0).fit(frame.to_struct()).predict(frame["c", "b", "a"].to_struct())
 
 
 def test_labels_align_with_an_opened_pandas_frame_or_series():
@@ -481,17 +456,10 @@ def test_labels_align_with_an_opened_pandas_frame_or_series():
         model.score(frame, sample_weight="w")
 
 
-def test_polars_integers_of_39_digits_are_kept_as_text():
-    frame = pl.DataFrame({"a": [1.0, 2.0], "hash": pl.Series([1, 2**128 - 1], dtype=pl.UInt128)})
-    assert open_data(frame, keep="hash").row_columns.read(0, 2)["hash"].to_pylist() == ["1", str(2**128 - 1)]
-
-
-def test_polars_objects_keep_their_values():
-    keys = [uuid.UUID(int=row + 1) for row in range(600)]
-    frame = pl.DataFrame({"key": pl.Series(keys, dtype=pl.Object), "v": X})
-    found = open_data(frame, ids="key", keep="key").row_columns.read(0, 600)
-    assert found["id"].to_pylist() == found["key"].to_pylist() == keys
-    assert open_data(X, ids=frame["key"]).row_columns.read(0, 600)["id"].to_pylist() == keys
+@pytest.mark.parametrize(("cell", "kind"), [(uuid.UUID(int=1), pl.Object), (2**127, pl.UInt128)])
+def test_polars_types_that_arrow_lacks_are_refused(cell, kind):
+    with pytest.raises(InputError, match="no type for column 'key' of the Polars frame"):
+        open_data(pl.DataFrame({"key": pl.Series([cell], dtype=kind), "a": [1.0]}), keep="key")
 
 
 def test_a_null_in_a_kept_list_from_duckdb_stays_a_null():

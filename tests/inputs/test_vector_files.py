@@ -19,7 +19,6 @@ from tests import oracle
 from tests.inputs.helpers import image_cube, pixels, read_all, table
 
 X = table()
-DIMS = ["band", "y", "x"]
 
 
 @pytest.mark.parametrize("name", ["x.jsonl", "x.xlsx", "x.pkl", "x.mat", "x.png", "no suffix"])
@@ -108,17 +107,12 @@ def test_an_unused_member_of_an_npz_is_not_inflated(tmp_path, is_sparse):
     assert peak < 2**23
 
 
-@settings(max_examples=30)
-@given(st.permutations(range(3)), st.sampled_from("CF"), st.booleans(), st.integers(1, 70))
-def test_an_npz_holds_cubes_and_variables(tmp_path_factory, axes, order, packed, block_rows):
-    path, cube = tmp_path_factory.mktemp("npz") / "x.npz", image_cube().transpose(*np.take(DIMS, axes))
-    save = np.savez_compressed if packed else np.savez
-    save(path, cube=np.array(cube, order=order), a=X[:, 0], b=X[:, 1].astype("i2"))
-    dataset = open_data(path, feature_dim=f"dim_{cube.dims.index('band')}")
-    np.testing.assert_array_equal(read_all(dataset.values, block_rows), pixels(cube), strict=True)
-    assert dataset.cube.shape == cube.isel(band=0).shape
-    rows = read_all(open_data(path, variables=["b", "a"]).values, block_rows)
-    np.testing.assert_array_equal(rows, np.column_stack([X[:, 1].astype("i2"), X[:, 0]]))
+def test_a_cube_or_variables_in_an_npz_are_refused(tmp_path):
+    np.savez(tmp_path / "x.npz", cube=image_cube().values, a=X[:, 0], b=X[:, 1])
+    with pytest.raises(InputError, match="save a cube as Zarr or HDF5"):
+        open_data(tmp_path / "x.npz", feature_dim="dim_0")
+    with pytest.raises(InputError, match="read only as one array"):
+        open_data(tmp_path / "x.npz", variables=["b", "a"])
 
 
 @pytest.mark.parametrize("suffix", ["h5", "npy", "csv", "npz"])

@@ -102,17 +102,22 @@ def z85(content):
     return "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
 
 
-def write_as_databricks(folder, deleted):
-    """With a deletion vector and column mapping, by the Delta protocol, since deltalake writes neither."""
+def write_as_databricks(folder, deleted, mapping="none"):
+    """With a deletion vector or column mapping, by the Delta protocol, since deltalake writes neither."""
+    prefix = "col-" if mapping == "name" else ""
     file = write_parquet(
         folder / "part 0.parquet",
-        {f"col-{name}": TABLE[name] for name in TABLE.column_names},
+        {prefix + name: TABLE[name] for name in TABLE.column_names},
         row_group_size=16,
     )
     vector = {"type": "array", "elementType": "float", "containsNull": True}
     fields = [
-        {"name": name, "type": kind, "nullable": True}
-        | {"metadata": {"delta.columnMapping.id": at, "delta.columnMapping.physicalName": f"col-{name}"}}
+        {"name": name, "type": kind, "nullable": True, "metadata": {}}
+        | (
+            {"metadata": {"delta.columnMapping.id": at, "delta.columnMapping.physicalName": prefix + name}}
+            if prefix
+            else {}
+        )
         for at, (name, kind) in enumerate({"key": "long", "lang": "string", "vector": vector}.items(), 1)
     ]
     # One roaring bitmap of one container, which lists its values.
@@ -132,7 +137,7 @@ def write_as_databricks(folder, deleted):
             "format": {"provider": "parquet", "options": {}},
             "schemaString": json.dumps({"type": "struct", "fields": fields}),
             "partitionColumns": [],
-            "configuration": {"delta.columnMapping.mode": "name", "delta.columnMapping.maxColumnId": "3"},
+            "configuration": {"delta.columnMapping.mode": mapping, "delta.columnMapping.maxColumnId": "3"},
         },
         "add": {
             "path": "part%200.parquet",
@@ -161,6 +166,11 @@ def write_as_databricks(folder, deleted):
 def test_the_deletion_vectors_of_delta_apply(tmp_path_factory, deleted, block_rows):
     folder = write_as_databricks(tmp_path_factory.mktemp("delta"), deleted)
     assert keys_of(opened(folder), block_rows) == sorted(set(range(100)) - deleted)
+
+
+def test_column_mapping_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has column mapping"):
+        open_data(write_as_databricks(tmp_path, {1}, "name"))
 
 
 def write_stream(path, content):
@@ -195,7 +205,7 @@ def test_hugging_face_datasets_keep_their_order(tmp_path):
     for data in (shuffled, tmp_path / "train", datasets.load_from_disk(str(tmp_path / "train"))):
         assert keys_of(opened(data)) == list(shuffled["key"])
     for data in (tmp_path, datasets.load_from_disk(str(tmp_path))):
-        with pytest.raises(InputError, match=r"has the splits 'train', 'test'|dataset of one split"):
+        with pytest.raises(InputError, match=r"folder of one: 'test', 'train'|dataset of one split"):
             open_data(data)
 
 

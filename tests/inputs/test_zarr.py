@@ -23,7 +23,7 @@ from zarr.codecs import (
 
 from daskkm.errors import InputError, StoreError
 from daskkm.inputs.dataset import open_data
-from daskkm.inputs.sources.zarr.codecs import ChunkCodec
+from daskkm.inputs.sources.zarr_codecs import ChunkCodec
 from tests.inputs.helpers import read_all, table
 
 X = table()
@@ -113,17 +113,17 @@ def test_booleans_and_big_endian_come_out_native(tmp_path):
     np.testing.assert_array_equal(read_all(flags), (X > 50).astype("uint8"), strict=True)
 
 
-def test_open_arrays_of_any_store(tmp_path):
+def test_open_arrays_are_read_by_their_paths(tmp_path):
     with zarr.storage.ZipStore(tmp_path / "x.zip", mode="w") as store:
         save(store, shards=(40, 6))
-        with pytest.raises(InputError, match="open for writing"):
+        with pytest.raises(InputError, match="a finished store"):
             open_data(zarr.open_array(store))
     for data in (
         zarr.open_array(save(tmp_path / "x.zarr")),
-        zarr.create_array({}, data=X, chunks=(10, 4), shards=(20, 4)),
-        zarr.create_group({}).create_array("deep/x", data=X),
+        zarr.create_group(tmp_path / "group.zarr").create_array("deep/x", data=X),
         zarr.open_array(zarr.storage.ZipStore(tmp_path / "x.zip", mode="r"), mode="r"),
         tmp_path / "x.zip",
+        f"zip://::{tmp_path}/x.zip",
     ):
         source = open_data(data).values
         np.testing.assert_array_equal(read_all(source), X)
@@ -260,12 +260,15 @@ def test_the_fingerprint_notices_new_values_but_not_a_new_path(tmp_path):
         source.fingerprint()
 
 
-def test_a_change_in_a_memory_store_is_noticed():
-    array = zarr.create_array({}, data=X, compressors=None)
-    source = open_data(array).values
-    array[0, 0] = -1
-    with pytest.raises(StoreError, match="has changed"):
-        source.fingerprint()
+def test_a_memory_store_is_refused():
+    with pytest.raises(InputError, match="MemoryStore is not read"):
+        open_data(zarr.create_array({}, data=X))
+
+
+@pytest.mark.parametrize("name", ["zstd", "blosc", "gzip", "v2 lz4", "v2 zlib"])
+def test_a_chunk_may_end_in_the_byte_that_marks_an_unfilled_buffer(tmp_path, name):
+    rows = np.full((40, 6), 0xA5, np.uint8)
+    np.testing.assert_array_equal(read_all(open_data(save(tmp_path, rows, **ENCODINGS[name])).values), rows)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -297,10 +300,10 @@ def test_reading_stays_within_the_stated_overhead(tmp_path, name, chunks):
     assert peak <= source.read_overhead_bytes(edges[1]) + 200_000
 
 
-def test_a_source_of_100_000_chunks_pickles_small(tmp_path):
+def test_a_source_of_100_000_chunks_pickles_to_a_byte_for_each(tmp_path):
     array = zarr.create_array(tmp_path, shape=(10**8, 4), chunks=(1000, 4), dtype="float32")
     array[-1] = 1
     dataset = open_data(tmp_path, absent="fill")
-    assert len(pickle.dumps(dataset)) < 20_000
+    assert len(pickle.dumps(dataset)) < 105_000
     assert dataset.absent.count == 99_999
     assert dataset.values.read(10**8 - 2, 10**8)[:, 0].tolist() == [0, 1]

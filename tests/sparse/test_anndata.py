@@ -131,7 +131,7 @@ def test_paths_into_a_file(folder, name):
     np.testing.assert_array_equal(dataset.weights.read(0, 300)[:, 0], CELLS.obs["weight"])
 
 
-def test_views_backed_matrices_and_lazy_objects(folder):
+def test_views_and_backed_matrices(folder):
     backed, chosen = ad.read_h5ad(folder / "cells.h5ad", backed="r"), np.arange(300) % 3 == 0
     assert not open_data(backed).in_memory
     np.testing.assert_array_equal(rows_of(open_data(backed.X)), dense(CELLS.X))
@@ -139,16 +139,15 @@ def test_views_backed_matrices_and_lazy_objects(folder):
         dataset = open_data(view)
         np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.X[chosen]))
         assert dataset.row_columns.read(1, 2)["id"].to_pylist() == ["cell-3"]
-    model = KMeans(3, random_state=0).fit(ad.experimental.read_lazy(folder / "cells.zarr"))
-    np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])
 
 
-def test_genes_are_chosen_from_a_lazy_object(folder):
+def test_a_lazy_object_is_told_to_give_its_path_and_its_matrix_is_a_dask_array(folder):
     lazy = ad.experimental.read_lazy(folder / "cells.zarr")
-    model = KMeans(3, random_state=0).fit(open_data(lazy, columns=["gene-9", "gene-2"]))
-    expected = oracle.assign(dense(CELLS.X[:, [9, 2]]), model.cluster_centers_)[0]
+    with pytest.raises(InputError, match="pass the path of its file"):
+        open_data(lazy)
+    model = KMeans(3, random_state=0).fit(open_data(lazy.X, columns=slice(2, 9)))
+    expected = oracle.assign(dense(CELLS.X[:, 2:9]), model.cluster_centers_)[0]
     np.testing.assert_array_equal(model.labels_, expected)
-    np.testing.assert_array_equal(model.predict(lazy), expected)
 
 
 @pytest.mark.parametrize(("name", "at", "value"), [("indices", 5, 40), ("indices", 5, -1), ("indptr", 9, 0)])
@@ -169,9 +168,8 @@ def test_categories_of_anndata_0_7_are_not_their_codes(tmp_path):
         for name, categories in {"dose": [5, 7], "donor": ["a", "b"]}.items():
             stored = file.create_dataset(f"obs/__categories/{name}", data=categories)
             file["obs"][name].attrs["categories"] = stored.ref
-    dataset = open_data(tmp_path / "x.h5ad", weights="dose", keep="donor")
-    assert dataset.weights.read(0, 3)[:, 0].tolist() == [7, 5, 7]
-    assert dataset.row_columns.read(0, 3)["donor"].to_pylist() == ["a", None, "b"]
+    with pytest.raises(InputError, match=r"from anndata 0\.7.*read_h5ad"):
+        open_data(tmp_path / "x.h5ad", weights="dose", keep="donor")
 
 
 def test_a_lost_zarr_chunk_is_refused(tmp_path):
@@ -206,7 +204,7 @@ def test_workers_give_the_bits_of_one_process(command, tmp_path):
             np.testing.assert_array_equal(model.labels_, expected.labels_)
         model = KMeans(6, sample_size=5000, **options).fit(tmp_path / "x.h5ad")
         np.testing.assert_array_equal(model.cluster_centers_, sampled.cluster_centers_)
-        model = KMeans(6, **options).fit(ad.experimental.read_lazy(tmp_path / "x.h5ad"))
+        model = KMeans(6, **options).fit(ad.experimental.read_lazy(tmp_path / "x.h5ad").X)
         np.testing.assert_array_equal(model.labels_, oracle.assign(dense(data.X), model.cluster_centers_)[0])
         command("fit", "x.h5ad", "-k", 6, "-o", "out", "--scheduler", client.scheduler.address).succeeded()
     assert json.loads((tmp_path / "out/run.json").read_text())["plan"]["data_bytes"] < 30_000 * 100 * 2
@@ -219,12 +217,6 @@ def test_a_path_into_a_store_keeps_the_names_of_cells_and_genes(folder, store, i
     np.testing.assert_array_equal(rows_of(dataset), rows_of(expected))
     assert dataset.feature_names == expected.feature_names
     assert dataset.row_columns.read(0, 300)["id"].to_pylist() == list(CELLS.obs_names)
-
-
-def test_a_frame_in_a_lazy_object(folder):
-    dataset = open_data(ad.experimental.read_lazy(folder / "cells.zarr"), array="scores")
-    np.testing.assert_array_equal(rows_of(dataset), CELLS.obsm["scores"])
-    assert dataset.feature_names == ("t", "b", "nk")
 
 
 def test_raw_by_itself_is_told_the_way_in():
@@ -281,11 +273,11 @@ def test_a_modality_of_mudata_is_read_by_its_path(tmp_path):
 def test_several_files_are_shards(tmp_path):
     CELLS[:120].copy().write_h5ad(tmp_path / "a.h5ad")
     CELLS[120:].copy().write_h5ad(tmp_path / "b.h5ad")
-    dataset = open_data(tmp_path, keep="depth", weights="weight")
+    dataset = open_data(tmp_path, keep="donor", weights="weight")
     np.testing.assert_array_equal(rows_of(dataset), dense(CELLS.X))
     assert dataset.row_columns.read(119, 121).to_pydict() == {
         "id": ["cell-119", "cell-120"],
-        "depth": [119, 120],
+        "donor": [None if pd.isna(each) else each for each in CELLS.obs["donor"][119:121]],
     }
     model = KMeans(3, random_state=0).fit(dataset)
     np.testing.assert_array_equal(model.labels_, oracle.assign(dense(CELLS.X), model.cluster_centers_)[0])

@@ -12,7 +12,7 @@ from rasterio.enums import ColorInterp
 
 from daskkm import KMeans, open_data
 from daskkm.errors import InputError
-from daskkm.inputs.sources import raster as raster_module
+from daskkm.inputs.formats import geotiff as raster_module
 from daskkm.outputs.labels import create_label_writer
 from tests import oracle
 from tests.inputs.s3 import s3_server  # noqa: F401
@@ -359,7 +359,7 @@ def test_scales_that_to_dataset_took_are_refused_beside_other_options(tmp_path, 
 def test_further_pages_are_refused_and_overviews_are_not(tmp_path):
     first, *others = map(Image.fromarray, BANDS)
     first.save(tmp_path / "pages.tif", save_all=True, append_images=others)
-    with pytest.raises(InputError, match="has 3 pages"):
+    with pytest.raises(InputError, match="has several pages"):
         open_data(tmp_path / "pages.tif")
     with rasterio.open(write(tmp_path / "x.tif"), "r+") as raster:
         raster.build_overviews([2, 4])
@@ -391,7 +391,7 @@ def test_a_fourth_band_of_flags_is_refused_unless_it_is_named(tmp_path, flag, na
 )
 def test_a_stack_with_one_directory_is_refused(tmp_path, text):
     Image.fromarray(BANDS[0]).save(tmp_path / "x.tif", description=text)
-    with pytest.raises(InputError, match="has 5 pages"):
+    with pytest.raises(InputError, match="has several pages"):
         open_data(tmp_path / "x.tif")
 
 

@@ -109,15 +109,11 @@ def _with_every_column(opener: Callable[..., Dataset], also: tuple[str, ...]) ->
         arrays = opener(metadata=None, ids=None, weights=None, keep=None).field_names
         left_out = [name for name in names if name in arrays and not _is_column(opener, name)]
     names = list(dict.fromkeys([*(name for name in names if name not in left_out), *also]))
-    dataset = opener(keep=names)
-    structs = [field for reader in dataset.kept for field in reader.schema if pa.types.is_struct(field.type)]
-    if members := {member.name for struct in structs for member in struct.flatten()}:
-        dataset = opener(keep=[name for name in names if name not in members])
-    return dataset, left_out
+    return opener(keep=names), left_out
 
 
 def _is_table(dataset: Dataset, opener: Callable[..., Dataset]) -> bool:
-    if has_vectors(dataset) or dataset.place:
+    if has_vectors(dataset) or dataset.cube:
         return False
     return not isinstance(opener(keep=dataset.choice.features[:1]).kept[0], ArrayColumn)
 

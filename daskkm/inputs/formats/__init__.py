@@ -50,18 +50,18 @@ FORMATS = (
     Format("npy", ".npy", r"\.npy", (b"\x93NUMPY",)),
     Format("parquet", "Parquet", _PARQUET_NAMES, (b"PAR1",)),
     Format("csv", "CSV and TSV", rf"\.(csv|tsv|tab){_PACKED}"),
-    Format("csv", "", rf"\.(txt|dat|data){_PACKED}", rank=9),
+    Format("csv", "CSV and TSV", rf"\.(txt|dat|data){_PACKED}", rank=9),
     Format("lance", "Lance", "", (), ("_versions",), _LANCE, needs=("lance", "lance")),
     Format("delta", "Delta", "", (), ("_delta_log",), "deltalake.DeltaTable", needs=("deltalake", "delta")),
     Format("arrow", "Arrow IPC", r"\.(arrows?|feather|ipc)", (b"ARROW1",), _SAVED),
     _Alone("hdf5", "HDF5, NetCDF-4 and AnnData", _HDF5, (b"\x89HDF",), (), _H5PY, needs=("h5py", "hdf5")),
     _Alone("netcdf3", "NetCDF-3", signatures=(b"CDF\1", b"CDF\2")),
     Format("geotiff", "GeoTIFF", r"\.tiff?", _TIFF, needs=("rasterio", "geotiff")),
-    _Alone("npz", ".npz", r"\.npz"),
+    _Alone("npy", ".npz", r"\.npz"),
     _Alone("safetensors", "safetensors", r"\.safetensors"),
     Format("vectors", ".fvecs, .bvecs, .ivecs, .fbin, .u8bin, .i8bin", r"\.([fbi]vecs|(f|u8|i8|i)bin)"),
     Format("anndata", classes="anndata.AnnData anndata.abc.CSRDataset anndata.abc.CSCDataset"),
-    Format("xarray", classes="xarray.DataArray xarray.Dataset xarray.DataTree"),
+    Format("xarray", classes="xarray.DataArray xarray.Dataset"),
     Format("dask_frames", classes="dask.dataframe.DataFrame dask.dataframe.Series"),
     Format("frames", classes=f"{_FRAMES} {_ARROW}"),
 )
@@ -69,6 +69,7 @@ FORMATS = (
 _REFUSED = {
     "polars.LazyFrame pyarrow.dataset.Dataset": "load it, or pass the path of its Parquet files",
     "h5netcdf.Variable": "it applies no fill value, so pass its file's path",
+    "xarray.DataTree": "pass the to_dataset() of one node",
     "anndata.Raw": "pass the AnnData object with array='raw', so that the cells keep their names",
     "anndata.experimental.AnnCollection": "join its parts with anndata.concat",
     "anndata.experimental.multi_files._anncollection.AnnCollectionView": "pass its to_adata()",
@@ -87,18 +88,13 @@ def rank_of(key: str) -> int | None:
     return found.rank if found else 3 if _BY_SIGNATURE.search(key) else None
 
 
-def format_of_object(data: object) -> Format | None:
-    """None for a plain array."""
-
+def describe_object(data: object, hints: Hints) -> Catalog:
     def is_among(classes: str) -> bool:
         return any(is_instance(data, *path.rsplit(".", 1)) for path in classes.split())
 
     if found := next((each for each in FORMATS if is_among(each.classes)), None):
-        return found
+        return found.load().describe_object(data, hints)
     if remedy := next((remedy for classes, remedy in _REFUSED.items() if is_among(classes)), None):
         raise InputError(f"{type(data).__name__} is not read; {remedy}")
-    return FORMATS[-1] if hasattr(type(data), "__arrow_c_stream__") else None
-
-
-def describe_object(data: object, hints: Hints) -> Catalog:
-    return (format_of_object(data) or Format("arrays")).load().describe_object(data, hints)
+    module = "frames" if hasattr(type(data), "__arrow_c_stream__") else "arrays"
+    return Format(module).load().describe_object(data, hints)

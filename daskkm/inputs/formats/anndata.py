@@ -37,7 +37,7 @@ def _catalog(subject: str, matrices: Iterable[Field], names: Field, obs: dict[st
     """``obs`` has a function that loads each column."""
     fields = {each.name: each for each in (*matrices, replace(names, name="obs_names"))}
     if "raw/X" in fields:
-        fields["raw"] = replace(fields["raw/X"], name="raw", role="member")
+        fields["raw"] = replace(fields["raw/X"], name="raw", role="index")
     catalog = ArrayCatalog(subject, fields, "arrays", ("X",), "obs_names")
     if obs and names.shape[0]:
         from daskkm.inputs.formats.frames import loaded_on_demand  # pandas and Arrow are slow to load
@@ -51,15 +51,12 @@ def _rows_of(get: Callable[[], Any]) -> Values:
     return catalog.open_features(choose(catalog, Request(absent="fill"))).values  # the caller judges those
 
 
-def _in_memory(element: Any) -> Any:
-    """The data frames of a lazy object are small beside its matrices."""
-    return element.to_memory() if type(element).__name__ == "Dataset2D" else element
-
-
 def describe_object(data: Any, hints: Hints) -> Catalog:
-    """In memory, backed by a file, or lazy."""
+    """In memory, or backed by a file."""
     if not is_instance(data, "anndata", "AnnData"):
         return formats.describe_object(data.group, hints)
+    if type(data.obs).__name__ == "Dataset2D":
+        raise InputError("a lazy AnnData object is not read; pass the path of its file, which is streamed")
 
     def field(name: str, get: Callable[[], Any], labels: Any) -> Field:
         """``get`` is called late, since a view copies a matrix each time that it is asked for it."""
@@ -73,11 +70,12 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
     for name in filter(None, data.layers):
         matrices.append(field(f"layers/{name}", partial(data.layers.__getitem__, name), data.var_names))
     for name, matrix in data.obsm.items():
-        if len((held := _in_memory(matrix)).shape) == 2:
-            matrices.append(field(f"obsm/{name}", partial(_in_memory, held), getattr(held, "columns", None)))
+        if len(matrix.shape) == 2:
+            columns = getattr(matrix, "columns", None)
+            matrices.append(field(f"obsm/{name}", partial(data.obsm.__getitem__, name), columns))
     index = np.asarray(data.obs_names, object)
     names = Field("", index.dtype, index.shape, partial(MemoryGrid, index, "obs_names"))
-    obs = {str(name): lambda name=name: _in_memory(data.obs[[name]])[name] for name in data.obs.columns}
+    obs = {str(name): partial(data.obs.__getitem__, name) for name in data.obs.columns}
     return _catalog("the AnnData object", matrices, names, obs)
 
 
@@ -130,15 +128,6 @@ class Store(NamedTuple):
         check_loadable(n_bytes, subject, "csc", "adata.X = adata.X.tocsr(), and write it again")
         return sparse_source(self.loaded(path), subject)
 
-    def column(self, obs: str, name: str) -> Any:
-        import pandas as pd
-
-        values, categories = self.loaded(f"{obs}/{name}"), f"__categories/{name}"
-        with self.node(obs) as node:
-            if categories in node:  # as anndata 0.7 wrote them
-                return pd.Categorical.from_codes(values, self.loaded(f"{obs}/{categories}"))
-        return values
-
 
 def _encoding(node: Node) -> str:
     found = node.attrs.get("encoding-type", "")
@@ -160,8 +149,9 @@ def describe_cells(store: Store, group: Node, hints: Hints) -> ArrayCatalog | No
         return ArrayCatalog(subject, {"": store.matrix("", group)}, "array", pinned="")
     if kind == "MuData" and not hints.inner:
         raise InputError(f"{subject} is MuData; add to its path /mod/ and one of {listed(group['mod'])}")
-    if is_hdf5 and not kind and all("_index" in group.get(name, group).attrs for name in ("obs", "var")):
-        kind = "anndata"  # anndata 0.7 did not mark its files
+    is_unmarked = is_hdf5 and not kind and all("_index" in group.get(n, group).attrs for n in ("obs", "var"))
+    if is_unmarked or (kind == "anndata" and "obs/__categories" in group):
+        raise InputError(f"{subject} is from anndata 0.7 or earlier; pass anndata.read_h5ad of it")
     if kind != "anndata":
         return _describe_10x(group, store) if is_hdf5 else None
     genes = {"X": "var", "raw/X": "raw/var"}
@@ -169,8 +159,8 @@ def describe_cells(store: Store, group: Node, hints: Hints) -> ArrayCatalog | No
     for folder in (each for each in ("obsm", "layers", "obsp") if each in group):
         var = group["var"] if folder == "layers" else None
         matrices += [store.matrix(f"{folder}/{name}", group[folder][name], var) for name in group[folder]]
-    obs = group["obs"]
-    columns = {str(name): partial(store.column, obs.name, name) for name in obs.attrs.get("column-order", ())}
+    obs, names = group["obs"], group["obs"].attrs.get("column-order", ())
+    columns = {str(name): partial(store.loaded, f"{obs.name}/{name}") for name in names}
     catalog = _catalog(subject, matrices, store.matrix("", _index(obs)), columns)
     return replace(catalog, pinned=hints.inner or None)
 

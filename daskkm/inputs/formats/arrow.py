@@ -18,11 +18,10 @@ from daskkm.files.damage import blaming
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileList, FileSet
 from daskkm.inputs.catalog import Catalog, Hints
-from daskkm.inputs.columns import Column, Path, cells_at, describe_schema
+from daskkm.inputs.columns import Column, describe_schema
 from daskkm.inputs.messages import listed
 from daskkm.inputs.sources.shards import spans
-from daskkm.inputs.sources.table import Pieces, Shard, Table
-from daskkm.inputs.tables import TableCatalog, with_hive_keys
+from daskkm.inputs.tables import Pieces, Shard, Table, TableCatalog, with_hive_keys
 
 _READ_AHEAD_BYTES = 2**16
 _MAPPED_BYTES = 32 * 2**20
@@ -44,11 +43,7 @@ def describe(place: FileSet | Location, hints: Hints) -> Catalog:
 
 def _saved_files(folder: Location) -> FileSet:
     if (folder / "dataset_dict.json").exists():
-        with blaming(folder / "dataset_dict.json"):
-            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        if len(splits) != 1:
-            raise InputError(f"{folder} has the splits {listed(splits)}; give one, as {folder / 'SPLIT'}")
-        folder /= os.path.basename(splits[0])
+        raise InputError(f"{folder} holds splits; give the folder of one: {listed(folder.children()[1])}")
     with blaming(folder / "state.json"):
         names = [each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
     parts = [FileSet(folder / os.path.basename(name)) for name in names]
@@ -78,7 +73,7 @@ def _survey(file: Location, size: int) -> tuple[_Index, dict[str, Column]]:
         offsets.append(source.tell())
         sizes.append(batch.get_total_buffer_size())
         for name in (name for name, column in columns.items() if not column.fault):
-            cells = cells_at(batch, columns[name].path)
+            cells = batch[name]
             n_nulls[name] += cells.null_count
             row_bytes[name] = max(row_bytes[name], cells.get_total_buffer_size() // max(1, len(batch)))
     for name, column in columns.items():
@@ -92,9 +87,7 @@ def _survey(file: Location, size: int) -> tuple[_Index, dict[str, Column]]:
 class ArrowTable(Table):
     def __init__(self, files: FileSet) -> None:
         surveys = list(enumerate(files.inspect(_survey)))
-        super().__init__(
-            [Shard(str(files[at]), int(index.rows[-1]), own, at) for at, (index, own) in surveys]
-        )
+        super().__init__([Shard(str(files[at]), int(each.rows[-1]), own, at) for at, (each, own) in surveys])
         self._files, self._indexes = files, [index for _, (index, _) in surveys]
         self.is_remote = not files.root.is_local
         self._latest: tuple[tuple[int, int], pa.RecordBatch] | None = None
@@ -102,7 +95,7 @@ class ArrowTable(Table):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}
 
-    def read(self, shard: Shard, paths: Sequence[Path], start: int, stop: int) -> Pieces:
+    def read(self, shard: Shard, names: Sequence[str], start: int, stop: int) -> Pieces:
         index, step = self._indexes[shard.number], self.batch_rows * (1 if self.use == "keep" else 16)
         opened = None
         for number, low, high in spans(index.rows, start, stop):
@@ -113,8 +106,7 @@ class ArrowTable(Table):
                 batch = _batch(*opened, index.offsets, number)
                 self._latest = ((shard.number, number), batch) if index.copied_bytes else None
             for row in range(low, high, step):
-                piece = batch.slice(row, min(step, high - row))
-                yield [cells_at(piece, path) for path in paths]
+                yield batch.slice(row, min(step, high - row)).select(names).columns
 
     def shard_bytes(self) -> int:
         return _MAPPED_BYTES + 3 * max(index.copied_bytes for index in self._indexes)

@@ -28,8 +28,7 @@ from daskkm.inputs.catalog import ID_NAMES, Catalog, Hints
 from daskkm.inputs.choice import Dialect
 from daskkm.inputs.formats.arrow import ArrowTable
 from daskkm.inputs.messages import option
-from daskkm.inputs.sources.table import Shard
-from daskkm.inputs.tables import TableCatalog, with_hive_keys
+from daskkm.inputs.tables import Shard, TableCatalog, with_hive_keys
 
 _DELIMITERS = "\t;|, "  # the likelier to occur inside a cell, the later
 _LINES = "\x1f"  # a delimiter that no text has, so that each line is one cell

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,34 +17,31 @@ from daskkm.files.locations import Location
 from daskkm.files.object_store import from_object_store, library_errors, to_object_store
 from daskkm.files.shards import FileList, FileSet
 from daskkm.inputs.catalog import Catalog, Hints
-from daskkm.inputs.columns import Column
 from daskkm.inputs.formats.parquet import ParquetTable
 from daskkm.inputs.messages import check_rows_shape
-from daskkm.inputs.sources.table import Pieces, Shard
-from daskkm.inputs.tables import TableCatalog, with_constant
-
-_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
+from daskkm.inputs.tables import Pieces, Shard, TableCatalog, with_constant
 
 
-def describe(folder: Location, hints: Hints) -> Catalog:
+def describe(folder: Location, hints: Hints, log: Any = None) -> Catalog:
     from deltalake import DeltaTable  # which workers do without
 
     with library_errors(folder):
-        log = DeltaTable(folder.path, storage_options=to_object_store(folder))
-        return TableCatalog(str(folder), _LiveRows(log, folder))
-
-
-def describe_object(log: Any, hints: Hints) -> Catalog:
-    """At the version that it has loaded."""
-    folder = Location(log.table_uri, from_object_store(log.table_uri, log._storage_options))
-    with library_errors(folder):
+        log = log or DeltaTable(folder.path, storage_options=to_object_store(folder))
         catalog = TableCatalog(str(folder), _LiveRows(log, folder))
     catalog.locations = (folder,)
     return catalog
 
 
+def describe_object(log: Any, hints: Hints) -> Catalog:
+    """At the version that it has loaded."""
+    folder = Location(log.table_uri, from_object_store(log.table_uri, log._storage_options))
+    return describe(folder, hints, log)
+
+
 class _LiveRows(ParquetTable):
     def __init__(self, log: Any, folder: Location) -> None:
+        if log.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+            raise InputError(f"{folder} has column mapping, which is not read; export it to Parquet")
         actions = pa.table(log.get_add_actions(flatten=True))
         check_rows_shape((len(actions), 1), str(folder))
         paths = [unquote(path) for path in actions["path"].to_pylist()]
@@ -64,7 +59,8 @@ class _LiveRows(ParquetTable):
         schema, keys = pa.schema(log.schema().to_arrow()), log.metadata().partition_columns
         stored, self.shards = self.shards, []
         for name, n_rows, columns, at in stored:
-            shard = Shard(name, n_rows - len(self._deleted.get(at, ())), _logical(columns, schema, keys), at)
+            own = {each: columns[each] for each in schema.names if each in columns and each not in keys}
+            shard = Shard(name, n_rows - len(self._deleted.get(at, ())), own, at)
             for field in schema:  # a column that was added later is null in earlier files
                 is_key = field.name in keys
                 value = actions[f"partition.{field.name}"][at] if is_key else pa.scalar(None, field.type)
@@ -85,18 +81,3 @@ class _LiveRows(ParquetTable):
 
     def fingerprint(self) -> str:
         return digest(super().fingerprint(), [(at, rows.tobytes()) for at, rows in self._deleted.items()])
-
-
-def _logical(columns: Mapping[str, Column], schema: pa.Schema, keys: Sequence[str]) -> dict[str, Column]:
-    """A file's columns under their present names. It may still hold some that were dropped or renamed."""
-    found: dict[str, Column] = {}
-    for field in (each for each in schema if each.name not in keys):
-        physical = (field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode()
-        if physical == field.name:
-            found |= {name: each for name, each in columns.items() if each.path[0] == physical}
-        elif physical in columns:
-            fault = (
-                "is a struct under column mapping, which is not read" if "struct" in str(field.type) else None
-            )
-            found[field.name] = replace(columns[physical], name=field.name, fault=fault)
-    return found

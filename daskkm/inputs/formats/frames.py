@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
-from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,19 +14,9 @@ import pyarrow as pa
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.inputs.catalog import SERIES, Catalog, Hints
-from daskkm.inputs.columns import (
-    Cells,
-    Column,
-    Path,
-    by_name,
-    cells_at,
-    describe_schema,
-    describe_type,
-    to_arrow,
-)
+from daskkm.inputs.columns import Cells, Column, by_name, describe_schema, describe_type, to_arrow
 from daskkm.inputs.coordinates import as_labels
-from daskkm.inputs.sources.table import Pieces, Shard, Table
-from daskkm.inputs.tables import TableCatalog
+from daskkm.inputs.tables import Pieces, Shard, Table, TableCatalog
 from daskkm.inputs.values import is_instance, is_numeric, row_dtype
 
 _SAMPLED_ROWS = 64
@@ -41,16 +28,16 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
     name = (hints.ids or "weights") if hints.per_row else SERIES
     if isinstance(data, np.ndarray | pd.Index | pd.api.extensions.ExtensionArray):
         data = pd.Series(data, dtype=data.dtype)
-    if is_instance(data, "polars", "Series"):
-        data = data.struct.unnest() if hasattr(data.dtype, "fields") else data.to_frame(name)
-    elif isinstance(data, pd.Series | pa.Array | pa.ChunkedArray):
-        data = data.to_frame(name) if isinstance(data, pd.Series) else pa.table({name: data})
-    elif hints.per_row and len(getattr(data, "shape", ())) > 1:
-        raise InputError("weights and ids must be 1-D, with one value for each row, but are a table")
+    if is_instance(data, "polars", "Series") or isinstance(data, pd.Series):
+        data = data.to_frame(name)
+    elif isinstance(data, pa.Array | pa.ChunkedArray):
+        data = pa.table({name: data})
     if is_instance(data, "polars", "DataFrame"):
-        columns = describe_schema(_from_polars(data.head(_SAMPLED_ROWS)).schema)
-        shard = Shard("the data frame", len(data), columns)
-        return FrameCatalog(Frame(shard, lambda path: cells_at(_from_polars(data[[path[0]]]), path)))
+        # Polars would hand over the addresses of its objects, and Arrow has no integers of 128 bits.
+        if odd := [each for each, kind in data.schema.items() if str(kind).endswith(("Object", "Int128"))]:
+            raise InputError(f"Arrow has no type for column {odd[0]!r} of the Polars frame; cast or drop it")
+        shard = Shard("the data frame", len(data), describe_schema(data.head(0).to_arrow().schema))
+        return FrameCatalog(Frame(shard, lambda column: data[column].to_arrow()))
     if not isinstance(data, pd.DataFrame):
         return FrameCatalog(_arrow_frame(pa.table(data)))
     catalog = FrameCatalog(pandas_frame(data, len(data), "the data frame"), data.columns)
@@ -77,23 +64,21 @@ class Frame(Table):
 
     in_memory = True
 
-    def __init__(self, shard: Shard, load: Callable[[Path], Cells]) -> None:
+    def __init__(self, shard: Shard, load: Callable[[str], Cells]) -> None:
         super().__init__([shard])
         self.subject, self.load = shard.name, load
 
     def select(self, names: Sequence[str], use: str) -> Frame:
-        shard, held, columns = self.shards[0], {}, {}
-        for column in (shard.columns[name] for name in names):
-            held[column.path] = cells_of(self.load(column.path), use)
-            columns[column.name] = column if column.fault else _described(column.path, held[column.path])
+        shard, held = self.shards[0], {name: cells_of(self.load(name), use) for name in names}
+        columns = {name: _described(shard.columns[name], cells) for name, cells in held.items()}
         return Table.select(Frame(shard._replace(columns=columns), held.__getitem__), names, use)
 
-    def read(self, shard: Shard, paths: Sequence[Path], start: int, stop: int) -> Pieces:
-        yield [self.load(path)[start:stop] for path in paths]
+    def read(self, shard: Shard, names: Sequence[str], start: int, stop: int) -> Pieces:
+        yield [self.load(name)[start:stop] for name in names]
 
     def fingerprint(self) -> str:
         step = max(1, self.shards[0].n_rows // _SAMPLED_ROWS)
-        return digest([_sample(self.load(each.path), step) for each in self.shards[0].columns.values()])
+        return digest([_sample(self.load(name), step) for name in self.names])
 
 
 def _sample(cells: Cells, step: int) -> list[Any]:
@@ -104,34 +89,25 @@ def _sample(cells: Cells, step: int) -> list[Any]:
 
 def loaded_on_demand(subject: str, n_rows: int, loaders: Mapping[str, Callable[[], Any]]) -> Catalog:
     """A frame of which only the names are known, until a column is chosen."""
-    columns = {name: describe_type((name,), pa.null()) for name in loaders}
-    frame = Frame(Shard(subject, n_rows, columns), lambda path: pd.Series(loaders[path[0]]()))
-    return FrameCatalog(frame)
+    columns = {name: describe_type(name, pa.null()) for name in loaders}
+    return FrameCatalog(Frame(Shard(subject, n_rows, columns), lambda name: pd.Series(loaders[name]())))
 
 
 def _arrow_frame(table: pa.Table) -> Frame:
-    return Frame(Shard("the data frame", len(table), describe_schema(table.schema)), partial(cells_at, table))
-
-
-def _from_polars(frame: Any) -> pa.Table:
-    def convert(cells: Any) -> pa.Array:
-        """Polars would hand over the addresses of its objects, and Arrow has no integers of 128 bits."""
-        is_foreign = cells.dtype.is_object() or str(cells.dtype).endswith("Int128")
-        return to_arrow(np.fromiter(cells, object)) if is_foreign else cells.to_arrow()
-
-    return pa.table({cells.name: convert(cells) for cells in frame})
+    shard = Shard("the data frame", len(table), describe_schema(table.schema))
+    return Frame(shard, dict(zip(table.column_names, table.columns, strict=True)).__getitem__)
 
 
 def pandas_frame(
     frame: pd.DataFrame, n_rows: int, subject: str, samples: Mapping[str, pd.Series] = {}
 ) -> Frame:
     """Its columns and the named levels of its index. ``samples`` stand in for some of the columns."""
-    levels = [(name, frame.index.get_level_values(at)) for at, name in enumerate(frame.index.names) if name]
     found = [(str(label), samples.get(str(label), series), False) for label, series in frame.items()]
-    found += [(str(name), pd.Series(level, copy=False), True) for name, level in levels]
-    columns = by_name(describe_type((name,), _type_of(series), is_index) for name, series, is_index in found)
-    cells = {(name,): series for name, series, _ in reversed(found)}
-    return Frame(Shard(subject, n_rows, columns), cells.__getitem__)  # type: ignore[arg-type]
+    for at, name in enumerate(frame.index.names):
+        if name and name not in frame.columns:
+            found.append((str(name), pd.Series(frame.index.get_level_values(at), copy=False), True))
+    columns = by_name(describe_type(name, _type_of(series), is_index) for name, series, is_index in found)
+    return Frame(Shard(subject, n_rows, columns), {name: series for name, series, _ in found}.__getitem__)
 
 
 def _type_of(cells: pd.Series | np.ndarray) -> pa.DataType:
@@ -145,12 +121,15 @@ def _type_of(cells: pd.Series | np.ndarray) -> pa.DataType:
     return to_arrow(cells).type
 
 
-def _described(path: Path, cells: Cells) -> Column:
+def _described(column: Column, cells: Cells) -> Column:
+    if column.fault:
+        return column
     if not isinstance(cells, pa.Array | pa.ChunkedArray):
         has_arrays = cells.dtype == object and set(map(type, cells)) == {np.ndarray}
         is_plain = has_arrays or (isinstance(cells, np.ndarray) and cells.dtype != object)
-        return replace(describe_type(path, _type_of(cells)), has_nulls=False if is_plain else None)
-    column, row_bytes = describe_type(path, cells.type), cells.get_total_buffer_size() // max(1, len(cells))
+        return replace(describe_type(column.name, _type_of(cells)), has_nulls=False if is_plain else None)
+    column = describe_type(column.name, cells.type)
+    row_bytes = cells.get_total_buffer_size() // max(1, len(cells))
     has_nulls = any(map(_has_nulls, cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]))
     is_blank = 0 < cells.null_count == len(cells) and not column.is_list
     return replace(column, has_nulls=has_nulls, is_blank=is_blank, row_bytes=row_bytes)
@@ -166,27 +145,12 @@ def cells_of(series: Cells, use: str) -> Cells:
     """Plain numbers stay NumPy's. Vectors and sparse numbers would grow, so they are converted by block."""
     if use == "keep" or not isinstance(series, pd.Series):
         return to_arrow(series)
-    dtype = series.dtype
-    if isinstance(dtype, np.dtype) and is_numeric(dtype):
+    if isinstance(series.dtype, np.dtype) and is_numeric(series.dtype):
         return series.to_numpy()
+    held = pd.api.types.infer_dtype(series)
+    if use == "ids" and held.startswith("mixed"):  # as text, 1 and "1" would be one id
+        raise InputError("ids must be all numbers, all text or all times; convert them with astype(str)")
+    if isinstance(series.dtype, pd.SparseDtype):
+        return series.array
     has_lists = series.dtype == object and pa.types.is_list(_type_of(series))
-    if use == "ids":  # of any type, such as periods or the tuples of a MultiIndex
-        is_foreign = has_lists or isinstance(dtype, pd.PeriodDtype)
-        ids = to_arrow(series.map(str, na_action="ignore") if is_foreign else series)
-        if series.dtype == object and not has_lists and pd.api.types.infer_dtype(series).startswith("mixed"):
-            _check_distinct_as_text(series)
-        return ids
-    if has_lists or isinstance(dtype, pd.SparseDtype):
-        return series.to_numpy() if has_lists else series.array
-    if series.dtype == object and all(
-        isinstance(cell, Real | Decimal | np.bool_) for cell in series.dropna()
-    ):
-        return series.to_numpy(np.float64, na_value=np.nan)  # Arrow has no one type for all numbers
-    return to_arrow(series)
-
-
-def _check_distinct_as_text(ids: pd.Series) -> None:
-    """Ids of mixed types are written as text."""
-    others = {str(each): each for each in ids if not isinstance(each, str)}
-    if twins := [each for each in ids if isinstance(each, str) and each in others]:
-        raise InputError(f"the ids hold both {others[twins[0]]!r} and {twins[0]!r}; give them one type")
+    return series.to_numpy() if has_lists else to_arrow(series)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from math import prod
+from operator import floordiv, setitem
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,18 +19,26 @@ import numpy as np
 
 from daskkm.errors import InputError
 from daskkm.files.damage import blaming, decoding
+from daskkm.files.digests import digest
 from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet
 from daskkm.inputs.array_catalog import ArrayCatalog
+from daskkm.inputs.boxes import Box, Shape, cover
 from daskkm.inputs.catalog import Catalog, Field, Hints
-from daskkm.inputs.coordinates import as_labels, in_reach, with_roles
+from daskkm.inputs.coordinates import as_labels, with_roles
 from daskkm.inputs.decoding import NETCDF_FILLS
 from daskkm.inputs.formats.anndata import Store, describe_cells
-from daskkm.inputs.sources.hdf5 import Handle, Hdf5Grid
+from daskkm.inputs.sources.grid import Grid
+
+with suppress(ImportError):
+    import hdf5plugin  # noqa: F401 (this registers its filters)
 
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _PLAIN_CLASSES = (h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.STRING)
 _BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+_CACHE_BYTES = 96 * 2**20
+# HDF5 reads its metadata in many small pieces, and one chunk at a time.
+_METADATA_BYTES, _READ_AHEAD_BYTES = 2**16, 2**22
 
 
 def describe_object(node: h5py.HLObject, hints: Hints) -> Catalog:
@@ -51,7 +63,10 @@ def describe(files: FileSet, hints: Hints, path: str = "/") -> Catalog:
         store = Store(str(files), partial(_opened, files), partial(_open, files))
         if catalog := describe_cells(store, group, hints):
             return catalog
-        if hints.inner and isinstance(inner := _here(group, hints.inner), h5py.Group):
+        for name in filter(None, (hints.inner, *hints.features)):
+            if isinstance(link := group.get(name, getlink=True), h5py.ExternalLink):
+                raise InputError(f"{name!r} in {files} is a link to {link.filename}; open that file instead")
+        if hints.inner and isinstance(inner := group.get(hints.inner), h5py.Group):
             return describe(files, hints._replace(inner=""), inner.name)
         fields = _fields(files, group, hints)
         return ArrayCatalog(str(files), fields, "arrays", pinned=hints.inner or None, attrs=_attrs(group))
@@ -59,35 +74,22 @@ def describe(files: FileSet, hints: Hints, path: str = "/") -> Catalog:
 
 @contextmanager
 def _opened(files: FileSet, path: str) -> Iterator[Any]:
-    with blaming(files), decoding(), closing(Handle(files)) as handle:
-        yield handle.node(path)
-
-
-def _here(group: h5py.Group, name: str) -> h5py.HLObject | None:
-    """A link to another file is not followed."""
-    return None if isinstance(group.get(name, getlink=True), h5py.ExternalLink) else group.get(name)
+    with blaming(files), decoding(), ExitStack() as stack:
+        yield _open_file(files, stack, _METADATA_BYTES)[path]
 
 
 def _fields(files: FileSet, group: h5py.Group, hints: Hints) -> dict[str, Field]:
     paths: list[str] = []
     group.visit(lambda path: None if "_i_table/" in path else paths.append(path))  # PyTables' indexes
-    for name in filter(None, (hints.inner, *hints.features)):
-        if isinstance(link := group.get(name, getlink=True), h5py.ExternalLink):
-            raise InputError(f"{name!r} in {files} is a link to {link.filename}; open that file instead")
-        paths += [name.strip("/")] if name in group else []  # visit follows no link
+    named = filter(None, (hints.inner, *hints.features))
+    paths += [name.strip("/") for name in named if name in group]  # visit follows no link
     fields = {path: _field(files, path, group[path]) for path in paths if _holds_values(group[path])}
     for name, array in list(fields.items()):  # a scale is its axis' coordinate, wherever else it lies
         for axis, scale in _scales(group[name]).items():
             dim, path = array.dims[axis], str(PurePosixPath(name).with_name(array.dims[axis]))
-            is_found = scale.name in in_reach(group[name].name, dim)  # by the name of its dimension
-            if _holds_values(scale) and scale.ndim == 1 and not is_found:
+            if _holds_values(scale) and scale.ndim == 1:
                 fields.setdefault(path, replace(_field(files, path, scale), named_dims=(dim,)))
-
-    def above(leaf: str) -> Field | None:
-        found = (_here(group.file, str(folder / leaf)) for folder in PurePosixPath(group.name).parents)
-        return next((_field(files, leaf, each) for each in found if _holds_values(each)), None)
-
-    return with_roles(fields.values(), _attrs(group), above)
+    return with_roles(fields.values(), _attrs(group))
 
 
 def _holds_values(node: Any) -> bool:
@@ -158,4 +160,90 @@ def _open(files: FileSet, path: str) -> Any:
                     f"{path} in {files} has only {dataset.shape[axis]} of the {full} values along "
                     f"{scale.name}; pass xarray.open_dataset of the file, which fills in the rest"
                 )
-        return Hdf5Grid(files, dataset)
+        return _Dataset(files, dataset)
+
+
+def _open_file(files: FileSet, stack: ExitStack, read_ahead: int, cache_bytes: int = 0) -> h5py.File:
+    """Through a Python file HDF5 takes no lock, which another reader's settings could clash with."""
+    stream = stack.enter_context(files[0].open(int(files.sizes[0]), read_ahead))
+    return stack.enter_context(h5py.File(stream, "r", rdcc_nbytes=cache_bytes, rdcc_nslots=10007, rdcc_w0=1))
+
+
+class _Handle:
+    """A dataset that opens when first used, and keeps its cache of chunks until closed. It pickles closed."""
+
+    def __init__(self, files: FileSet, path: str, cache_bytes: int) -> None:
+        self._arguments, self._lock, self._open = (files, path, cache_bytes), threading.Lock(), ExitStack()
+        self._dataset: h5py.Dataset | None = None
+        # This also runs at exit: HDF5 would crash closing a Python file after the interpreter has gone.
+        weakref.finalize(self, self._open.close)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Handle, self._arguments
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        files, path, cache_bytes = self._arguments
+        with self._lock:  # h5py serves one thread at a time anyway
+            if self._dataset is None:
+                self._dataset = _open_file(files, self._open, _READ_AHEAD_BYTES, cache_bytes)[path]
+            if out.dtype == object:  # Latin-1 names and binary keys are no damage; escapes keep them distinct
+                out[...] = self._dataset.asstr("utf-8", "backslashreplace")[box]
+            elif out.flags.c_contiguous and out.dtype == self._dataset.dtype:
+                self._dataset.read_direct(out, box)
+            else:
+                out[...] = self._dataset[box]
+
+    def close(self) -> None:
+        with self._lock:
+            self._dataset = None
+            self._open.close()
+
+
+class _Dataset(Grid):
+    def __init__(self, files: FileSet, dataset: h5py.Dataset) -> None:
+        name, dtype = f"{dataset.name} in {files}", np.dtype(dataset.dtype.str)
+        super().__init__(name, dataset.shape, dtype, dataset.chunks)
+        _check_readable(dataset, self.name, int(files.sizes[0]))
+        self._files, self._path, self.fill = files, dataset.name, dataset.fillvalue
+        self._chunk_bytes = prod(dataset.chunks or (0,)) * self.dtype.itemsize
+        strip = self._chunk_bytes * prod(cover(self.shape, self.chunks)[1:])
+        self._cache_bytes = min(strip, max(self._chunk_bytes, _CACHE_BYTES))
+        self.is_remote = not files.root.is_local
+        self._handle, self.missing = _Handle(files, dataset.name, self._cache_bytes), _absent_chunks(dataset)
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        ranges = ", ".join(f"{part.start}:{part.stop}" for part in box)
+        with blaming(f"[{ranges}] of {self.name}"), decoding():
+            self._handle.read(box, out)
+
+    def overhead_bytes(self, box: Shape) -> int:
+        box_bytes = prod(box) * self.dtype.itemsize
+        fetched = 2 * (box_bytes + _READ_AHEAD_BYTES) * self.is_remote  # a response is gathered, then joined
+        return box_bytes + fetched + self._cache_bytes + 3 * self._chunk_bytes
+
+    def fingerprint(self) -> str:
+        return digest(self._files.fingerprint(), self._path)
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+def _absent_chunks(dataset: h5py.Dataset) -> np.ndarray | None:
+    if dataset.chunks is None or dataset.id.get_num_chunks() == prod(cover(dataset.shape, dataset.chunks)):
+        return None
+    absent: Any = np.ones(cover(dataset.shape, chunks := dataset.chunks), bool)
+    dataset.id.chunk_iter(lambda at: setitem(absent, tuple(map(floordiv, at.chunk_offset, chunks)), False))
+    return absent
+
+
+def _check_readable(dataset: h5py.Dataset, name: str, file_bytes: int) -> None:
+    if dataset.is_virtual or dataset.external:
+        raise InputError(f"{name} lies in other files, whose loss would read as fill; copy it into one")
+    # A header can claim any shape, and the file need not hold it.
+    if dataset.chunks is None and not prod(dataset.shape) <= dataset.id.get_storage_size() <= file_bytes:
+        raise InputError(f"{name} has shape {dataset.shape}, but its values were never written")
+    settings = dataset.id.get_create_plist()  # HDF5 would report a missing decompressor as it does damage
+    for number, *_, label in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            codec = label.decode(errors="replace").partition(";")[0] or number
+            raise InputError(f"{name} is compressed with HDF5 filter {codec}: pip install hdf5plugin")

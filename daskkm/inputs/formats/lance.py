@@ -15,9 +15,8 @@ from daskkm.files.digests import digest
 from daskkm.files.locations import Location
 from daskkm.files.object_store import from_object_store, library_errors, to_object_store
 from daskkm.inputs.catalog import ID_NAMES, Catalog, Hints
-from daskkm.inputs.columns import Path, cells_at, describe_schema, describe_type
-from daskkm.inputs.sources.table import Pieces, Shard, Table
-from daskkm.inputs.tables import TableCatalog
+from daskkm.inputs.columns import describe_schema, describe_type
+from daskkm.inputs.tables import Pieces, Shard, Table, TableCatalog
 
 _ROW_ID = "_rowid"
 _MEASURED_PLACES, _MEASURED_ROWS = 16, 32
@@ -40,9 +39,9 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
 def _catalog(dataset: Any, folder: Location, hints: Hints) -> Catalog:
     columns = describe_schema(dataset.schema)
     for name in columns.keys() & ([hints.ids] if hints.ids else ID_NAMES):
-        n_nulls = dataset.count_rows(pc.field(*columns[name].path).is_null())
+        n_nulls = dataset.count_rows(pc.field(name).is_null())
         columns[name] = replace(columns[name], has_nulls=n_nulls > 0)
-    columns[_ROW_ID] = replace(describe_type((_ROW_ID,), pa.uint64(), is_index=True), has_nulls=False)
+    columns[_ROW_ID] = replace(describe_type(_ROW_ID, pa.uint64(), is_index=True), has_nulls=False)
     table = _LanceTable(dataset, folder, Shard(str(folder), dataset.count_rows(), columns))
     catalog = TableCatalog(str(folder), table)
     catalog.default_ids, catalog.locations = catalog.default_ids or _ROW_ID, (folder,)
@@ -58,16 +57,15 @@ class _LanceTable(Table):
         self._dataset, self._folder, self.is_remote = dataset, folder, not folder.is_local
         self._opened = _identity(dataset)
 
-    def read(self, shard: Shard, paths: Sequence[Path], start: int, stop: int) -> Pieces:
-        outer = list(dict.fromkeys(path[0] for path in paths))
+    def read(self, shard: Shard, names: Sequence[str], start: int, stop: int) -> Pieces:
         # By expressions, since a plain name would be cut at its dots.
-        columns: Any = {name: f"`{name.replace('`', '``')}`" for name in outer if name != _ROW_ID} or []
-        rows = {"offset": start, "limit": stop - start, "with_row_id": _ROW_ID in outer}
+        columns: Any = {name: f"`{name.replace('`', '``')}`" for name in names if name != _ROW_ID} or []
+        rows = {"offset": start, "limit": stop - start, "with_row_id": _ROW_ID in names}
         ahead = {"batch_readahead": 2, "fragment_readahead": 1, "io_buffer_size": _BUFFER_BYTES}
         with library_errors(self._folder):
             scanner = self._dataset.scanner(columns, batch_size=self.batch_rows, **rows, **ahead)
             for batch in scanner.to_batches():
-                yield [cells_at(batch, path) for path in paths]
+                yield batch.select(names).columns
 
     def shard_bytes(self) -> int:
         return 4 * _BUFFER_BYTES

@@ -12,7 +12,7 @@ from daskkm.files.locations import Location
 from daskkm.files.shards import FileSet
 from daskkm.inputs.array_catalog import ArrayCatalog
 from daskkm.inputs.catalog import Catalog, Field, Hints
-from daskkm.inputs.sources.flat import BFLOAT16, FlatGrid, Layout
+from daskkm.inputs.sources.flat import BFLOAT16, FlatMember, Layout
 
 _LONGEST_HEADER = 10**8  # as in the format's own reader
 _DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
@@ -23,9 +23,8 @@ _DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
 
 
 def describe(files: FileSet, hints: Hints) -> Catalog:
-    return ArrayCatalog(
-        str(files), files.inspect(partial(_tensors, files))[0], "arrays", pinned=hints.inner or None
-    )
+    (fields,) = files.inspect(partial(_tensors, files))
+    return ArrayCatalog(str(files), fields, "arrays", pinned=hints.inner or None)
 
 
 def _tensors(files: FileSet, file: Location, size: int) -> dict[str, Field]:
@@ -40,6 +39,6 @@ def _tensors(files: FileSet, file: Location, size: int) -> dict[str, Field]:
         if dtype is not None:
             if not 0 <= first <= first + prod(shape) * dtype.itemsize == end <= size - 8 - length:
                 raise ValueError(f"{name!r}, of shape {shape}, does not fit its place in the file")
-            layout = Layout(prod(shape), 1, dtype, 8 + length + first)
-            fields[name] = Field(name, layout.row_dtype, shape, partial(FlatGrid, files, name, shape, layout))
+            layout = Layout(shape, dtype, 8 + length + first)
+            fields[name] = Field(name, layout.row_dtype, shape, partial(FlatMember, files, name, layout))
     return fields

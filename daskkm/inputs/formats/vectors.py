@@ -25,9 +25,9 @@ def _layout(file: Location, size: int) -> Layout:
     dtype = np.dtype(_DTYPES[suffix.removesuffix("bin").removesuffix("vecs")])
     first, second = (int.from_bytes(file.fetch("", at, 4).tobytes(), "little") for at in (0, 4))
     if suffix.endswith("bin"):
-        layout = Layout(first, second, dtype, 8)
+        layout = Layout((first, second), dtype, 8)
     else:
-        layout = Layout(size // (4 + first * dtype.itemsize), first, dtype, 0, is_counted=True)
-    if size != layout.offset + layout.n_rows * layout.row_bytes:
-        raise ValueError(f"its {size} bytes are not {layout.n_rows} vectors of {layout.width} values")
+        layout = Layout((size // (4 + first * dtype.itemsize), first), dtype, 0, is_counted=True)
+    if size != layout.offset + layout.shape[0] * layout.row_bytes:
+        raise ValueError(f"its {size} bytes are not {layout.shape[0]} vectors of {layout.width} values")
     return layout

@@ -16,7 +16,6 @@ from daskkm.inputs.arrays import MemoryGrid
 from daskkm.inputs.catalog import Catalog, Field, Hints
 from daskkm.inputs.cubes import cube_of
 from daskkm.inputs.decoding import DECODED_RANGE, NODATA_ATTRIBUTES, VALID_ATTRIBUTES, Decoding
-from daskkm.inputs.messages import listed
 from daskkm.inputs.values import is_on_device
 
 
@@ -26,7 +25,6 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
     if is_array:
         arrays = {**{str(name): each for name, each in data.coords.items()}, "": data}
     else:
-        data = _dataset_of(data) if isinstance(data, xarray.DataTree) else data
         mappings = {each.attrs.get("grid_mapping") for each in data.data_vars.values()}
         data = data.set_coords([name for name in data.data_vars if name in mappings])
         arrays = {str(name): data[name] for name in data.variables}
@@ -37,13 +35,6 @@ def describe_object(data: Any, hints: Hints) -> Catalog:
     catalog = ArrayCatalog(subject, fields, "array", pinned="")
     catalog.cube_of_object = lambda name, dims: cube_of(arrays[name], dims)
     return catalog if is_array else replace(catalog, kind="arrays", pinned=None, attrs=data.attrs)
-
-
-def _dataset_of(tree: Any) -> Any:
-    nodes = [tree] if tree.data_vars else [node for node in tree.subtree if node.data_vars] or [tree]
-    if len(nodes) > 1:
-        raise InputError(f"the DataTree has arrays in {listed(node.path for node in nodes)}; pass one node")
-    return nodes[0].to_dataset()
 
 
 def _field(name: str, array: Any, is_coordinate: bool, subject: str, lazy: bool) -> Field:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -43,6 +43,7 @@ class BaseSource(ABC):
     is_remote = False
     is_sparse = False
     absent = Absent()
+    parts: Sequence[Any] = ()  # what it reads from, and closes with itself
     stored_dtypes: Set[np.dtype] = frozenset()  # of the parts, if the rows are joined from several
 
     def block_edges(self, target_rows: int) -> np.ndarray:
@@ -64,8 +65,10 @@ class BaseSource(ABC):
         """Where a row lies, if its number alone does not say."""
         return None
 
-    def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
+    def close(self) -> None:
         """Give up open files and buffers. A later read opens them again."""
+        for part in self.parts:
+            part.close()
 
 
 class ColumnReader(Protocol):
@@ -84,7 +87,7 @@ class ColumnReader(Protocol):
 
 class SlicedSource(BaseSource):
     def __init__(self, whole: BaseSource, features: slice | np.ndarray) -> None:
-        self._whole, self._features = whole, features
+        self._whole, self._features, self.parts = whole, features, (whole,)
         self._positions = np.arange(whole.shape[1])[features]
         self.shape = (whole.shape[0], len(self._positions))
         self.dtype, self.in_memory, self.is_remote = whole.dtype, whole.in_memory, whole.is_remote
@@ -110,6 +113,3 @@ class SlicedSource(BaseSource):
 
     def locate(self, row: int) -> str | None:
         return self._whole.locate(row)
-
-    def close(self) -> None:
-        self._whole.close()

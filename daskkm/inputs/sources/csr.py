@@ -40,7 +40,7 @@ class SparseSource(BaseSource):
         """Sources give booleans as 0 and 1, of which a repeated index would count twice."""
         (data, indices, indptr), self._are_flags = parts, are_flags
         check_rows_shape(shape, subject)
-        self._parts, self._subject = (data, indices, indptr), subject
+        self.parts, self._subject = (data, indices, indptr), subject
         self.shape, self._stored_width = shape, shape[1]
         self.dtype = sparse_dtype(data.dtype, subject)
         self.in_memory, self.is_remote = data.in_memory, data.is_remote
@@ -52,7 +52,7 @@ class SparseSource(BaseSource):
 
     def _run_starts(self) -> np.ndarray:
         """Check all row offsets, a piece at a time, so that no later read asks for too much."""
-        data, indices, indptr = self._parts
+        data, indices, indptr = self.parts
         sound = indptr.shape[0] == self.shape[0] + 1 and indices.shape == data.shape
         sound = sound and indices.dtype.kind in "iu" and indptr.dtype.kind in "iu"
         starts = []
@@ -71,11 +71,11 @@ class SparseSource(BaseSource):
         return chosen
 
     def read(self, start: int, stop: int, out: np.ndarray | None = None) -> SparseRows:
-        offsets = self._parts[2].read(start, stop + 1)[:, 0].astype(np.int64)
+        offsets = self.parts[2].read(start, stop + 1)[:, 0].astype(np.int64)
         first, last = int(offsets[0]), int(offsets[-1])
         data, indices = (
             part.read(first, last)[:, 0] if first < last else np.empty(0, part.dtype)
-            for part in self._parts[:2]
+            for part in self.parts[:2]
         )
         data = data.astype(bool) if self._are_flags else data
         try:
@@ -85,7 +85,7 @@ class SparseSource(BaseSource):
         return rows if self._features is None else as_sparse_rows(rows[:, self._features], self.dtype)
 
     def read_overhead_bytes(self, rows: int) -> int:
-        data, indices, indptr = self._parts
+        data, indices, indptr = self.parts
         n_values = max(1, rows * self.row_bytes // (self.dtype.itemsize + 4))
         # The arrays as stored, and a copy that is sorted or has only some of the features.
         copies = n_values * (data.dtype.itemsize + indices.dtype.itemsize) + rows * self.row_bytes
@@ -94,11 +94,7 @@ class SparseSource(BaseSource):
 
     def fingerprint(self) -> str:
         features = None if self._features is None else self._features.tobytes()
-        return digest([part.fingerprint() for part in self._parts], self.shape, features)
-
-    def close(self) -> None:
-        for part in self._parts:
-            part.close()
+        return digest([part.fingerprint() for part in self.parts], self.shape, features)
 
 
 def sparse_source(matrix: Any, subject: str = "the sparse matrix") -> SparseSource:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskkm.errors import InputError
+from daskkm.files.connections import REMOTE_REQUESTS
 from daskkm.files.digests import digest
 from daskkm.files.failures import for_each
 from daskkm.files.shards import FileSet
-from daskkm.inputs.boxes import Box, Shape
-from daskkm.inputs.sources.grid import Grid
+from daskkm.inputs.boxes import Shape
 from daskkm.inputs.sources.shards import ShardSource
 from daskkm.inputs.values import row_dtype
 
@@ -25,12 +26,17 @@ _COLUMNS_AT_ONCE = 16  # of a Fortran-order file: enough to fill a cache line of
 
 
 class Layout(NamedTuple):
-    n_rows: int
-    width: int
+    """Where an array lies in a file. Its first axis is the rows."""
+
+    shape: Shape
     dtype: np.dtype
     offset: int
     fortran: bool = False
     is_counted: bool = False  # each row begins with its width, as an int32
+
+    @property
+    def width(self) -> int:
+        return prod(self.shape[1:])
 
     @property
     def row_bytes(self) -> int:
@@ -43,9 +49,10 @@ class Layout(NamedTuple):
 
 class FlatSource(ShardSource):
     def __init__(self, files: FileSet, layouts: Sequence[Layout], exact: bool = False) -> None:
+        shapes = [(each.shape[0], each.width) for each in layouts]
         dtypes = [each.row_dtype for each in layouts]
-        super().__init__(files, [each[:2] for each in layouts], dtypes, not files.root.is_local, exact)
-        self._files, self._layouts, self._requests = files, layouts, self.files_at_once
+        super().__init__(files, shapes, dtypes, not files.root.is_local, exact)
+        self._files, self._layouts, self._requests = files, layouts, REMOTE_REQUESTS if self.is_remote else 1
 
     def _read_shard(self, index: int, start: int, out: np.ndarray) -> None:
         layout, file = self._layouts[index], self._files[index]
@@ -69,24 +76,22 @@ class FlatSource(ShardSource):
         if layout.fortran:
             for low in range(0, layout.width, _COLUMNS_AT_ONCE):
                 columns = np.empty((min(_COLUMNS_AT_ONCE, layout.width - low), len(out)), layout.dtype)
-                firsts = ((low + at) * layout.n_rows + start for at in range(len(columns)))
+                firsts = ((low + at) * layout.shape[0] + start for at in range(len(columns)))
                 parts = list(zip((first * layout.dtype.itemsize for first in firsts), columns, strict=True))
                 for_each(lambda part: fill(*part), parts, self._requests)
                 _copy(columns.T, out[:, low : low + len(columns)])
         else:
             step = max(1, _STEP_BYTES // layout.row_bytes)
-            parts = [
-                ((start + low) * layout.row_bytes, out[low : low + step]) for low in range(0, len(out), step)
-            ]
-            for_each(lambda part: fill(*part), parts, self._requests)
+            lows, row_bytes = range(0, len(out), step), layout.row_bytes
+            for_each(lambda low: fill((start + low) * row_bytes, out[low : low + step]), lows, self._requests)
 
     def read_overhead_bytes(self, rows: int) -> int:
         most = 0
-        for layout in {each._replace(n_rows=0) for each in self._layouts if each.n_rows}:
+        for layout in {each._replace(shape=(0, each.width)) for each in self._layouts if each.shape[0]}:
             if layout.fortran:
                 most = max(most, 2 * rows * min(_COLUMNS_AT_ONCE, layout.width) * layout.dtype.itemsize)
             elif layout.dtype != self.dtype or layout.is_counted or not self._files.root.is_plain_file:
-                requests = self._requests * self.most_files_open(rows)
+                requests = self._requests * self.files_at_once
                 most = max(most, min(rows * layout.row_bytes, max(layout.row_bytes, _STEP_BYTES) * requests))
         if any(each.dtype == BFLOAT16 for each in self._layouts):
             most *= 3  # with its float32 copy
@@ -96,27 +101,17 @@ class FlatSource(ShardSource):
         return digest(self._files.fingerprint(), self.shape, self.dtype.str)
 
 
-class FlatGrid(Grid):
-    """One of the arrays in a file. It is read by its runs of values."""
+class FlatMember(FlatSource):
+    """One of the arrays in a file, with a vector or one value for each row."""
 
-    def __init__(self, files: FileSet, name: str, shape: Shape, layout: Layout) -> None:
-        super().__init__(f"{name} in {files}", shape, layout.row_dtype)
-        self.values = FlatSource(files, [Layout(prod(shape), 1, layout.dtype, layout.offset)])
-        self._name, self._fortran, self.is_remote = name, layout.fortran, self.values.is_remote
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        shape, box, out = (self.shape[::-1], box[::-1], out.T) if self._fortran else (self.shape, box, out)
-        axis = max((axis for axis, length in enumerate(shape) if out.shape[axis] < length), default=0)
-        corner = int(np.ravel_multi_index([part.start for part in box], shape))
-        for index in np.ndindex(out.shape[:axis]):
-            run, first = out[index], corner + sum(at * prod(shape[1 + n :]) for n, at in enumerate(index))
-            if run.flags.c_contiguous and run.dtype == self.dtype:
-                self.values.read(first, first + run.size, run.reshape(-1, 1))
-            else:
-                run[...] = self.values.read(first, first + run.size).reshape(run.shape)
+    def __init__(self, files: FileSet, name: str, layout: Layout) -> None:
+        if len(layout.shape) not in (1, 2):
+            raise InputError(f"{name!r} in {files} has shape {layout.shape}; save a cube as Zarr or HDF5")
+        super().__init__(files, [layout])
+        self._name = name
 
     def fingerprint(self) -> str:
-        return self.values.fingerprint() + self._name
+        return super().fingerprint() + self._name
 
 
 def _copy(values: np.ndarray, target: np.ndarray) -> None:

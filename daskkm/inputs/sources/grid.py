@@ -1,11 +1,15 @@
-"""Rows from N-dimensional arrays: a table, a cube with a feature axis, or several variables."""
+"""Rows from N-dimensional arrays, which may lie in chunks: a table, a cube, or several variables."""
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +18,6 @@ from daskkm.files.digests import digest
 from daskkm.inputs.boxes import Box, Shape, block_shape, boxes, cover, edges_of, shape_of
 from daskkm.inputs.decoding import AS_STORED, Decoding
 from daskkm.inputs.sources.base import Absent, BaseSource, Values, total_absent
-from daskkm.inputs.sources.reuse import chunk_parts
 from daskkm.inputs.values import cast_exactly, chunk_like, row_dtype
 from daskkm.protocols import center_dtype
 
@@ -26,7 +29,8 @@ class Grid(ABC):
     """A picklable array of any rank, read a box at a time."""
 
     in_memory = is_remote = False
-    fill: Any = 0  # what a chunk that was never written reads as
+    missing: np.ndarray | None = None  # True for each chunk that was never written; None if all were
+    fill: Any = 0  # what such a chunk reads as
 
     def __init__(self, name: str, shape: Shape, dtype: np.dtype, chunks: Shape | None = None) -> None:
         self.name, self.shape, self.dtype, self.chunks = name, shape, dtype, chunks or (1,) * len(shape)
@@ -44,10 +48,6 @@ class Grid(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
-    def absent_chunks(self) -> np.ndarray | None:
-        """True for each chunk that was never written. None if all were."""
-        return None
-
     def chunk_name(self, chunk: Shape) -> str:
         return f"{self.name} at {tuple(at * length for at, length in zip(chunk, self.chunks, strict=True))}"
 
@@ -61,7 +61,7 @@ class Layer:
     def __init__(self, grid: Grid, axes: Shape, decoding: Decoding = AS_STORED, omits: bool = False) -> None:
         """``axes`` says where each axis of the grid lies among those of the rows. The features' is -1."""
         self.grid, self.axes, self.decoding, self.absent = grid, axes, decoding, Absent()
-        if (missing := grid.absent_chunks()) is not None:
+        if (missing := grid.missing) is not None:
             first = tuple(map(int, np.unravel_index(missing.argmax(), missing.shape)))
             self.absent = Absent(int(missing.sum()), grid.chunk_name(first))
         self.omitted = missing if omits else None  # True for each chunk that reads as NaN
@@ -99,12 +99,13 @@ class GridSource(BaseSource):
 
     def __init__(self, layers: Sequence[Layer], text: bool = False) -> None:
         self._layers, first, self.absent = layers, layers[0], total_absent(each.absent for each in layers)
+        self.parts = [layer.grid for layer in layers]
         self.row_shape = first.along_rows(first.grid.shape)
         self._row_chunks = first.along_rows(first.grid.chunks)
         self.shape = (prod(self.row_shape), sum(layer.width for layer in layers))
         self.dtype = np.result_type(*(layer.dtype(text) for layer in layers))
-        self.in_memory = all(layer.grid.in_memory for layer in layers)
-        self.is_remote = any(layer.grid.is_remote for layer in layers)
+        self.in_memory = all(grid.in_memory for grid in self.parts)
+        self.is_remote = any(grid.is_remote for grid in self.parts)
 
     def block_edges(self, target_rows: int) -> np.ndarray:
         return edges_of(self.row_shape, block_shape(self.row_shape, self._row_chunks, target_rows))
@@ -135,10 +136,6 @@ class GridSource(BaseSource):
         layers = [(each.grid.fingerprint(), each.axes, each.decoding) for each in self._layers]
         return digest(layers, *["omit"] * any(each.omitted is not None for each in self._layers))
 
-    def close(self) -> None:
-        for layer in self._layers:
-            layer.grid.close()
-
 
 def dask_rows(arrays: list[Values], axes: list[Shape], decodings: list[Decoding], text: bool) -> Values:
     """What ``GridSource`` gives, for layers that are Dask arrays."""
@@ -166,3 +163,79 @@ def dask_rows(arrays: list[Values], axes: list[Shape], decodings: list[Decoding]
 
 def _decode_block(block: np.ndarray, decoding: Decoding, dtype: np.dtype) -> np.ndarray:
     return decoding.apply(cast_exactly(block, dtype, "a Dask chunk").copy())
+
+
+class ChunkPart(NamedTuple):
+    """The part of one chunk that a read needs."""
+
+    chunk: Shape  # its coordinates
+    box: Box  # within the chunk
+    out: np.ndarray
+    chunk_size: int  # values of the chunk that lie inside the array
+
+
+def chunk_parts(shape: Shape, chunks: Shape, box: Box, out: np.ndarray) -> list[ChunkPart]:
+    axes = []
+    for part, chunk, total in zip(box, chunks, shape, strict=True):
+        cuts = []
+        for index in range(part.start // chunk, -(-part.stop // chunk)):
+            low, high = max(part.start, index * chunk), min(part.stop, (index + 1) * chunk)
+            inside = slice(low - index * chunk, high - index * chunk)
+            target = slice(low - part.start, high - part.start)
+            cuts.append((index, inside, target, min(chunk, total - index * chunk)))
+        axes.append(cuts)
+    parts = (zip(*cuts, strict=True) for cuts in product(*axes))
+    return [ChunkPart(at, within, out[target], prod(lengths)) for at, within, target, lengths in parts]
+
+
+@dataclass
+class _Kept:
+    unread: int  # values that no read has taken yet
+    chunk: np.ndarray | None = None
+    decoding: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ChunkCache:
+    """Keeps partly read chunks, so that a split chunk is decoded once a pass. It pickles empty."""
+
+    def __init__(self) -> None:
+        self._capacity = 0
+        self._lock = threading.Lock()
+        self._kept: dict[Shape, _Kept] = {}
+        self._reads: list[set[Shape]] = []
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ChunkCache, ()
+
+    @contextmanager
+    def reading(self, parts: list[ChunkPart], share: int) -> Iterator[None]:
+        """Shield the chunks that one read needs: plain LRU would drop each just before its turn.
+
+        The cache holds at most ``share`` chunks for each of the reads that have run at once.
+        """
+        with self._lock:
+            self._reads.append(keys := {part.chunk for part in parts})
+            self._capacity = max(self._capacity, share * len(self._reads))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._reads.remove(keys)
+
+    def copy(self, part: ChunkPart, decode: Callable[[], np.ndarray]) -> np.ndarray:
+        """Fill the part's target, and return its values. The chunk goes once all of it has been used."""
+        with self._lock:
+            kept = self._kept.pop(part.chunk, None) or _Kept(part.chunk_size)
+            kept.unread -= part.out.size
+            if kept.unread > 0 and self._make_room():
+                self._kept[part.chunk] = kept
+        with kept.decoding:
+            kept.chunk = decode() if kept.chunk is None else kept.chunk
+        part.out[...] = values = kept.chunk[part.box]
+        return values
+
+    def _make_room(self) -> bool:
+        if len(self._kept) < self._capacity:
+            return True
+        oldest = next((key for key in self._kept if not any(key in keys for keys in self._reads)), None)
+        return oldest is not None and self._kept.pop(oldest) is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import dask.array as da
 import numpy as np
@@ -27,28 +27,18 @@ class SparseDaskArray(da.Array):
         return max(da.compute(*(chunk.row_bytes for chunk in chunks)))
 
     def with_features(self, features: slice | np.ndarray) -> SparseDaskArray:
-        positions = np.arange(self.shape[1])[features]
-        return _sparse_rows(self, positions, len(positions), self.dtype)
+        return sparse_chunks(self, np.arange(self.shape[1])[features])
 
 
-def _join(
-    chunks: list[sparray | spmatrix], features: slice | np.ndarray | None, stored: np.dtype
-) -> SparseRows:
-    matrix = csr_array(chunks[0]) if len(chunks) == 1 else hstack(list(map(csr_array, chunks)), format="csr")
-    rows = as_sparse_rows(matrix, sparse_dtype(matrix.dtype, "a Dask chunk"))
-    rows.data = cast_exactly(rows.data, stored, "a Dask chunk")
-    return rows if features is None else as_sparse_rows(rows[:, features], stored)
-
-
-def _sparse_rows(
-    data: da.Array, features: slice | np.ndarray | None, width: int, dtype: np.dtype
-) -> SparseDaskArray:
-    meta = csr_array((0, 0), dtype=dtype)
-    rows = da.blockwise(
-        _join, "ik", data, "ij", new_axes={"k": width}, meta=meta, features=features, stored=dtype
-    )
+def sparse_chunks(data: da.Array, features: np.ndarray | None = None) -> SparseDaskArray:
+    dtype, width = sparse_dtype(data.dtype, "the input"), data.shape[1] if features is None else len(features)
+    meta, join = csr_array((0, 0), dtype=dtype), partial(_join, features=features, dtype=dtype)
+    rows = da.blockwise(join, "ik", data, "ij", new_axes={"k": width}, meta=meta)
     return SparseDaskArray(rows.dask, rows.name, rows.chunks, meta=meta)
 
 
-def sparse_chunks(data: da.Array) -> SparseDaskArray:
-    return _sparse_rows(data, None, data.shape[1], sparse_dtype(data.dtype, "the input"))
+def _join(chunks: list[sparray | spmatrix], features: np.ndarray | None, dtype: np.dtype) -> SparseRows:
+    matrix = csr_array(chunks[0]) if len(chunks) == 1 else hstack(list(map(csr_array, chunks)), format="csr")
+    rows = as_sparse_rows(matrix, sparse_dtype(matrix.dtype, "a Dask chunk"))
+    rows.data = cast_exactly(rows.data, dtype, "a Dask chunk")
+    return rows if features is None else as_sparse_rows(rows[:, features], dtype)

@@ -10,7 +10,6 @@ import dask
 import numpy as np
 import pytest
 import rasterio
-import xarray as xr
 
 from daskkm import KMeans
 from daskkm.errors import InputError
@@ -189,15 +188,17 @@ def test_retry_after_is_heeded(web):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_coordinates_above_an_array_in_a_store_that_cannot_be_listed(tmp_path, zarr_format):
+def test_a_cube_in_a_store_that_cannot_be_listed_never_loses_its_coordinates(tmp_path, zarr_format):
     cube = image_cube()
-    tree = xr.DataTree.from_dict({"/": xr.Dataset(coords=cube.coords), "/a": cube.to_dataset()})
-    tree.to_zarr(tmp_path / "x.zarr", zarr_format=zarr_format, consolidated=False)
+    for name, consolidated in (("bare", False), ("listed", True)):
+        cube.to_zarr(tmp_path / f"{name}.zarr", zarr_format=zarr_format, consolidated=consolidated)
     with serving(tmp_path) as web:
-        dataset = open_data(f"http://{web.address}/x.zarr", array="a/scene")
+        dataset = open_data(f"http://{web.address}/listed.zarr/scene")
         assert dataset.cube.coords["y"].values.tolist() == cube.y.values.tolist()
-        with pytest.raises(InputError, match="cannot be listed over HTTP"):
-            open_data(f"http://{web.address}/x.zarr/a")
+        with pytest.raises(InputError, match="cannot be listed"):
+            open_data(f"http://{web.address}/bare.zarr", array="scene")
+        with pytest.raises(InputError, match=r"the coordinate 'band' of .* lies in"):
+            open_data(f"http://{web.address}/bare.zarr/scene")
 
 
 @pytest.mark.parametrize("layout", [{"driver": "COG"}, {"driver": "GTiff", "interleave": "band"}])

@@ -7,7 +7,7 @@ import shutil
 import threading
 from pathlib import Path
 
-import fsspec
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -91,7 +91,7 @@ def test_ftp_takes_an_output_and_gives_it_back(tmp_path):
         done.set()
 
 
-def test_a_zarr_object_over_references_is_read(web, stores):
+def test_references_are_read(web, stores):
     metadata = {"zarr_format": 2, "shape": [100, 6], "chunks": [50, 6], "dtype": "<f4", "order": "C"}
     references = {
         ".zgroup": '{"zarr_format": 2}',
@@ -100,35 +100,20 @@ def test_a_zarr_object_over_references_is_read(web, stores):
         "x/1.0": "base64:" + base64.b64encode(X[50:].tobytes()).decode(),
     }
     options = {"fo": references, "remote_protocol": "http"}
-    fs = fsspec.filesystem("reference", **options, asynchronous=True, remote_options={"asynchronous": True})
-    group = zarr.open_group(zarr.storage.FsspecStore(fs, read_only=True, path=""), mode="r", zarr_format=2)
-    for dataset in (
-        open_data(group),
-        open_data(group["x"]),
-        open_data("reference://", storage_options=options),
-    ):
-        answers = [503]
-        web.traffic.answer = lambda request, answers=answers: answers.pop() if answers else None
-        np.testing.assert_array_equal(read_all(dataset.values), X)
+    dataset, answers = open_data("reference://", storage_options=options), [503]
+    web.traffic.answer = lambda request: answers.pop() if answers else None
+    np.testing.assert_array_equal(read_all(dataset.values), X)
 
 
 @pytest.mark.parametrize("library", ["obstore", "icechunk"])
-def test_other_stores_that_are_rewritten_at_the_same_size_have_another_fingerprint(tmp_path, library):
+def test_the_stores_of_other_libraries_are_read_through_dask(tmp_path, library):
     module = pytest.importorskip(library)
-    if library == "icechunk":
+    if library == "obstore":
+        store = zarr.storage.ObjectStore(module.store.LocalStore(tmp_path))
+    else:
         repository = module.Repository.create(module.local_filesystem_storage(str(tmp_path)))
-
-    def written(rows):
-        if library == "obstore":
-            store = zarr.storage.ObjectStore(module.store.LocalStore(tmp_path))
-        else:
-            store = repository.writable_session("main").store
-        zarr.create_array(store, name="x", data=rows, chunks=(50, 6), compressors=None, overwrite=True)
-        if library == "icechunk":
-            store.session.commit("rows")
-            store = repository.readonly_session("main").store
-        source = open_data(zarr.open_array(store, path="x", mode="r")).values
-        np.testing.assert_array_equal(read_all(source), rows)
-        return source.fingerprint()
-
-    assert written(X) != written(X + 1)
+        store = repository.writable_session("main").store
+    array = zarr.create_array(store, name="x", data=X, chunks=(50, 6))
+    with pytest.raises(InputError, match=r"Store is not read.*dask\.array\.from_zarr"):
+        open_data(array)
+    np.testing.assert_array_equal(open_data(da.from_zarr(array)).values.compute(), X)

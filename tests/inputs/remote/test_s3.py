@@ -40,9 +40,10 @@ def test_every_format_reads_from_s3(s3, uploaded, name):
     assert SECRET not in repr([dataset, dataset.locations, dataset.description])
 
 
-def test_an_open_s3_array_keeps_its_options(s3, uploaded):
+def test_an_open_s3_array_is_told_to_give_its_url(s3, uploaded):
     array = zarr.open_array(f"{uploaded}/raw.zarr", mode="r", storage_options=s3.options)
-    np.testing.assert_array_equal(read_all(open_data(array).values), X)
+    with pytest.raises(InputError, match="pass the path or URL"):
+        open_data(array)
 
 
 def test_damage_and_change_on_s3(s3, stores):
@@ -117,7 +118,7 @@ def test_zarr_on_s3_needs_no_right_to_list(s3, uploaded, stores):
         return None if key and (stores / key).is_file() else 403
 
     s3.traffic.answer = answer
-    dataset = open_data(f"{uploaded}/three.zarr", array="x", storage_options=s3.options)
+    dataset = open_data(f"{uploaded}/three.zarr/x", storage_options=s3.options)
     np.testing.assert_array_equal(read_all(dataset.values), X)
 
 
@@ -144,19 +145,26 @@ def write_many(folder, kind, rows, count):
     return folder / f"many.{kind}"
 
 
-@pytest.mark.parametrize("kind", ["npy", *slow("parquet", "h5", "zarr")])
+@pytest.mark.parametrize("kind", ["npy", *slow("parquet", "zarr")])
 def test_a_block_takes_one_request_for_each_file_or_chunk_and_sixteen_at_once(s3, tmp_path, kind):
     rows = table(16 * 400, 48)  # each part is larger than what is read ahead for metadata
     url = s3.upload(write_many(tmp_path, kind, rows, 16), f"many.{kind}")
     source = open_data(url, storage_options=s3.options).values
-    if kind == "h5":
-        source.read(0, len(rows))  # reads the file's metadata
     s3.traffic.reset(gather=16)
     np.testing.assert_array_equal(source.read(0, len(rows)), rows)
     assert [request.method for request in s3.traffic.log] == ["GET"] * 16
     assert s3.traffic.gathered
     assert source.is_remote
     assert source.read_overhead_bytes(len(rows)) >= rows.nbytes
+
+
+def test_the_chunks_of_hdf5_that_lie_together_share_a_request(s3, tmp_path):
+    rows = table(16 * 400, 48)
+    url = s3.upload(write_many(tmp_path, "h5", rows, 16), "many.h5")
+    source = open_data(url, storage_options=s3.options).values
+    s3.traffic.reset()
+    np.testing.assert_array_equal(source.read(0, len(rows)), rows)
+    assert len(s3.traffic.log) <= 2
 
 
 def test_a_shards_index_is_fetched_once_and_by_its_offset(s3, uploaded):

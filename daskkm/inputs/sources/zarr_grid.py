@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from math import prod
 from operator import floordiv
 from typing import Any
@@ -17,12 +17,11 @@ from daskkm.files.damage import blaming, changed, decoding
 from daskkm.files.digests import digest, digest_unordered
 from daskkm.files.failures import ForbiddenError, for_each
 from daskkm.files.locations import Allocate, Entry, Location
-from daskkm.inputs.boxes import Box, Shape, box_of, cover, shape_of
-from daskkm.inputs.sources.grid import Grid
-from daskkm.inputs.sources.reuse import ChunkCache, ChunkPart, ScratchPool, chunk_parts, chunks_in_flight
-from daskkm.inputs.sources.zarr.codecs import ChunkCodec, stored_metadata
-from daskkm.inputs.sources.zarr.folder import StoreFolder, location_of
+from daskkm.inputs.boxes import Box, Shape, cover, shape_of
+from daskkm.inputs.sources.grid import ChunkCache, ChunkPart, Grid, chunk_parts
+from daskkm.inputs.sources.zarr_codecs import ChunkCodec, stored_metadata
 
+_IN_FLIGHT_BYTES = 32 * 2**20  # of the chunks that one read requests at once from a remote store
 _KEPT_BYTES = 96 * 2**20  # of partly read chunks, for one read; always at least one chunk
 _KEPT_INDEX_BYTES = 4 * 2**20  # if a remote array's shard indexes are no larger, each is fetched once
 
@@ -30,11 +29,8 @@ _KEPT_INDEX_BYTES = 4 * 2**20  # if a remote array's shard indexes are no larger
 class ZarrGrid(Grid):
     """What zarr-python found in the metadata, and which of the array's files there were at that time."""
 
-    def __init__(self, array: Any, root: Location | None = None) -> None:
-        """``root`` is the folder of the array's store, if it was opened from one."""
-        root = root or location_of(array.store)
-        self._folder = StoreFolder(array.store, array.path) if root is None else root / array.path
-        name, self.is_remote = str(self._folder), not self._folder.is_local
+    def __init__(self, array: Any, folder: Location) -> None:
+        name, self._folder, self.is_remote = str(folder), folder, not folder.is_local
         self._metadata_key = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         metadata = stored_metadata(array)
         if metadata.get("chunk_grid", {"name": "regular"})["name"] != "regular":
@@ -45,7 +41,8 @@ class ZarrGrid(Grid):
         self._per_file = self._codec.sharding.counts if self._codec.sharding else (1,) * len(self.shape)
         self._chunk_counts = cover(self.shape, self.chunks)
         self._file_counts = cover(self._chunk_counts, self._per_file)
-        self._prefix, self._separator = _key_style(metadata)
+        key = array.metadata.encode_chunk_key((0, 0))  # such as c/0/0 or 0.0
+        self._prefix, self._separator = key[:-3], key[-2]
         self._largest_file = 0
         sharding = self._codec.sharding
         self._shard_sizes = np.zeros(self._file_counts if sharding else 0, np.int64)
@@ -54,8 +51,10 @@ class ZarrGrid(Grid):
         self._keeps_indexes = self.is_remote and all_indexes <= _KEPT_INDEX_BYTES
         present = np.zeros(self._file_counts, bool)
         self._opened = self._digest(self._take_stock(present))
-        self._present = None if present.all() else np.packbits(present.ravel(), bitorder="little")
-        self._kept_chunks = max(1, _KEPT_BYTES // self._codec.nbytes)
+        written = self._written_in_shards(present) if sharding else present
+        self.missing = None if written.all() else ~written
+        in_flight = min(REMOTE_REQUESTS, _IN_FLIGHT_BYTES // self._codec.nbytes) if self.is_remote else 1
+        self._requests, self._kept_chunks = max(1, in_flight), max(1, _KEPT_BYTES // self._codec.nbytes)
         self.close()
 
     def _key(self, file: Shape) -> str:
@@ -70,7 +69,6 @@ class ZarrGrid(Grid):
             with suppress(ForbiddenError):
                 yield from (entry for entry in folder.listing() if is_chunk(entry.key))
                 return
-        assert isinstance(folder, Location)
         keys = [self._key(file) for file in np.ndindex(self._file_counts)]
         found = for_each(lambda key: (folder / key).if_present(Location.stat), keys, REMOTE_REQUESTS)
         yield from (entry._replace(key=key) for key, entry in zip(keys, found, strict=True) if entry)
@@ -106,33 +104,25 @@ class ZarrGrid(Grid):
             raise changed(self.name)
         return self._opened
 
-    def absent_chunks(self) -> np.ndarray | None:
-        present = np.ones(self._file_counts, bool)
-        if self._present is not None:
-            present.flat[:] = np.unpackbits(self._present, count=present.size, bitorder="little")
-        if self._codec.sharding is not None:
-            files = [tuple(file) for file in np.argwhere(present).tolist()]
-            threads = REMOTE_REQUESTS if self.is_remote else 1
-            held = for_each(lambda file: self._index(file)[..., 0] >= 0, files, threads)
-            present = np.zeros(np.multiply(self._file_counts, self._per_file), bool)
-            for file, chunks in zip(files, held, strict=True):
-                present[box_of(file, self._per_file)] = chunks
-            present = present[tuple(map(slice, self._chunk_counts))]
-        return None if present.all() else ~present
+    def _written_in_shards(self, present: np.ndarray) -> np.ndarray:
+        files, written = list(map(tuple, np.argwhere(present).tolist())), np.zeros(self._chunk_counts, bool)
+
+        def note(file: Shape) -> None:
+            corner = np.multiply(file, self._per_file)
+            inside = written[tuple(map(slice, corner, corner + self._per_file))]
+            inside[...] = self._index(file)[..., 0][tuple(map(slice, inside.shape))] >= 0
+
+        for_each(note, files, REMOTE_REQUESTS if self.is_remote else 1)
+        return written
 
     def chunk_name(self, chunk: Shape) -> str:
         return f"{self.name}/{self._key(tuple(map(floordiv, chunk, self._per_file)))}"
 
-    def _requests(self) -> int:
-        return chunks_in_flight(self._codec.nbytes) if self.is_remote else 1
-
     def overhead_bytes(self, box: Shape) -> int:
         codec, kept, axes = self._codec, 0, list(zip(box, self.chunks, self.shape, strict=True))
         if codec.is_raw:  # only the range from a piece's first value to its last is read
-            span = (
-                codec.offset_of([min(length, chunk) - 1 for length, chunk, _ in axes]) + codec.dtype.itemsize
-            )
-            has_whole_rows = len(box) <= 2 and codec.is_c_order and self.chunks[1:] == self.shape[1:]
+            span = codec.offset_of([min(n, chunk) - 1 for n, chunk, _ in axes]) + codec.dtype.itemsize
+            has_whole_rows = len(box) <= 2 and self.chunks[1:] == self.shape[1:]
             each = 0 if has_whole_rows and codec.dtype.isnative and self._folder.is_plain_file else span
         else:
             touched = prod(cover(box, self.chunks))
@@ -142,39 +132,40 @@ class ZarrGrid(Grid):
             each = encoded + codec.workspace_bytes + codec.nbytes * (kept != touched)
         index = 3 * codec.sharding.index_bytes if codec.sharding else 0
         copies = 1 if self._folder.is_local else 2  # a response is gathered, then joined
-        return self._requests() * (each + each // 64) * copies + kept * codec.nbytes + index
+        return self._requests * (each + each // 64) * copies + kept * codec.nbytes + index
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        pieces = chunk_parts(self.shape, self.chunks, box, out)
-        indexes: dict[Shape, np.ndarray] = {}
+        pieces, indexes = [], dict[Shape, np.ndarray]()
+        for piece in chunk_parts(self.shape, self.chunks, box, out):
+            if self.missing is not None and self.missing[piece.chunk]:
+                piece.out[...] = self.fill
+            else:
+                pieces.append(piece)
         if self._codec.sharding is not None:
-            files = {tuple(map(floordiv, piece.chunk, self._per_file)) for piece in pieces}
-            shards = sorted(filter(self._is_present, files))
-            indexes = dict(zip(shards, for_each(self._index, shards, self._requests()), strict=True))
+            shards = sorted({tuple(map(floordiv, piece.chunk, self._per_file)) for piece in pieces})
+            indexes = dict(zip(shards, for_each(self._index, shards, self._requests), strict=True))
         capacity = min(prod(cover(shape_of(box), self.chunks)), self._kept_chunks)
         with self._cache.reading(pieces, capacity):
-            for_each(lambda piece: self._read_piece(piece, indexes), pieces, self._requests())
+            for_each(lambda piece: self._read_piece(piece, indexes), pieces, self._requests)
 
     def _read_piece(self, piece: ChunkPart, indexes: dict[Shape, np.ndarray]) -> None:
         file, place = zip(*map(divmod, piece.chunk, self._per_file), strict=True)
-        offset, length = (0 if self._is_present(file) else -1), None
-        if offset == 0 and self._codec.sharding is not None:
-            offset, length = indexes[file][place].tolist()
+        key, (offset, length) = self._key(file), indexes[file][place].tolist() if indexes else (0, None)
         if offset < 0:
-            piece.out[...] = self.fill
-            return
-        key = self._key(file)
+            raise changed(f"chunk {key} of {self.name}")
         with self._checking(key):
-            if self._codec.is_raw and length in (None, self._codec.nbytes):
+            if not self._codec.is_raw:
+                self._read_encoded(piece, key, offset, length)
+            elif length in (None, self._codec.nbytes):
                 self._read_raw(piece, key, offset)
             else:
-                self._read_encoded(piece, key, offset, length)
+                raise ValueError(f"it holds {length} bytes instead of {self._codec.nbytes}")
 
     def _read_raw(self, piece: ChunkPart, key: str, offset: int) -> None:
         codec, out = self._codec, piece.out
         first = codec.offset_of([part.start for part in piece.box])
         length = codec.offset_of([part.stop - 1 for part in piece.box]) - first + codec.dtype.itemsize
-        in_place = self._is_laid_out_as_stored(out) and length == out.nbytes
+        in_place = out.flags.c_contiguous and out.dtype == codec.dtype and length == out.nbytes
         with self._pools[0].borrow() as scratch:
             allocate: Allocate = (lambda count: _bytes_of(out)[:count]) if in_place else scratch
             data = self._fetch(key, offset + first, length, allocate)
@@ -192,20 +183,11 @@ class ZarrGrid(Grid):
 
         if out.size < piece.chunk_size or not codec.is_direct:
             self._cache.copy(piece, decode)
-        elif out.shape == self.chunks and self._is_laid_out_as_stored(out):
+        elif out.shape == self.chunks and out.flags.c_contiguous and out.dtype == codec.dtype:
             decode(_bytes_of(out))
         else:
             with self._pools[1].borrow() as scratch:
                 out[...] = decode(scratch(codec.nbytes))[piece.box]
-
-    def _is_laid_out_as_stored(self, out: np.ndarray) -> bool:
-        return out.flags.c_contiguous and self._codec.is_c_order and out.dtype == self._codec.dtype
-
-    def _is_present(self, file: Shape) -> bool:
-        if self._present is None:
-            return True
-        byte, bit = divmod(int(np.ravel_multi_index(file, self._file_counts)), 8)
-        return bool(self._present[byte] >> bit & 1)
 
     def _index(self, file: Shape) -> np.ndarray:
         sharding, key = self._codec.sharding, self._key(file)
@@ -231,17 +213,33 @@ class ZarrGrid(Grid):
 
     def close(self) -> None:
         self._cache: ChunkCache = ChunkCache()
-        self._pools: tuple[ScratchPool, ...] = ScratchPool(), ScratchPool()  # of encoded and decoded bytes
+        self._pools: tuple[_ScratchPool, ...] = _ScratchPool(), _ScratchPool()  # of encoded and decoded bytes
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def _key_style(metadata: dict[str, Any]) -> tuple[str, str]:
-    """What comes before a chunk's coordinates in its key, and what between them."""
-    if metadata["zarr_format"] == 2:
-        return "", metadata.get("dimension_separator") or "."
-    encoding = metadata["chunk_key_encoding"]
-    separator = encoding["configuration"]["separator"]
-    return ("c" + separator if encoding["name"] == "default" else ""), separator
+class _ScratchPool:
+    """Lends byte buffers that only grow, since fresh pages cost as much as reading into them."""
+
+    def __init__(self) -> None:
+        self._idle: list[list[np.ndarray]] = []
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _ScratchPool, ()
+
+    @contextmanager
+    def borrow(self) -> Iterator[Callable[[int], np.ndarray]]:
+        held = []
+        with suppress(IndexError):
+            held = self._idle.pop()
+
+        def allocate(nbytes: int) -> np.ndarray:
+            if not held or nbytes > len(held[0]):
+                held.clear()  # free the old one first
+                held.append(np.empty(nbytes + nbytes // 64, np.uint8))  # the next may be a little longer
+            return held[0][:nbytes]
+
+        yield allocate
+        self._idle.append(held)
