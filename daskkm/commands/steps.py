@@ -18,6 +18,7 @@ from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.job import Job, spelt_keys
 from daskkm.outputs.folder import RECORD, OutputFolder
+from daskkm.seeding import METHODS
 
 _INPUT_KEYS = ("input", "metadata", "model", "init", "result", "against", "exclude", "select")
 
@@ -74,6 +75,11 @@ def _run_steps(jobs: Sequence[tuple[str, Job]], workers: Workers) -> Record | No
             raise InputError(
                 f"step {at + 1} shares {outputs[at]} with an earlier one; give each its own output"
             )
+        for earlier, (_, reader) in enumerate(jobs[:at], 1):
+            for place in (each for each in _inputs_of(reader) if _lies_in(each, outputs[at])):
+                raise InputError(
+                    f"step {at + 1} would replace {place}, which step {earlier} reads; give it another output"
+                )
         OutputFolder(outputs[at], overwrite=job.overwrite or job.resume)
 
     console, record = plain_console(), None
@@ -90,7 +96,12 @@ def _lies_in(place: Location, folder: Location) -> bool:
     return place.resolved().startswith(folder.resolved())
 
 
+def _inputs_of(job: Job) -> list[Location]:
+    keys = [key for key in _INPUT_KEYS if key != "init" or getattr(job, key, None) not in METHODS]
+    return [place for key in keys for place in job.locate_all(getattr(job, key, None))]
+
+
 def _unwritten_input(job: Job, outputs: Sequence[Location]) -> Location | None:
-    places = [place for key in _INPUT_KEYS for place in job.locate_all(getattr(job, key, None))]
+    places = _inputs_of(job)
     needed = (output for output in outputs if any(_lies_in(place, output) for place in places))
     return next((output for output in needed if not (output / RECORD).exists()), None)

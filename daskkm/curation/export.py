@@ -7,7 +7,7 @@ however many partitions there are.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import itemgetter
@@ -23,6 +23,7 @@ from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, pack_keys, sortable
 from daskkm.curation.selection import Selection
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
+from daskkm.curation.stored_types import with_categories, without_column
 from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.protocols import Backend, Block
@@ -69,7 +70,8 @@ def export(
 
     runs = space.merged(folder / "selecting", spilled)
     cuts = space.settled(folder / "cuts.json", lambda: file_cuts(np.array(spilled.examples, np.int64)))
-    work = _WriteFiles(runs, cuts, columns.schema, partition_by, space.buffer_bytes)
+    schema = without_column(columns.schema, partition_by)
+    work = _WriteFiles(runs, cuts, schema, columns.categories, partition_by, space.buffer_bytes)
     written = space.over_tasks(folder / "writing", work, np.diff(cuts[:, 2]), runs.size)
     return Exported(Parts(folder / "writing", written.files), n_selected, bytes_read)
 
@@ -151,14 +153,15 @@ class _WriteFiles(Work):
     runs: Runs
     cuts: np.ndarray
     schema: pa.Schema
+    categories: Mapping[str, pa.Array]
     partition_by: str | None
     window_bytes: int
 
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
-        schema, files = pa.schema(each for each in self.schema if each.name != self.partition_by), []
+        files = []
         for name, pieces in groupby(self._pieces(block.index), itemgetter(0)):
             (folder / name).make_folder()
-            written = write_part(folder / name, map(itemgetter(1), pieces), schema)
+            written = write_part(folder / name, map(itemgetter(1), pieces), self.schema)
             files += [file._replace(name=f"{name}/{file.name}".lstrip("/")) for file in written]
         return Receipt(files)
 
@@ -167,10 +170,10 @@ class _WriteFiles(Work):
         low, high = map(tuple, self.cuts[task : task + 2, :2].tolist())
         for keyed in self.runs.scan(low, high, self.window_bytes):
             rows = keyed.remove_column(0)
+            table = with_categories(pa.table(rows).select(self.schema.names), self.categories)
             if self.partition_by is None:
-                yield "", pa.table(rows)
+                yield "", table
                 continue
             names, numbers = _folders_of(rows, self.partition_by)
-            table = pa.table(rows).drop_columns(self.partition_by)
             for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(rows)]):
                 yield names[numbers[start]], table.slice(start, stop - start)

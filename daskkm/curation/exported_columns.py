@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
 
 from daskkm.curation.selection import RowResult
+from daskkm.curation.stored_types import StoredTypes, restored
 from daskkm.files.digests import digest
 from daskkm.inputs.opened import Dataset
 from daskkm.protocols.rows import is_sparse
@@ -29,7 +30,7 @@ class ExportedColumns:
         dataset: Dataset,
         labels: RowResult | None,
         distance_dtype: np.dtype,
-        categorical: Collection[str] = (),
+        stored: Sequence[StoredTypes] = (),
     ) -> None:
         self.values, self._kept, self._labels = dataset.values, dataset.kept, labels
         self._has_vectors, self._distance_dtype = has_vectors(dataset), distance_dtype
@@ -46,16 +47,15 @@ class ExportedColumns:
         last = pa.schema(
             [("label", pa.int32()), ("distance", pa.from_numpy_dtype(distance_dtype))] * bool(labels)
         )
-        own = [field for reader in self._kept for field in reader.schema]
+        own = {field.name: field for reader in self._kept for field in reader.schema}
         ours = {field.name for field in (*first, *last)}
-        taken = ours | {field.name for field in own}
-        for at, field in enumerate(own):
-            name, kind = field.name, field.type
+        taken = ours | own.keys()
+        for name, field in own.items():
             while name in (ours if name == field.name else taken):
                 name += "_input"
-            is_coded = field.name in categorical and kind in (pa.string(), pa.large_string())
-            own[at] = pa.field(name, pa.dictionary(pa.int32(), pa.string()) if is_coded else kind)
-        self.schema = pa.schema([*first, *own, *last])
+            own[field.name] = pa.field(name, field.type)
+        own, self.categories, metadata = restored(own, stored)
+        self.schema = pa.schema([*first, *own.values(), *last], metadata)
 
     def read(self, start: int, stop: int) -> pa.Table:
         """Categories come as plain text."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from daskkm.curation.parts import Parts, write_part
 from daskkm.curation.runs import Runs, RunWriter, as_binary, from_binary, key_field, pack_keys, sortable
-from daskkm.curation.selection import Selection
+from daskkm.curation.selection import Selection, refuse_bad
 from daskkm.curation.stages import Receipt, Work, Workspace, read_in_steps
 from daskkm.files.locations import Location
 from daskkm.fitting.prediction import check_for, locating_bad_rows, pricing_of, warn_of_zero_rows
@@ -38,10 +38,12 @@ def partition(
         footprint += pricing_footprint(
             len(model.centers), dataset.n_features, dtype, row_bytes_of(dataset.values)
         )
+    refuses_retained = bool(selection) and not check.omit  # an excluded row may be bad
+    check = replace(check, omit=check.omit or refuses_retained)
     labeller = AgainstCenters(check, model.centers, pricing=pricing_of(model, with_moves=True))
     with space.reading(dataset, footprint) as engine, locating_bad_rows(dataset):
         folder = space.folder_for(engine)
-        spill = _SpillLabelled(labeller, columns, selection, space.buffer_bytes)
+        spill = _SpillLabelled(labeller, columns, selection, refuses_retained, space.buffer_bytes)
         spilled = space.over_blocks(folder / "labelling", spill, engine)
     columns.fingerprint()
     sizes, n_zero_rows = np.split(spilled.totals, [-1])
@@ -82,6 +84,7 @@ class _SpillLabelled(Work):
     labeller: AgainstCenters
     columns: RowColumns
     selection: Selection
+    refuses_retained: bool
     buffer_bytes: int
 
     def begin(self, backend: Backend, dtype: np.dtype) -> Any:
@@ -93,11 +96,13 @@ class _SpillLabelled(Work):
         n_zero_rows = self.labeller.count_finite(backend, block, distances) - np.count_nonzero(
             labels != OMITTED
         )
+        values, writer = host_values(backend, block), RunWriter(folder, self.buffer_bytes)
         if self.selection:
             retained = self.selection.read(block.start, block.start + len(labels))
+            if self.refuses_retained and (labels[retained] == OMITTED).any():
+                refuse_bad(block.start, values, retained, self.labeller.check.preparation.nodata)
             labels, distances = np.where(retained, labels, OMITTED), np.where(retained, distances, np.nan)
 
-        values, writer = host_values(backend, block), RunWriter(folder, self.buffer_bytes)
         distances = np.sqrt(distances).astype(center_dtype(values.dtype))
         for start, table in read_in_steps(
             self.columns, block.start, block.start + len(labels), self.buffer_bytes

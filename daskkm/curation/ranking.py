@@ -9,6 +9,7 @@ import numpy as np
 
 from daskkm.curation.selection import Selection
 from daskkm.errors import InputError
+from daskkm.passes.base import host_values
 from daskkm.protocols import Backend, Block, Engine, Pass
 from daskkm.protocols.passes import Footprint
 
@@ -64,7 +65,7 @@ class _Count(Pass[np.ndarray]):
     ranking: Ranking
 
     def apply(self, backend: Backend, context: None, block: Block) -> np.ndarray:
-        keys = self.ranking.keys(block.start, backend.download(block.values), check=True)
+        keys = self.ranking.keys(block.start, host_values(backend, block), check=True)
         return np.bincount(keys[:, 0].astype(np.int64), minlength=self.ranking.n_clusters)
 
 
@@ -81,7 +82,7 @@ class _LeastKeys(Pass[np.ndarray]):
     stride: int
 
     def apply(self, backend: Backend, context: None, block: Block) -> np.ndarray:
-        keys = self.ranking.keys(block.start, backend.download(block.values))
+        keys = self.ranking.keys(block.start, host_values(backend, block))
         keys = keys[np.lexsort(keys.T[1::-1])]  # they come in order of position
         return self._least(keys[(rank_in_cluster(keys[:, 0]) + 1) % self.stride == 0])
 

@@ -15,7 +15,7 @@ from daskkm.inputs.row_columns import RowColumns
 from daskkm.inputs.sources.base import BaseSource
 from daskkm.passes.checks import BadRowError
 from daskkm.protocols import Array, Source, center_dtype
-from daskkm.protocols.rows import dense_rows, row_bytes_of
+from daskkm.protocols.rows import dense_rows, is_sparse, row_bytes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,20 @@ class Selection:
                 ids.close()
 
 
+def refuse_bad(start: int, rows: Array, retained: np.ndarray, nodata: float | None) -> None:
+    """The first retained row that is not finite."""
+    values = rows.data if is_sparse(rows) else rows
+    is_bad = ~np.isfinite(values)
+    if nodata is not None:
+        is_bad |= values == np.float64(nodata)
+    if is_sparse(rows):
+        offsets = np.searchsorted(rows.indptr, np.flatnonzero(is_bad), side="right") - 1
+    else:
+        offsets = np.flatnonzero(is_bad.any(axis=1))
+    for offset in offsets[retained[offsets]][:1].tolist():
+        raise BadRowError.of(start + offset, dense_rows(rows[offset : offset + 1]), nodata)
+
+
 class _Masked(BaseSource):
     """Rows that are not selected read as NaN, which every pass omits.
 
@@ -100,7 +114,7 @@ class _Masked(BaseSource):
         retained = self._selection.read(start, stop, check=is_new)
         stored = self.whole.read(start, stop, out if self.dtype == self.whole.dtype else None)
         if is_new and not self._omit:
-            self._refuse_bad(start, stored, retained)
+            refuse_bad(start, stored, retained, self._nodata)
         self._checked.add((start, stop))
         if self.is_sparse:
             return self._masked_sparse(stored, retained)
@@ -119,18 +133,6 @@ class _Masked(BaseSource):
         data, indices = np.full(len(places), np.nan, self.dtype), np.zeros(len(places), np.int32)
         data[places], indices[places] = rows.data[taken], rows.indices[taken]
         return csr_rows(data, indices, np.append(0, counts.cumsum()), self.shape[1], self.dtype)
-
-    def _refuse_bad(self, start: int, rows: Array, retained: np.ndarray) -> None:
-        values = rows.data if self.is_sparse else rows
-        is_bad = ~np.isfinite(values)
-        if self._nodata is not None:
-            is_bad |= values == np.float64(self._nodata)
-        if self.is_sparse:
-            offsets = np.searchsorted(rows.indptr, np.flatnonzero(is_bad), side="right") - 1
-        else:
-            offsets = np.flatnonzero(is_bad.any(axis=1))
-        for offset in offsets[retained[offsets]][:1].tolist():
-            raise BadRowError.of(start + offset, dense_rows(rows[offset : offset + 1]), self._nodata)
 
     def read_overhead_bytes(self, rows: int) -> int:
         return self.whole.read_overhead_bytes(rows) + rows * (row_bytes_of(self.whole) + 64)

@@ -26,6 +26,7 @@ from daskkm.errors import InputError
 from daskkm.files.locations import Location
 from daskkm.inputs.opened import Dataset
 from daskkm.inputs.row_columns import RowColumns
+from daskkm.passes.base import host_values
 from daskkm.protocols import Backend, Block
 
 NULL_MARKS = "_is_null"
@@ -137,7 +138,7 @@ class _SpillRanked(Work):
     buffer_bytes: int
 
     def perform(self, backend: Backend, context: None, block: Block, folder: Location) -> Receipt:
-        values = backend.download(block.values)
+        values = host_values(backend, block)
         keys = self.ranking.keys(block.start, values)
         labels, preferences, positions = keys.T
         most, last = self.limits[labels].T

@@ -136,6 +136,13 @@ def test_a_bad_row_is_still_refused_unless_it_is_excluded(command, bad, words):
     command(*flags, "--nan-policy", "omit").succeeded()
     assert (record("out")["omitted_rows"], record("out")["omitted_by_feature"]) == (201, {"c": 1})
 
+    flags = "partition", "out", "table.parquet", "--nan-policy", "raise", "--exclude", "dedup", "-o", "lists"
+    command(*flags).refused(f"row {row} contains {words}")
+    values[row] = 1
+    dedup(command, write_table(vector=ROWS, b=ROWS[:, 1], c=values), "--overwrite")
+    command(*flags).succeeded()
+    assert (pd.read_parquet("lists/rows.parquet").sort_values("id").label >= 0).tolist() == KEEP.tolist()
+
 
 def test_bounds_count_the_remaining_rows(command):
     dedup(command, sharded(ROWS))

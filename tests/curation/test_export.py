@@ -9,6 +9,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -79,6 +80,78 @@ def test_every_column_keeps_its_type_and_values(command, small_files):
     assert found["label"].to_pylist() == labels("labels")[KEEP].tolist()
     np.testing.assert_array_equal(found["distance"], zarr.open_array("labels/labels.zarr/distances")[:][KEEP])
     assert (len(names_in("out/rows.parquet")) > 2, record("out")["exported_rows"]) == (True, 300)
+
+
+def graded(index=None):
+    grades = pd.Categorical(["mid", "low", None, "high"] * 100, ["low", "mid", "high", "top"], ordered=True)
+    count, seen = pd.array([2**62 + 1, None] * 200, "Int64"), pd.array([True, None] * 200, "boolean")
+    return pd.DataFrame({"grade": grades, "count": count, "seen": seen, "part": pd.array([1] * 400)}, index)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [pd.Index(map(str, range(400)), name="doc"), pd.RangeIndex(400, name="doc"), np.arange(400)[::-1]],
+)
+def test_pandas_reads_back_the_frame_that_it_saved(command, small_files, index):
+    frame = graded(index).assign(vector=list(ROWS))
+    frame.to_parquet("in.parquet")
+    dedup(command, "in.parquet")
+    exported(command, "in.parquet", "--select", "dedup")
+    pd.testing.assert_frame_equal(pd.read_parquet("out/rows.parquet"), frame[KEEP])
+    exported(command, "in.parquet", "--select", "dedup", "--partition-by", "part", "--overwrite")
+    pd.testing.assert_frame_equal(
+        pd.read_parquet("out/rows.parquet").drop(columns="part"), frame[KEEP].drop(columns="part")
+    )
+    if frame.index.name:
+        dedup(command, "in.parquet", "--against", "out/rows.parquet", "--overwrite")
+        found = pd.read_parquet("dedup/duplicates.parquet")
+        assert found.duplicate_of[KEEP].tolist() == frame.index[KEEP].tolist()
+
+
+def test_polars_reads_back_the_frame_that_it_saved(command):
+    grades = pl.Series(["mid", "low"] * 200, dtype=pl.Enum(["low", "mid", "high"]))
+    frame = pl.DataFrame({"vector": ROWS, "grade": grades, "site": grades.cast(pl.Categorical)})
+    frame.write_parquet("in.parquet")
+    dedup(command, "in.parquet")
+    exported(command, "in.parquet", "--select", "dedup")
+    found = pl.read_parquet("out/rows.parquet")
+    assert (found.schema, found.rows()) == (frame.schema, frame.filter(KEEP).rows())
+
+
+def test_shards_with_other_categories_and_a_leftover_index(command):
+    Path("in").mkdir()
+    frame = pd.DataFrame({"vector": list(ROWS), "site": ["z", "a"] * 50 + [str(row) for row in range(300)]})
+    for name, rows in (("a", frame[:100]), ("b", frame[100:].set_axis(np.arange(300) ** 2))):
+        sites = pd.Categorical(rows.site, rows.site.unique(), ordered=True)
+        rows.assign(site=sites).to_parquet(f"in/{name}.parquet")
+    dedup(command, "in")
+    assert exported(command, "in", "--select", "dedup")["site"].to_pylist() == frame.site[KEEP].tolist()
+    assert record("out")["left_out"] == ["__index_level_0__"]
+
+
+def test_ids_from_metadata_are_not_replaced_by_numbers(command):
+    frame = graded().assign(doc=np.arange(400) * 3, scores=[[0.5]] * 400)
+    frame.to_parquet("meta.parquet")
+    dedup(command, saved(ROWS), "--metadata", "meta.parquet", "--ids", "doc")
+    command("export", "rows.npy", "--select", "dedup", "-o", "out").refused("the same --metadata")
+    exported(command, "rows.npy", "--metadata", "meta.parquet", "--select", "dedup")
+    found = pd.read_parquet("out/rows.parquet").drop(columns="vector")
+    pd.testing.assert_frame_equal(found, frame[KEEP].reset_index(drop=True))
+    dedup(command, "rows.npy", "--against", "out/rows.parquet", "--overwrite")
+    assert record("dedup")["duplicates_by_reference"] == [400]
+
+
+def test_exported_columns_of_numbers_serve_as_a_reference(command):
+    frame = pd.DataFrame(ROWS, columns=[*"abcdefghijk", "distance"]).assign(text="x")
+    frame.to_csv("in.csv", index=False)
+    dedup(command, "in.csv", "--keep", "text")
+    predict(command, "in.csv", "--keep", "text")
+    flags = "dedup", "in.csv", "--keep", "text", "--threshold", 0.999, "--against", "out/rows.parquet"
+    exported(command, "in.csv", "--select", "labels")
+    command(*flags, "-o", "new").refused("the rows' own is 'distance_input'")
+    exported(command, "in.csv", "--select", "dedup", "--overwrite")
+    command(*flags, "-o", "new").succeeded()
+    assert record("new")["duplicates_by_reference"] == [400]
 
 
 def test_a_sample_is_found_by_position_where_ids_repeat(command):

@@ -46,6 +46,7 @@ def test_a_late_step_is_refused_before_the_first_runs(command, data):
     for last, words in [
         ({"output": "used"}, "is not empty"),
         ({"output": "fit/rows"}, "step 3 shares"),
+        ({"output": "data.zarr", "overwrite": True}, "which step 1 reads"),
         ({"selekt": "fit"}, "step 3: unknown key 'selekt'"),
         ({"workers": 2}, "step 3: workers holds for all steps"),
     ]:

@@ -54,7 +54,9 @@ class DedupCommand(Command):
         }
         paths = (job.against,) if isinstance(job.against, str) else job.against or ()
         references = [
-            open_reference(partial(_open_with, job, path), job.model_dump(include={*INPUT_KEYS}), dataset)
+            open_reference(
+                partial(_open_with, job, path, dataset), job.model_dump(include={*INPUT_KEYS}), dataset
+            )
             for path in paths
         ]
         self._corpus = Corpus(dataset, references, preferred)
@@ -94,5 +96,5 @@ class DedupCommand(Command):
         return outcome
 
 
-def _open_with(job: DedupJob, path: str, options: Mapping[str, object]) -> Dataset:
-    return open_input(job.model_copy(update={**options, "input": path}))
+def _open_with(job: DedupJob, path: str, like: Dataset, options: Mapping[str, object]) -> Dataset:
+    return open_input(job.model_copy(update={**options, "input": path}), _fitted=like.features)

@@ -10,7 +10,7 @@ from functools import partial
 import pyarrow as pa
 
 from daskkm.commands.curation.partition import ROWS
-from daskkm.commands.curation.results import LABELLING, Result, parquet_schema
+from daskkm.commands.curation.results import LABELLING, Result, stored_types
 from daskkm.commands.curation.workspace import CommandWorkspace
 from daskkm.commands.execution import Command, CommandRun, open_input
 from daskkm.commands.record import describe_data
@@ -53,12 +53,15 @@ class ExportCommand(Command):
         self._selection = Selection(
             tuple(each.beside(described, ids) for each in results if each not in labelled)
         )
-        stored = [field for place in dataset.shards[:1] for field in parquet_schema(place)]
+        tables = [
+            *dataset.shards[:1],
+            *(dataset.locations[len(dataset.shards) :][:1] if job.metadata else ()),
+        ]
         self._columns = ExportedColumns(
             dataset,
             labelled[0].beside(described, ids) if labelled else None,
             center_dtype((labelled[0].record["input"] if labelled else described)["dtype"]),
-            {field.name for field in stored if pa.types.is_dictionary(field.type)},
+            list(map(stored_types, tables)),
         )
         if job.partition_by is not None:
             check_partition_column(self._columns.schema, job.partition_by)
@@ -93,8 +96,15 @@ def _opener_as_for(job: ExportJob, result: Result) -> Callable[..., Dataset]:
         return partial(open_input, job)
     fitted = _replaying(Choice.from_json(identity["choice"]), identity["features"])
     opener = partial(open_input, job, _fitted=fitted)
-    if not (job.ids or job.no_ids) and identity["ids"] in opener().field_names:
+    if job.ids or job.no_ids or not identity["ids"]:
+        return opener
+    if identity["ids"] in opener(ids=False).field_names:
         return partial(opener, ids=identity["ids"])
+    if opener().ids is None:
+        raise InputError(
+            f"{result.folder} has ids that the input does not hold; "
+            "give the same --metadata or --ids again, or number the rows with --no-ids"
+        )
     return opener
 
 
@@ -104,10 +114,11 @@ def _with_every_column(opener: Callable[..., Dataset], also: tuple[str, ...]) ->
     opener = partial(opener, columns=None, _fitted=_replaying(dataset.choice, dataset.n_features))
     features = dataset.choice.features if has_vectors(dataset) else ()
     names = [name for name in dataset.field_names if name not in features]
-    left_out = []
+    # pandas saves an index with no name only in the files of frames that were filtered or sorted.
+    left_out = [name for name in names if name.startswith("__index_level_") and not _is_column(opener, name)]
     if not _is_table(dataset, opener):
         arrays = opener(metadata=None, ids=None, weights=None, keep=None).field_names
-        left_out = [name for name in names if name in arrays and not _is_column(opener, name)]
+        left_out += [name for name in names if name in arrays and not _is_column(opener, name)]
     names = list(dict.fromkeys([*(name for name in names if name not in left_out), *also]))
     return opener(keep=names), left_out
 

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from daskkm.commands.record import Record
 from daskkm.curation.selection import RowResult, Selection, masked
 from daskkm.curation.shares import NULL_MARKS
+from daskkm.curation.stored_types import StoredTypes
 from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.files.locations import Location
@@ -91,7 +92,7 @@ class Result:
         names = self.folder.names()
         if "labels.parquet" in names:
             folder, ours = self.folder / "labels.parquet", ("id", "label", "distance", *TOP_NAMES)
-            kept = [name for name in parquet_schema(folder).names if name not in ours]
+            kept = [name for name in stored_types(folder).schema.names if name not in ours]
             dataset = open_data(folder, columns=["label", "distance"], keep=kept or None)
             return dataset, list(dataset.row_columns.schema)[1:]
         if "labels.zarr" in names:
@@ -119,17 +120,17 @@ def _open_zarr_labels(folder: Location, asked_for: Collection[str]) -> tuple[Dat
     ]
 
 
-def parquet_schema(place: Location) -> pa.Schema:
-    """That of a file, or of the first in a folder. It is empty if there is none that can be read."""
+def stored_types(place: Location) -> StoredTypes:
+    """Those of a Parquet file, or of the first in a folder. They are empty if none can be read."""
     stat = place.stat()
     for entry in [stat] if stat else place.listing():
         if (file := place if stat else place / entry.key).name.endswith(".parquet"):
             with file.open(entry.size) as content:
                 try:
-                    return pq.read_schema(content)
+                    return StoredTypes.of(pq.ParquetFile(content))
                 except ValueError:
                     break  # opening the rows says what is wrong
-    return pa.schema([])
+    return StoredTypes(pa.schema([]), {})
 
 
 @dataclass(frozen=True, eq=False)

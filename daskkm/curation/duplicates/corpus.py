@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from daskkm.curation.exported_columns import has_vectors
 from daskkm.curation.runs import sortable
 from daskkm.curation.stages import refuse_unusable
 from daskkm.errors import InputError, StoreError
@@ -37,13 +38,16 @@ def open_reference(
     if dataset.choice.ids is None and options.get("ids"):  # a file of ids belongs to the input's rows
         options["ids"] = None
     given = [keys for keys in _MAY_NOT_APPLY if any(options.get(key) is not None for key in keys)]
-    *attempts, last = (
+    attempts = [
         options | {key: None for keys in left_out for key in keys}
         for left_out in product(*(((), keys) for keys in given))
-    )
+    ]
+    last = attempts[-1]
+    if has_vectors(dataset):  # as export wrote them, perhaps beside other lists of numbers
+        attempts.append(last | {"columns": ("vector",)})
 
     def opened(attempt: Mapping[str, Any]) -> Dataset:
-        reference = opener(attempt).like(dataset.features)
+        reference = opener(attempt)
         if shown := [name for name in keep if name in reference.field_names]:  # for the report alone
             with suppress(InputError):
                 return replace(reference, kept=opener({**attempt, "keep": tuple(shown)}).kept)
@@ -56,7 +60,7 @@ def open_reference(
             raise
         except InputError:
             continue
-    return opened(last)
+    return opened(last)  # for its error
 
 
 class Precedence(NamedTuple):
@@ -103,6 +107,12 @@ class Corpus:
                     f"the reference {reference.description} has {reference.n_features} features, "
                     f"and the input has {dataset.n_features}"
                 )
+            for name in {"label", "distance"}.intersection(reference.choice.features):
+                if f"{name}_input" in set(reference.field_names) - set(dataset.field_names):
+                    raise InputError(
+                        f"{name!r} is a feature, but in the reference {reference.description} that column "
+                        f"comes from a fit, and the rows' own is '{name}_input'; export them without the fit"
+                    )
             try:
                 check_same_features(dataset.features, reference.features)
             except InputError as error:
