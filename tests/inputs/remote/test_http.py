@@ -212,3 +212,14 @@ def test_a_geotiff_takes_a_few_requests(web, stores, layout):
     rows = read_all(open_data(f"http://{web.address}/x.tif").values, 2**16)
     np.testing.assert_array_equal(rows, bands.reshape(4, -1).T)
     assert len(web.traffic.log) <= (15 if layout["driver"] == "COG" else 100)
+
+
+def test_a_failed_request_for_a_geotiff_is_not_called_damage(web, stores):
+    bands = np.arange(2 * 300 * 300, dtype=np.float32).reshape(2, 300, 300)
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)}
+    shape = {"count": 2, "height": 300, "width": 300, "dtype": "float32"}
+    with rasterio.open(stores / "failing.tif", "w", **shape, **place) as raster:
+        raster.write(bands)
+    web.traffic.answer = lambda request: 503 if request.range else None
+    with pytest.raises(InputError, match=r"cannot read .*503"):
+        open_data(f"http://{web.address}/failing.tif")
