@@ -109,10 +109,8 @@ class Dataset(Rows):
             dataset = replace(dataset, weights=weights.values, locations=dataset.locations + files)
         if apart.ids is not None:
             ids, files = _open_apart(self, apart.ids, "ids", apart)
-            dataset = replace(
-                dataset, ids=ids.values, id_type=ids.id_type, locations=dataset.locations + files
-            )
-            dataset = replace(dataset, choice=replace(self.choice, ids=None))
+            choice, files = replace(self.choice, ids=None), dataset.locations + files
+            dataset = replace(dataset, ids=ids.values, id_type=ids.id_type, choice=choice, locations=files)
         return dataset
 
     def shape_output(self, flat: Any, name: str) -> Any:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from daskkm.errors import InputError
 from daskkm.files.digests import digest
 from daskkm.inputs.columns import to_arrow
 from daskkm.inputs.sources.base import ColumnReader, Values
 from daskkm.inputs.values import cast_exactly, counted, is_dask, is_on_device, row_dtype
+from daskkm.protocols.rows import is_sparse
 
 _MEASURED_ROWS = 64
 _OUR_NAMES = ("id", "label", "distance")
@@ -65,13 +67,6 @@ class RowColumns:
                 measured = self.read(0, count).nbytes // count
         return max(declared, measured), sum(reader.held_bytes for reader in self._kept)
 
-    def take(self, rows: Sequence[int] | np.ndarray) -> pa.Table:
-        """Some rows, in the order given. They are read forwards, and rows that lie close together at once."""
-        wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted // 4096)) + 1) if len(wanted) else []
-        pieces = [self.read(int(run[0]), int(run[-1]) + 1).take(run - run[0]) for run in runs]
-        return pa.concat_tables([self.schema.empty_table(), *pieces]).take(order)
-
     def fingerprint(self) -> str:
         """Raises ``StoreError`` if a stored column has changed since it was opened."""
         return digest([reader.fingerprint() for reader in self._readers()], self.schema.names)
@@ -90,6 +85,8 @@ class ArrayColumn:
     row_bytes = held_bytes = 0
 
     def __init__(self, name: str, column: Values, kind: pa.DataType | np.dtype | None = None) -> None:
+        if is_sparse(column):
+            raise InputError(f"{name!r} is sparse, so it cannot be kept as a column")
         self._column = counted(column)
         self.n_rows = self._column.shape[0]
         if kind is None and column.dtype.kind in "OSTU":  # only the values tell text from bytes or numbers

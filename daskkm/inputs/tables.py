@@ -74,10 +74,12 @@ class Table(ABC):
         """Give up open files and buffers. A later read opens them again."""
 
     def select(self, names: Sequence[str], use: str) -> Self:
-        """With only these columns, which every shard must have."""
+        """With only these columns, which every shard must have. One that is only kept may be null there."""
         chosen = copy(self)
         chosen.shards, chosen.names, chosen.use = [], tuple(names), use
         for shard in self.shards:
+            for name in names if use == "keep" else ():
+                shard = with_constant(shard, name, pa.scalar(None))
             check_known(names, shard.columns, "column", shard.name)
             columns = {name: shard.columns[name].checked(use, shard.name) for name in names}
             chosen.shards.append(shard._replace(columns=columns))
@@ -181,10 +183,11 @@ class TableColumns:
         return pa.concat_tables(tables or [self.schema.empty_table()])
 
     def _conformed(self, piece: Sequence[pa.Array]) -> pa.Table:
-        columns = [
-            pa.nulls(len(cells), kind) if cells.null_count == len(cells) else cells.cast(kind)
-            for cells, kind in zip(piece, self.schema.types, strict=True)
-        ]
+        columns = []
+        for cells, kind in zip(piece, self.schema.types, strict=True):
+            if pa.types.is_dictionary(cells.type):  # Arrow cannot take from a view type
+                cells = cells.cast(pa.dictionary(cells.type.index_type, kept_type(cells.type)))
+            columns.append(pa.nulls(len(cells), kind) if cells.null_count == len(cells) else cells.cast(kind))
         return pa.table(columns, schema=self.schema)
 
     def fingerprint(self) -> str:

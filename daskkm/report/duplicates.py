@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from daskkm.curation.duplicates.corpus import Corpus
 from daskkm.curation.duplicates.results import DuplicateCounts
 from daskkm.inputs.row_columns import RowColumns
@@ -58,6 +61,14 @@ def render_duplicates(
     return render_page("Duplicates", record, figures, panels)
 
 
+def _rows_at(columns: RowColumns, rows: Sequence[int]) -> pa.Table:
+    """In the order given. They are read forwards, and rows that lie close together at once."""
+    wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+    runs = np.split(wanted, np.flatnonzero(np.diff(wanted // 4096)) + 1) if len(wanted) else []
+    pieces = [columns.read(int(run[0]), int(run[-1]) + 1).take(run - run[0]) for run in runs]
+    return pa.concat_tables([columns.schema.empty_table(), *pieces]).take(order)
+
+
 def _groups_and_pairs(counts: DuplicateCounts, corpus: Corpus, columns: RowColumns) -> list[Listing]:
     names = columns.schema.names[:_SHOWN_COLUMNS]
     pairs = [(row, match) for row, match, _ in counts.examples] + [group[1:] for group in counts.groups]
@@ -66,8 +77,8 @@ def _groups_and_pairs(counts: DuplicateCounts, corpus: Corpus, columns: RowColum
     for number, dataset in enumerate(corpus.datasets):  # each is read once, forwards
         positions = [position for position in wanted if corpus.locate(position)[0] == number]
         is_input = number == len(corpus.references)
-        table = (columns if is_input else dataset.row_columns).take(
-            [corpus.locate(at)[1] for at in positions]
+        table = _rows_at(
+            columns if is_input else dataset.row_columns, [corpus.locate(at)[1] for at in positions]
         )
         for position, row in zip(positions, table.to_pylist(), strict=True):
             row["id"] = str(row["id"]) if is_input else f"{row['id']} of reference {number}"

@@ -126,7 +126,19 @@ def test_shards_with_other_categories_and_a_leftover_index(command):
         rows.assign(site=sites).to_parquet(f"in/{name}.parquet")
     dedup(command, "in")
     assert exported(command, "in", "--select", "dedup")["site"].to_pylist() == frame.site[KEEP].tolist()
-    assert record("out")["left_out"] == ["__index_level_0__"]
+    assert not record("out")["left_out"]
+
+
+def test_a_column_that_only_later_files_have_and_polars_categories(command):
+    frame = graded()
+    Path("in").mkdir()
+    pl.from_pandas(frame[:200]).write_ipc("in/a.arrow")
+    pl.from_pandas(frame[200:]).with_columns(new=pl.lit("x", pl.Categorical)).write_ipc("in/b.arrow")
+    dedup(command, "in")
+    assert (
+        exported(command, "in", "--select", "dedup")["new"].to_pylist()
+        == np.repeat([None, "x"], 200)[KEEP].tolist()
+    )
 
 
 def test_ids_from_metadata_are_not_replaced_by_numbers(command):
@@ -202,6 +214,9 @@ def test_sparse_cells_with_their_annotations(command):
     predict(command, "cells.h5ad", "--array", "X")
     found = exported(command, "cells.h5ad", "--select", "labels")
     assert record("out")["left_out"] == ["layers/raw"]
+    command(
+        "predict", "centers.npy", "cells.h5ad", "--array", "X", "--keep", "layers/raw", "-o", "kept"
+    ).refused("is sparse")
     assert found["kind"].to_pylist() == cells.obs.kind.tolist()
     assert found["indices"].combine_chunks().values.to_pylist() == counts.indices.tolist()
     assert found["values"].to_pylist() == [row.data.tolist() for row in counts]

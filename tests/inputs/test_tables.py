@@ -162,7 +162,7 @@ def test_text_of_any_layout_reaches_the_output_of_a_long_frame(convert):
     frame = convert(pa.table({"v": list_column(X), "coded": keys.dictionary_encode(), **texts}))
     for name in ("coded", *texts):
         columns = on_worker(open_data(frame, ids=name, keep=name))
-        assert columns.take([599, 7]).to_pydict() == {"id": ["599", "7"], name: ["599", "7"]}
+        assert columns.read(0, 600).take([599, 7]).to_pydict() == {"id": ["599", "7"], name: ["599", "7"]}
         assert columns.fingerprint() != open_data(frame[1:], ids=name, keep=name).row_columns.fingerprint()
 
 

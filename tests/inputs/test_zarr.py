@@ -260,9 +260,14 @@ def test_the_fingerprint_notices_new_values_but_not_a_new_path(tmp_path):
         source.fingerprint()
 
 
-def test_a_memory_store_is_refused():
-    with pytest.raises(InputError, match="MemoryStore is not read"):
-        open_data(zarr.create_array({}, data=X))
+def test_a_memory_store_is_read_unless_it_lacks_chunks():
+    group = zarr.create_group({})
+    array = group.create_array("x", data=X, chunks=(50, 6))
+    for data in (array, group):
+        np.testing.assert_array_equal(open_data(data).values.compute(), X)
+    array[:50] = 0
+    with pytest.raises(InputError, match="lacks chunks"):
+        open_data(array)
 
 
 @pytest.mark.parametrize("name", ["zstd", "blosc", "gzip", "v2 lz4", "v2 zlib"])
@@ -300,10 +305,10 @@ def test_reading_stays_within_the_stated_overhead(tmp_path, name, chunks):
     assert peak <= source.read_overhead_bytes(edges[1]) + 200_000
 
 
-def test_a_source_of_100_000_chunks_pickles_to_a_byte_for_each(tmp_path):
+def test_a_source_of_100_000_chunks_pickles_small(tmp_path):
     array = zarr.create_array(tmp_path, shape=(10**8, 4), chunks=(1000, 4), dtype="float32")
     array[-1] = 1
     dataset = open_data(tmp_path, absent="fill")
-    assert len(pickle.dumps(dataset)) < 105_000
+    assert len(pickle.dumps(dataset)) < 20_000
     assert dataset.absent.count == 99_999
     assert dataset.values.read(10**8 - 2, 10**8)[:, 0].tolist() == [0, 1]

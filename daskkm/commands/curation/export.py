@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-
-import pyarrow as pa
 
 from daskkm.commands.curation.partition import ROWS
 from daskkm.commands.curation.results import LABELLING, Result, stored_types
@@ -26,7 +23,6 @@ from daskkm.inputs.row_columns import ArrayColumn
 from daskkm.job import DataJob, Paths, Text
 from daskkm.outputs.labels import parquet_bytes
 from daskkm.protocols import center_dtype
-from daskkm.protocols.rows import is_sparse
 
 
 class ExportJob(DataJob):
@@ -114,11 +110,10 @@ def _with_every_column(opener: Callable[..., Dataset], also: tuple[str, ...]) ->
     opener = partial(opener, columns=None, _fitted=_replaying(dataset.choice, dataset.n_features))
     features = dataset.choice.features if has_vectors(dataset) else ()
     names = [name for name in dataset.field_names if name not in features]
-    # pandas saves an index with no name only in the files of frames that were filtered or sorted.
-    left_out = [name for name in names if name.startswith("__index_level_") and not _is_column(opener, name)]
+    left_out: list[str] = []
     if not _is_table(dataset, opener):
         arrays = opener(metadata=None, ids=None, weights=None, keep=None).field_names
-        left_out += [name for name in names if name in arrays and not _is_column(opener, name)]
+        left_out = [name for name in names if name in arrays and not _is_column(opener, name)]
     names = list(dict.fromkeys([*(name for name in names if name not in left_out), *also]))
     return opener(keep=names), left_out
 
@@ -132,10 +127,7 @@ def _is_table(dataset: Dataset, opener: Callable[..., Dataset]) -> bool:
 def _is_column(opener: Callable[..., Dataset], name: str) -> bool:
     """Whether an array has a dense value for each row."""
     try:
-        (reader,) = opener(keep=[name]).kept
-        with suppress(InputError):
-            if isinstance(reader, ArrayColumn) and pa.types.is_fixed_size_list(reader.schema.types[0]):
-                return not is_sparse(opener(array=name, variables=None, keep=None).values)
+        opener(keep=[name])
     except StoreError:
         raise
     except InputError:

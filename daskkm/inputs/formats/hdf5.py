@@ -233,7 +233,7 @@ def _absent_chunks(dataset: h5py.Dataset) -> np.ndarray | None:
         return None
     absent: Any = np.ones(cover(dataset.shape, chunks := dataset.chunks), bool)
     dataset.id.chunk_iter(lambda at: setitem(absent, tuple(map(floordiv, at.chunk_offset, chunks)), False))
-    return absent
+    return np.packbits(absent, axis=0)
 
 
 def _check_readable(dataset: h5py.Dataset, name: str, file_bytes: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from itertools import takewhile
 from typing import Any
 from zipfile import is_zipfile
@@ -74,25 +75,21 @@ def _open_node(location: Location) -> Any:
         raise StoreError(f"{location} has unreadable Zarr metadata: {one_line(error)}") from None
 
 
-def _folder_of(node: Any) -> Location:
-    """Workers fetch the chunks themselves, so they need the store's path."""
+def _folder_of(node: Any) -> Location | None:
+    """Workers fetch the chunks themselves if the store has a path."""
     store = node.store
     if type(store) in (LocationStore, LocalStore):
         return Location(store.root if type(store) is LocalStore else store.location) / node.path
-    if type(store) is ZipStore and store.read_only:
-        return Location(f"zip://::{store.path}") / node.path
-    raise InputError(
-        f"{type(store).__name__} is not read; pass the path or URL of a finished store, "
-        "or dask.array.from_zarr of the array"
-    )
+    is_finished_zip = type(store) is ZipStore and store.read_only
+    return Location(f"zip://::{store.path}") / node.path if is_finished_zip else None
 
 
 def describe_object(node: Any, hints: Hints) -> Catalog:
-    return describe(_folder_of(node), hints)
+    return describe(folder, hints) if (folder := _folder_of(node)) else _describe_node(node, None, hints)
 
 
-def _describe_node(node: Any, folder: Location, hints: Hints) -> Catalog:
-    subject = str(folder)
+def _describe_node(node: Any, folder: Location | None, hints: Hints) -> Catalog:
+    subject = str(folder or f"the Zarr object in a {type(node.store).__name__}")
     if isinstance(node, zarr.Array):
         catalog = ArrayCatalog(subject, {"": _field("", node)}, "array", pinned="")
     elif cells := describe_cells(Store(subject, partial(_below, node), partial(_grid, node)), node, hints):
@@ -100,8 +97,9 @@ def _describe_node(node: Any, folder: Location, hints: Hints) -> Catalog:
     else:
         fields = with_roles(_arrays_in(node, subject), node.attrs)
         catalog = ArrayCatalog(subject, fields, "arrays", pinned=hints.inner or None, attrs=node.attrs)
-    _refuse_coordinates_above(folder, catalog.fields)
-    return replace(catalog, locations=(folder,))
+    if folder:
+        _refuse_coordinates_above(folder, catalog.fields)
+    return replace(catalog, locations=(folder,) if folder else ())
 
 
 def _refuse_coordinates_above(folder: Location, fields: Mapping[str, Field]) -> None:
@@ -143,9 +141,13 @@ def _dims(array: Any) -> tuple[str, ...] | None:
 
 
 def _open(array: Any) -> Any:
-    if array.ndim:
-        return ZarrGrid(array, _folder_of(array))
+    if array.ndim and (folder := _folder_of(array)):
+        return ZarrGrid(array, folder)
     refuse_pickle(array.metadata.to_dict(), array.name)
+    if array.ndim:
+        if array.nchunks_initialized < array.nchunks:
+            raise InputError(f"{array} lacks chunks; if they hold the fill value, pass dask.array.from_zarr")
+        return import_module("dask.array").from_zarr(array)
     with blaming(f"the array {array.name}"), decoding():
         value = np.asarray(array[...])
     return value.astype(object) if value.dtype.kind == "T" else value

@@ -29,7 +29,7 @@ class Grid(ABC):
     """A picklable array of any rank, read a box at a time."""
 
     in_memory = is_remote = False
-    missing: np.ndarray | None = None  # True for each chunk that was never written; None if all were
+    missing: np.ndarray | None = None  # if chunks were never written, a bit for each, packed along axis 0
     fill: Any = 0  # what such a chunk reads as
 
     def __init__(self, name: str, shape: Shape, dtype: np.dtype, chunks: Shape | None = None) -> None:
@@ -48,6 +48,9 @@ class Grid(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
+    def lacks(self, chunk: Shape) -> bool:
+        return self.missing is not None and self.missing[chunk[0] // 8, *chunk[1:]] & 128 >> chunk[0] % 8 > 0
+
     def chunk_name(self, chunk: Shape) -> str:
         return f"{self.name} at {tuple(at * length for at, length in zip(chunk, self.chunks, strict=True))}"
 
@@ -61,10 +64,11 @@ class Layer:
     def __init__(self, grid: Grid, axes: Shape, decoding: Decoding = AS_STORED, omits: bool = False) -> None:
         """``axes`` says where each axis of the grid lies among those of the rows. The features' is -1."""
         self.grid, self.axes, self.decoding, self.absent = grid, axes, decoding, Absent()
-        if (missing := grid.missing) is not None:
+        if grid.missing is not None:
+            missing = np.unpackbits(grid.missing, axis=0)
             first = tuple(map(int, np.unravel_index(missing.argmax(), missing.shape)))
             self.absent = Absent(int(missing.sum()), grid.chunk_name(first))
-        self.omitted = missing if omits else None  # True for each chunk that reads as NaN
+        self.omits = omits and grid.missing is not None  # such chunks then read as NaN
 
     def fills_with_gaps(self, nodata: float | None) -> bool:
         fill = np.full(1, self.grid.fill, float)
@@ -72,7 +76,7 @@ class Layer:
 
     def dtype(self, text: bool) -> np.dtype:
         decoded = self.decoding.dtype(row_dtype(self.grid.dtype, self.grid.name, text))
-        return decoded if self.omitted is None or decoded.kind == "f" else center_dtype(decoded)
+        return decoded if not self.omits or decoded.kind == "f" else center_dtype(decoded)
 
     @property
     def width(self) -> int:
@@ -88,10 +92,9 @@ class Layer:
         box = tuple(box[axis] for axis in self.axes)
         self.grid.read(box, view)
         self.decoding.apply(out)
-        if self.omitted is not None:
-            for part in chunk_parts(self.grid.shape, self.grid.chunks, box, view):
-                if self.omitted[part.chunk]:
-                    part.out[...] = np.nan
+        for part in chunk_parts(self.grid.shape, self.grid.chunks, box, view) if self.omits else ():
+            if self.grid.lacks(part.chunk):
+                part.out[...] = np.nan
 
 
 class GridSource(BaseSource):
@@ -134,7 +137,7 @@ class GridSource(BaseSource):
 
     def fingerprint(self) -> str:
         layers = [(each.grid.fingerprint(), each.axes, each.decoding) for each in self._layers]
-        return digest(layers, *["omit"] * any(each.omitted is not None for each in self._layers))
+        return digest(layers, *["omit"] * any(each.omits for each in self._layers))
 
 
 def dask_rows(arrays: list[Values], axes: list[Shape], decodings: list[Decoding], text: bool) -> Values:

@@ -52,7 +52,7 @@ class ZarrGrid(Grid):
         present = np.zeros(self._file_counts, bool)
         self._opened = self._digest(self._take_stock(present))
         written = self._written_in_shards(present) if sharding else present
-        self.missing = None if written.all() else ~written
+        self.missing = None if written.all() else np.packbits(~written, axis=0)
         in_flight = min(REMOTE_REQUESTS, _IN_FLIGHT_BYTES // self._codec.nbytes) if self.is_remote else 1
         self._requests, self._kept_chunks = max(1, in_flight), max(1, _KEPT_BYTES // self._codec.nbytes)
         self.close()
@@ -137,7 +137,7 @@ class ZarrGrid(Grid):
     def read(self, box: Box, out: np.ndarray) -> None:
         pieces, indexes = [], dict[Shape, np.ndarray]()
         for piece in chunk_parts(self.shape, self.chunks, box, out):
-            if self.missing is not None and self.missing[piece.chunk]:
+            if self.lacks(piece.chunk):
                 piece.out[...] = self.fill
             else:
                 pieces.append(piece)

@@ -7,7 +7,6 @@ import shutil
 import threading
 from pathlib import Path
 
-import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -114,6 +113,4 @@ def test_the_stores_of_other_libraries_are_read_through_dask(tmp_path, library):
         repository = module.Repository.create(module.local_filesystem_storage(str(tmp_path)))
         store = repository.writable_session("main").store
     array = zarr.create_array(store, name="x", data=X, chunks=(50, 6))
-    with pytest.raises(InputError, match=r"Store is not read.*dask\.array\.from_zarr"):
-        open_data(array)
-    np.testing.assert_array_equal(open_data(da.from_zarr(array)).values.compute(), X)
+    np.testing.assert_array_equal(open_data(array).values.compute(), X)
