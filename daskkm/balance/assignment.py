@@ -17,7 +17,7 @@ SMALL_ROWS, SMALL_WORK = 2**16, 2**28  # rows × features × clusters. Up to bot
 GAP, SMALL_DATA_GAP, MOST_ROUNDS, MOST_HALVINGS = 1e-3, 1e-7, 8, 6
 # Shares of the rows, by which all sizes together miss the bounds.
 FAR = 0.2  # a row's few candidates would give wild prices
-NEAR = 0.01  # good enough for an iteration, if meeting the bounds would take another round
+NEAR = 0.01  # good enough for an iteration
 
 
 def assignment_footprint(n_clusters: int, n_rows: int) -> Footprint:
@@ -52,7 +52,7 @@ def assign_within_bounds(
         elif not number and is_far and depth < n_clusters <= (DENSE_ARCS // 2) ** 0.5:
             prices = ranked.prices_of_a_sample(balance)
         elif ranked.has_enough_rows:
-            tried.append(latest := ranked.placed(unties=is_exact))
+            tried.append(latest := ranked.placed(is_exact, 0 if final else NEAR * n_rows))
             is_close = latest.cost - latest.least_cost <= gap * latest.cost
             # Wide clusters may hide in the gap that the prices of narrow ones are no use to ``predict``.
             n_far = n_outside if is_exact else ranked.bounds.loosened(1.5).n_outside(ranked.sizes)

@@ -90,7 +90,7 @@ class Round:
         return counts
 
     def estimated_prices(self) -> np.ndarray:
-        return self._solved(self._stood_for(), np.zeros_like(self.sizes))[0]
+        return self._solved(self._stood_for(), np.zeros_like(self.sizes), 4 * len(self.sizes))[0]
 
     def prices_of_a_sample(self, balance: float) -> np.ndarray:
         """Of a few uniform rows, each of which may go to any cluster."""
@@ -110,9 +110,11 @@ class Round:
         )
         return sample._solved(np.ones(n_drawn, np.int64), np.zeros_like(self.sizes), dense=True)[0]
 
-    def placed(self, unties: bool) -> Placed:
+    def placed(self, unties: bool, n_spared: float) -> Placed:
         kept, left_out = self.kept, self._left_out
-        prices, labels, costs = self._solved(np.ones(len(kept.keys), np.int64), left_out, unties=unties)
+        prices, labels, costs = self._solved(
+            np.ones(len(kept.keys), np.int64), left_out, n_spared, unties=unties
+        )
         sizes = left_out + np.bincount(labels, minlength=len(left_out))
         slack = (costs + self.pricing.prices[labels] - kept.costs[:, 0]).sum()
         unpaid = ((self.bounds.wanted(self.sizes, self.prices) - sizes) * self.prices).sum()
@@ -130,7 +132,13 @@ class Round:
         return Placed(pricing, prices, self.least_cost + extra, self.least_cost)
 
     def _solved(
-        self, counts: np.ndarray, fixed: np.ndarray, *, unties: bool = False, dense: bool = False
+        self,
+        counts: np.ndarray,
+        fixed: np.ndarray,
+        n_spared: float = 0,
+        *,
+        unties: bool = False,
+        dense: bool = False,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The prices; and if each count is 1, the kept rows' labels and squared distances."""
         from daskkm.balance.transport import Arcs, Stuck, Transport  # it loads Numba
@@ -156,7 +164,7 @@ class Round:
                     widths, targets, self._measure(np.repeat(kept.positions[rows], widths), targets)
                 )
             problem = Transport(arcs, counts, fixed, self.bounds)
-            if not isinstance(plan := problem.solve(self.prices, allowance), Stuck):
+            if not isinstance(plan := problem.solve(self.prices, allowance, n_spared), Stuck):
                 break
             others, confined, n_added = np.flatnonzero(~plan.clusters), counts * plan.items, 5 * n_added // 4
             widths = np.ceil(n_added * (confined / confined.sum())).clip(0, len(others)).astype(np.int64)

@@ -64,8 +64,8 @@ class PriceSteering(Steering):
         self.arrays, self._balance = {"prices": np.zeros(n_clusters)}, balance
 
     def rents(self, averages: Averages) -> np.ndarray:
-        """A centre is worth the price of each place that it adds."""
-        return self.arrays["prices"] * averages.masses.mean()
+        """A centre is worth the price of each place that it adds. Half of that measured best."""
+        return self.arrays["prices"] * averages.masses.mean() / 2
 
     def take(self, data: PreparedData, step: Step, moved: np.ndarray) -> tuple[Averages, Any]:
         prices = self.arrays["prices"]

@@ -40,8 +40,8 @@ class Transport:
     def sizes(self, arcs: np.ndarray, flows: np.ndarray) -> np.ndarray:
         return self.fixed + np.bincount(self.arcs.targets[arcs], flows, len(self.fixed)).astype(np.int64)
 
-    def solve(self, prices: np.ndarray, allowance: float) -> Plan | Stuck:
-        """The plan may cost about ``allowance`` more than the best.
+    def solve(self, prices: np.ndarray, allowance: float, n_spared: float) -> Plan | Stuck:
+        """The plan may cost about ``allowance`` more than the best, and miss the bounds by ``n_spared`` rows.
 
         Paths move one item at a time, so sweeps first bring the prices near.
         """
@@ -52,6 +52,8 @@ class Transport:
         sizes = self.sizes(best, self.counts)
         wanted, flows = self.bounds.wanted(sizes, swept), np.zeros(len(costs), np.int64)
         flows[best] = self.counts
+        if np.abs(sizes - wanted).sum() < n_spared:
+            return Plan(swept, flows)
         # Clusters differ in scale, so each has a tolerance of a few steps from one row's slack to the next.
         steps = (
             np.bincount(targets[best], slacks, n_clusters)

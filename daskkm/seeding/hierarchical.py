@@ -28,7 +28,7 @@ from daskkm.seeding.streams import Streams
 
 # All but the first were chosen by measurement on embeddings.
 COARSE_STEPS = 4
-FEWEST_BATCH_ROWS, MOST_ROWS_A_CENTER = 4096, 256
+FEWEST_BATCH_ROWS, MOST_ROWS_A_CENTER, ENOUGH_ROWS = 4096, 256, 2**18
 LARGE_BATCH_BYTES = 2**27  # a batch has four rows for each centre, or down to two if it would be larger
 FEWEST_BATCHES = 8  # so that a centre has mostly forgotten a row when it meets that row again
 EPOCHS, MOST_STEPS = 6, 128
@@ -54,8 +54,9 @@ class Schedule(NamedTuple):
         wanted = min(max(LARGE_BATCH_BYTES // row_bytes, 2 * n_clusters), 4 * n_clusters)
         n_batches = max(FEWEST_BATCHES, n_rows // max(wanted, FEWEST_BATCH_ROWS))
         batch_rows = -(-n_rows // n_batches)
-        n_batches = min(n_batches, -(-MOST_ROWS_A_CENTER * n_clusters // batch_rows))
-        n_steps = min(EPOCHS * n_batches, MOST_STEPS)
+        n_batches = min(n_batches, -(-max(MOST_ROWS_A_CENTER * n_clusters, ENOUGH_ROWS) // batch_rows))
+        # Batches with many rows for each centre have little noise, so half the steps do.
+        n_steps = min(EPOCHS * n_batches, MOST_STEPS // (2 if batch_rows >= 12 * n_clusters else 1))
         n_used, epochs = n_batches * batch_rows, n_steps / n_batches
         # The paper's law for the first step.
         rate = 0.8244 * n_clusters**-0.4617 * batch_rows**0.9003 * n_used**-0.4498 * epochs**-0.1057
