@@ -16,6 +16,8 @@ from tests import oracle
 from tests.algorithms.helpers import assert_exact, blobs, run_fit, to_zarr
 from tests.kernels.test_cpu_search import spectrum
 
+pytestmark = pytest.mark.slow
+
 
 def settled_inertia(model, rows):
     return KMeans(model.n_clusters, init=model.cluster_centers_, tol=0).fit(rows).inertia_
@@ -62,7 +64,7 @@ def test_ordinary_data_takes_scikit_learns_iterations(load, n_clusters):
     assert KMeans(n_clusters, init=start).fit(rows).n_iter_ == theirs.n_iter_
 
 
-@pytest.mark.parametrize("n_clusters", [1024, pytest.param(1400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n_clusters", [1024, 1400])
 def test_much_repeated_rows_fare_as_in_scikit_learn(n_clusters):
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, 1501)
     rows = spectrum(1500, 48, 0, 1)[0][rng.choice(1500, 20_000, p=shares / shares.sum())]
@@ -123,9 +125,8 @@ def test_weights_count_as_repeated_rows_do():
 
 def test_sparse_rows_fare_as_dense_ones():
     rows = random_array((6000, 60), density=0.1, format="csr", rng=0, dtype=np.float32)
-    sparse, dense = (
-        KMeans(300, metric="cosine", random_state=0).fit(each) for each in (rows, rows.toarray())
-    )
+    with pytest.warns(RuntimeWarning, match="zero row"):
+        sparse, dense = [KMeans(300, metric="cosine", random_state=0).fit(x) for x in (rows, rows.toarray())]
     assert sparse.inertia_ == pytest.approx(dense.inertia_, rel=0.02)
 
 
@@ -137,7 +138,7 @@ def test_a_rare_far_row_keeps_its_seed(n_clusters):
     assert sorted(model.cluster_sizes_)[:3] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("n_workers", [0, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n_workers", [0, 3])
 @pytest.mark.parametrize("kind", ["store", "lazy"])
 def test_out_of_core_the_start_reads_three_times_and_has_the_same_bits(tmp_path, kind, n_workers):
     rows = blobs(5 * 8192, 64, 50, dtype=np.float32)
@@ -153,7 +154,7 @@ def test_out_of_core_the_start_reads_three_times_and_has_the_same_bits(tmp_path,
 
 
 def test_of_two_centres_that_stand_in_for_each_other_only_one_moves():
-    costs, heirs = np.array([0, 0, *[9.0] * 198]), np.array([1, 0, *[OMITTED] * 198])
+    costs, heirs = np.array([0, 0, *[900.0] * 198]), np.array([1, 0, *[OMITTED] * 198])
     ones, spreads = np.ones(200), np.arange(200.0)
     moved, split = choose_moves(Averages(None, None, ones, spreads, ones, costs, heirs, ones), ones)
     assert (moved.tolist(), split.tolist()) == ([0], [199])

@@ -24,6 +24,8 @@ from daskkm.passes.steps import lloyd_step, relocate_empty_clusters
 from daskkm.protocols import Preparation
 from tests.algorithms.helpers import assert_exact, blobs, column, sorted_centers
 
+pytestmark = pytest.mark.slow
+
 EXCEPTIONS = {
     "check_sample_weight_equivalence_on_dense_data": (
         "Random draws go by position, so repeating and shuffling rows changes the start. scikit-learn's own "

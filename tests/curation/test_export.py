@@ -130,7 +130,7 @@ def test_shards_with_other_categories_and_a_leftover_index(command):
 
 
 def test_a_column_that_only_later_files_have_and_polars_categories(command):
-    frame = graded()
+    frame = pd.DataFrame({"vector": list(ROWS)})
     Path("in").mkdir()
     pl.from_pandas(frame[:200]).write_ipc("in/a.arrow")
     pl.from_pandas(frame[200:]).with_columns(new=pl.lit("x", pl.Categorical)).write_ipc("in/b.arrow")

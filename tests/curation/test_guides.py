@@ -13,6 +13,8 @@ import pytest
 import daskkm
 from tests.product.commands import ROOT, record
 
+pytestmark = pytest.mark.slow
+
 SAMPLE_DATA = runpy.run_path(str(ROOT / "pipelines/sample_data.py"))
 
 
@@ -34,7 +36,6 @@ def follow(command, tmp_path):
     return run
 
 
-@pytest.mark.slow
 def test_embedding_index(follow, tmp_path):
     SAMPLE_DATA["embeddings"](tmp_path / "demo/embeddings", shard_rows=500, n_features=16)
     guide = follow("docs/embedding-index.md")
@@ -94,7 +95,6 @@ def test_curation(follow, corpus):
     assert sorted(added.text) == sorted(set(later.text) - set(dataset.text))
 
 
-@pytest.mark.slow
 def test_curation_from_python_on_the_current_client(corpus, client):
     assert daskkm.run("pipelines/curation.yaml") == record("demo/curation/dataset")
     assert_is_curated(read("curation/dataset/rows.parquet"))

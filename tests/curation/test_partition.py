@@ -30,6 +30,8 @@ from tests.curation.helpers import (
 from tests.inputs.s3 import s3_server  # noqa: F401
 from tests.product.commands import names_in, record
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def small_files(monkeypatch):
@@ -117,7 +119,6 @@ def test_output_in_a_store_without_local_files(command):
     output.remove()
 
 
-@pytest.mark.slow
 def test_all_four_commands_on_s3(command, s3):
     rows, url = awkward_rows(300), s3.url
     centers, data = saved(rows[:3], "centers.npy"), sharded(rows, 2)

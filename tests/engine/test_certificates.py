@@ -27,6 +27,8 @@ from tests.engine.helpers import until
 from tests.product.commands import COMMAND, run_process
 from tests.stand_ins.slurm import RUN_HERE, sbatch  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 LOCAL = {"kind": "local", "workers": 1, "threads": 1}
 SLURM = {"host": "127.0.0.1", "memory_limit": "1GB"}
 ONE_CPU = {"gpus_per_job": 0, "cores_per_worker": 1}
@@ -123,7 +125,6 @@ def test_workers_reach_each_other_and_the_scheduler(client):
     assert client.submit(lambda: len(get_client().nthreads())).result() == 3
 
 
-@pytest.mark.slow
 def test_workers_are_restarted_added_and_adapted():
     with start_cluster(LOCAL) as client:
         (killed,) = client.run(os.getpid).values()
@@ -138,7 +139,6 @@ def test_workers_are_restarted_added_and_adapted():
     assert not Path(client.security.tls_worker_key).parent.exists()
 
 
-@pytest.mark.slow
 def test_a_dashboard_only_shows_and_a_sites_settings_open_nothing():
     site = {
         "distributed.scheduler.http.routes": ["distributed.http.scheduler.api", "distributed.http.proxy"],
@@ -153,7 +153,6 @@ def test_a_dashboard_only_shows_and_a_sites_settings_open_nothing():
         assert status_of(port, "/api/v1") == 404
 
 
-@pytest.mark.slow
 def test_a_cluster_of_gpu_workers_turns_other_processes_away():
     script = (
         "from tests.engine.test_certificates import *\n"
@@ -165,7 +164,6 @@ def test_a_cluster_of_gpu_workers_turns_other_processes_away():
     assert outcome.status == 0, outcome.err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("network", [{}, {"host": None, "interface": "lo"}])
 def test_slurm_jobs_read_the_key_from_a_shared_folder(sbatch, tmp_path, network):  # noqa: F811
     sbatch(f'cp "$1" {tmp_path}/job.sh\n{RUN_HERE}')
@@ -205,7 +203,6 @@ def test_a_folder_that_cannot_hold_a_private_key_is_refused(tmp_path, monkeypatc
     assert os.listdir(tmp_path) == ["file"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "number", "status"),
     [("script", signal.SIGTERM, -15), ("script", signal.SIGHUP, -1), ("command", signal.SIGTERM, 1)],

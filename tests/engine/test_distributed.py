@@ -32,6 +32,8 @@ from tests.engine.helpers import (
     write_zarr,
 )
 
+pytestmark = pytest.mark.slow
+
 ROWS, WEIGHTS = noise(50_000, 4), np.random.default_rng(1).random(50_000)
 
 
@@ -107,7 +109,6 @@ def test_a_persisted_array_is_used_where_it_lies(client):
     np.testing.assert_array_equal(array.compute(), ROWS[:18])
 
 
-@pytest.mark.slow
 def test_a_lazy_array_that_does_not_fit_stays_in_its_budget(client):
     array = da.random.default_rng(0).random((40_000, 4), chunks=(1000, 4))
     centred, held = array - array.mean(axis=0), []
@@ -213,7 +214,6 @@ def test_workers_choose_the_back_end_and_a_fallback_warns_once(client):
     assert "it will not compile" in str(warning.message)
 
 
-@pytest.mark.slow
 def test_fits_leave_nothing_behind_and_two_can_share_the_cluster(client, tmp_path):
     def fit(path, seed):
         return KMeans(5, max_iter=4, random_state=seed, backend="cpu").fit(path).cluster_centers_
@@ -232,7 +232,6 @@ def test_fits_leave_nothing_behind_and_two_can_share_the_cluster(client, tmp_pat
     assert kept_with_its_frames.traceback
 
 
-@pytest.mark.slow
 def test_a_dead_clients_cache_is_released(client):
     script = (
         "import sys; from distributed import Client; from daskkm.engine import open_engine\n"
@@ -276,9 +275,7 @@ def test_tasks_depend_on_neither_blocks_nor_passes(client):
     assert set(made) == {3}
 
 
-@pytest.mark.parametrize(
-    ("n_workers", "threads"), [(8, 1), pytest.param(20, 1, marks=pytest.mark.slow), (2, 3)]
-)
+@pytest.mark.parametrize(("n_workers", "threads"), [(8, 1), (20, 1), (2, 3)])
 def test_one_total_a_worker_crosses_the_network(threaded_client, n_workers, threads):
     source = Stored(2048, 1, 1000)
     with cpu(source, client=threaded_client(n_workers, threads)) as engine:

@@ -24,6 +24,8 @@ from daskkm.errors import InputError
 from daskkm.protocols.stopping import check_stop
 from tests.engine.helpers import Stored, Sum, leftovers, noise, until
 
+pytestmark = pytest.mark.slow
+
 LOCAL = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0", "processes": False}
 WITHOUT_DASKKM = "import sys; sys.modules['daskkm'] = None; from dask.__main__ import main; main()"
 
@@ -64,7 +66,6 @@ def test_a_worker_without_daskkm_is_named_before_any_task(threaded_client, tmp_p
         assert len(scheduler.running) == 2
 
 
-@pytest.mark.slow
 def test_a_scheduler_with_other_code_is_named(tmp_path):
     (tmp_path / "daskkm").mkdir()
     (tmp_path / "daskkm" / "__init__.py").write_text("")
@@ -78,7 +79,6 @@ def test_a_scheduler_with_other_code_is_named(tmp_path):
         assert scheduler.poll() is None
 
 
-@pytest.mark.slow
 def test_a_scheduler_without_daskkm_is_named(tmp_path):
     file = tmp_path / "scheduler.json"
     arguments = ("scheduler", "--port", 0, "--scheduler-file", file)
@@ -91,7 +91,6 @@ def test_a_scheduler_without_daskkm_is_named(tmp_path):
         assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
     [("raise ModuleNotFoundError", "cannot import daskkm"), ("", "has daskkm 0.0.1, but the client has")],

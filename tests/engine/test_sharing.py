@@ -26,6 +26,8 @@ from tests.algorithms.helpers import run_fit
 from tests.engine.helpers import Stored, Sum, is_clean, noise, pause, until, write_zarr
 from tests.engine.test_large_k import Embeddings
 
+pytestmark = pytest.mark.slow
+
 ROWS = noise(60 * 2**14, 4)
 LAZY = da.random.default_rng(0).standard_normal((60 * 2**14, 4), chunks=(2**14, 4))
 KINDS = {

@@ -149,7 +149,7 @@ def test_kept_columns_and_ids_keep_their_values(hold):
     assert reader.schema.names == ["id", "label_input_input", "label_input", "vector_input"]
     expected = [columns[name] for name in ("when", "label", "label_input", "vector")]
     assert list(reader.read(1, 5).to_pydict().values()) == [cells[1:5] for cells in expected]
-    assert reader.take([5, 0, 5])["label_input_input"].to_pylist() == ["y", "é", "y"]
+    assert reader.read(0, 6).take([5, 0, 5])["label_input_input"].to_pylist() == ["y", "é", "y"]
     np.testing.assert_array_equal(rows_of(dataset), X[:6])
     with pytest.raises(InputError, match="no column 'url'; it has 'when'"):
         open_data(hold(columns), keep="url")

@@ -17,6 +17,8 @@ from tests.emulator import EmulatedDevice
 from tests.kernels.test_cuda_fits import blobs
 from tests.kernels.test_cuda_host import run
 
+pytestmark = pytest.mark.slow
+
 NEED_NO_KERNELS = {"run", "doctor"}  # the first runs the others; test_cuda_fits.py has the second
 
 

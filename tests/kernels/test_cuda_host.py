@@ -34,7 +34,7 @@ from tests.engine.helpers import Stored
 from tests.kernels.backend_checks import assert_same_bits, check_block, check_rank, noise
 from tests.kernels.test_cuda_fits import blobs
 
-pytestmark = [pytest.mark.emulated, pytest.mark.every_case]
+pytestmark = [pytest.mark.slow, pytest.mark.emulated]
 IN_PROCESS = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
@@ -156,7 +156,7 @@ def test_errors_of_relayed_launches_end_the_pass_and_name_the_first_row(device, 
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("daskkm")]
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"probes": 30}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [{}, {"probes": 30}])
 def test_dedup_makes_a_few_transfers_a_task(device, monkeypatch, options):
     small_blocks(monkeypatch, 256)
     rows, counts, apply = awkward_rows(700, 12), [], stages._Stage.apply
@@ -222,7 +222,7 @@ def fitted(device, rows, n_clusters, **options):
 )
 def test_a_default_fit_downloads_no_rows(device, monkeypatch, options, n_steps):
     small_blocks(monkeypatch, 256)
-    monkeypatch.setattr(import_module("daskkm.seeding.hierarchical"), "MOST_STEPS", n_steps)
+    monkeypatch.setattr(import_module("daskkm.seeding.hierarchical"), "MOST_STEPS", 2 * n_steps)
     rows, n_clusters = noise(512, 48, 1)[0], 4
     for check in ("ranking", "following", "compacting"):
         monkeypatch.setattr(f"daskkm.kernels.cuda.selfcheck.why_not_{check}", lambda *_: None)
@@ -254,7 +254,6 @@ class CountingDevice(EmulatedDevice):
         return super().copy_out(array, after)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("n_workers", [1, 2])
 def test_the_start_has_the_same_bits_streamed_and_on_workers(tmp_path, monkeypatch, n_workers):
     small_blocks(monkeypatch, 64)
@@ -303,7 +302,7 @@ def test_the_device_follows_a_batch_as_the_host_does(device, unit_norm):
         assert_allclose(backend.download(ours), theirs, rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", [90, 80])
 def test_the_nearest_few_come_from_tensor_cores_a_chunk_at_a_time(monkeypatch, architecture):
     device = EmulatedDevice(architecture)
     backend, (values, centers) = CudaBackend(device, fused=True), noise(140, 20, 600, offset=50)

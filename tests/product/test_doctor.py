@@ -4,8 +4,9 @@ import pytest
 from daskkm.commands import doctor
 from daskkm.kernels import create_backend
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_doctor_reports_each_worker(on_cluster):
     out = on_cluster("doctor").succeeded()
     assert all(f"  {package} " in out for package in ("python", "daskkm", "distributed", "zarr", "numba"))
@@ -15,7 +16,6 @@ def test_doctor_reports_each_worker(on_cluster):
     assert out.count("daskkm[cuda13]") == 1
 
 
-@pytest.mark.slow
 def test_doctor_gives_up_on_a_silent_worker(on_cluster, client, monkeypatch):
     monkeypatch.setattr(doctor, "ANSWER_SECONDS", 2)
     began, released = distributed.Event(client=client), distributed.Event(client=client)

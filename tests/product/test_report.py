@@ -24,6 +24,8 @@ from daskkm.report.document import Figure, LinePlot, Listing, render_page
 from daskkm.report.run import render_run
 from tests.product.commands import labels, record
 
+pytestmark = pytest.mark.slow
+
 
 class Page(HTMLParser):
     def __init__(self, html):
@@ -84,7 +86,6 @@ def test_names_stay_text_and_nothing_is_fetched(on_cluster, tmp_path, rows):
     assert len(page.all("polyline")[0]["points"].split()) == record("out")["n_iter"]
 
 
-@pytest.mark.slow
 def test_the_label_map_shows_the_labels(on_cluster, tmp_path):
     values = np.random.default_rng(0).choice([0.0, 10.0, 20.0, np.nan], (2, 30, 1000, 1))
     cube = xr.DataArray(values, dims=("time", "lat", "lon", "band"), name="cube")
@@ -133,7 +134,7 @@ NOISE = np.random.default_rng(0).standard_normal((4000, 16))
 @pytest.mark.parametrize(
     ("rows", "n_clusters", "inertias"),
     [
-        pytest.param(NOISE, 100_000, [1.0], marks=pytest.mark.slow),
+        (NOISE, 100_000, [1.0]),
         (NOISE[:300, :4], 5000, 1e12 + 1 / np.arange(1, 2000)),
         (NOISE[:1, :1], 1, [0.0]),
         (np.ones((50, 3)), 13, [0.0, 0.0]),

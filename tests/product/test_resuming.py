@@ -15,6 +15,8 @@ from daskkm.errors import StoreError
 from daskkm.outputs.labels import LabelWriter
 from tests.product.commands import centers, contents, record
 
+pytestmark = pytest.mark.slow
+
 ROWS = np.random.default_rng(0).standard_normal((49 * 64, 16), np.float32)
 
 

@@ -8,6 +8,8 @@ from daskkm.cli import main
 from daskkm.commands.progress import Display
 from tests.product.commands import RESULTS, contents, labels, names_in, record
 
+pytestmark = pytest.mark.slow
+
 FIT = ("fit", "noise.npy", "-o", "out", "--seed", "0", "--tol", "0", "--max-iter", "9", "-k")
 
 

@@ -20,6 +20,8 @@ from safetensors.numpy import save_file
 from tests import oracle
 from tests.product.commands import RESULTS, ROOT, centers, labels, names_in, record, run_process, store
 
+pytestmark = pytest.mark.slow
+
 SAMPLE_DATA = runpy.run_path(str(ROOT / "pipelines/sample_data.py"))
 
 
@@ -53,7 +55,6 @@ def test_everything_shipped_has_a_test():
         assert f"def test_{path.stem}(" in tests
 
 
-@pytest.mark.slow
 def test_demo(pipeline, tmp_path):
     SAMPLE_DATA["photographs"](tmp_path / "demo/photographs.zarr")
     pipeline("demo")
@@ -86,18 +87,15 @@ def test_land_cover(pipeline, tmp_path):
     np.testing.assert_allclose(guide["spectra"], means, rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_local_cuda_cluster(example):
     assert "70000 rows in clusters of" in example("local_cuda_cluster", "--rows", 70_000, "-k", 8)
 
 
-@pytest.mark.slow
 def test_image_cube(example, tmp_path):
     assert "{'y': 427, 'x': 640}" in example("image_cube", "-k", 5)
     assert len(Image.open(tmp_path / "clustered.png").getcolors()) == 5
 
 
-@pytest.mark.slow
 def test_faiss_ivf(example):
     table = np.loadtxt(example("faiss_ivf", "--rows", 6000, "--lists", 64).splitlines(), skiprows=1)
     probes, recalls = table.T
@@ -106,7 +104,6 @@ def test_faiss_ivf(example):
     assert recalls[-1] > 0.999
 
 
-@pytest.mark.slow
 def test_weight_codebooks(example, tmp_path):
     rng = np.random.default_rng(0)
     weights = {"bias": np.ones(9, np.float32), "steps": np.ones((99, 99), np.int64)}
@@ -126,7 +123,6 @@ def test_links_in_the_docs_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-@pytest.mark.slow
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path, data):
     built = run_process(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
     assert built.status == 0, built.err

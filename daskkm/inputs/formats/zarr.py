@@ -80,8 +80,9 @@ def _folder_of(node: Any) -> Location | None:
     store = node.store
     if type(store) in (LocationStore, LocalStore):
         return Location(store.root if type(store) is LocalStore else store.location) / node.path
-    is_finished_zip = type(store) is ZipStore and store.read_only
-    return Location(f"zip://::{store.path}") / node.path if is_finished_zip else None
+    if type(store) is ZipStore and not store.read_only:  # a copy of it would truncate the file
+        raise InputError("the zip file is open for writing; pass the path of a finished store")
+    return Location(f"zip://::{store.path}") / node.path if type(store) is ZipStore else None
 
 
 def describe_object(node: Any, hints: Hints) -> Catalog:

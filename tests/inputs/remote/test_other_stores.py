@@ -21,7 +21,10 @@ from tests.inputs.helpers import (
 )
 from tests.inputs.remote.helpers import X, slow
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part"),
+]
 
 
 @pytest.mark.parametrize("name", ["sharded.zarr", *slow("npy", "parquet/*.parquet", "chunked.h5")])
@@ -52,7 +55,6 @@ def publish_labels(url, options=None):
     output.publish(b"{}")
 
 
-@pytest.mark.slow
 def test_an_output_behind_a_cache_lands_in_the_store(s3, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     publish_labels(f"simplecache::{s3.url('cached')}", {"s3": s3.options})
@@ -62,7 +64,6 @@ def test_an_output_behind_a_cache_lands_in_the_store(s3, tmp_path, monkeypatch):
         publish_labels("zip://out::x.zip")
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The asyn(core|chat) module is deprecated:DeprecationWarning")
 def test_ftp_takes_an_output_and_gives_it_back(tmp_path):
     pytest.importorskip("pyftpdlib")

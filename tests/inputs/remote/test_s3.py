@@ -28,7 +28,10 @@ from tests.inputs.helpers import (
 from tests.inputs.remote.helpers import X, slow, whole_story
 from tests.inputs.s3 import KEY, SECRET
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Consolidated metadata is currently not part"),
+]
 
 
 @pytest.mark.parametrize("name", ["raw.zarr", "sharded.zarr/", "group.zarr", "npy/*.npy", "parquet", "x.h5"])
@@ -40,10 +43,9 @@ def test_every_format_reads_from_s3(s3, uploaded, name):
     assert SECRET not in repr([dataset, dataset.locations, dataset.description])
 
 
-def test_an_open_s3_array_is_told_to_give_its_url(s3, uploaded):
+def test_an_open_s3_array_is_read_through_dask(s3, uploaded):
     array = zarr.open_array(f"{uploaded}/raw.zarr", mode="r", storage_options=s3.options)
-    with pytest.raises(InputError, match="pass the path or URL"):
-        open_data(array)
+    np.testing.assert_array_equal(open_data(array).values.compute(), array[:])
 
 
 def test_damage_and_change_on_s3(s3, stores):
@@ -62,7 +64,6 @@ def test_damage_and_change_on_s3(s3, stores):
         open_data(url, storage_options=s3.options)
 
 
-@pytest.mark.slow
 def test_a_cube_from_s3_to_s3_and_again(s3, tmp_path):
     image_cube().to_zarr(tmp_path / "cube.zarr")
     dataset = open_data(s3.upload(tmp_path / "cube.zarr", "in/cube.zarr"), storage_options=s3.options)
@@ -95,7 +96,6 @@ def test_a_mistyped_bucket_is_refused_and_not_created(s3):
     assert not s3.fs.exists("mistyped")
 
 
-@pytest.mark.slow
 def test_errors_hold_no_credentials(s3):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
