@@ -90,7 +90,7 @@ class Round:
         return counts
 
     def estimated_prices(self) -> np.ndarray:
-        return self._solved(self._stood_for(), np.zeros_like(self.sizes), 4 * len(self.sizes))[0]
+        return self._solved(self._stood_for(), np.zeros_like(self.sizes))[0]
 
     def prices_of_a_sample(self, balance: float) -> np.ndarray:
         """Of a few uniform rows, each of which may go to any cluster."""

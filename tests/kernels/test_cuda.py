@@ -193,7 +193,8 @@ def test_a_start_ranks_by_one_matrix_product(open_device, fused, monkeypatch):
     values[7, 1] = np.inf
     router = backend.load_routes(centers, np.zeros(300, np.int32), np.ones(300))  # with the self-check
     monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
-    monkeypatch.delattr(ranking, "rank")
+    if fused:  # the bits of CuPy's product depend on the other rows, so the portable path ranks exactly
+        monkeypatch.delattr(ranking, "rank")
     (labels, _), distances = router.nearest_two(values)[0].T, router.nearest_two(values)[1]
     assert (labels[7], np.isnan(distances[7]).all()) == (-1, True)
     squares, others = oracle.squared_distances(values, centers), np.arange(400) != 7
