@@ -9,6 +9,7 @@ import numpy as np
 
 from daskkm.balance.rounds import DENSE_ARCS, Placed, Round
 from daskkm.passes.prepared import PreparedData
+from daskkm.passes.prices import Pricing
 from daskkm.protocols.passes import Footprint
 
 KEPT_ROWS, LEAST_QUOTA = 2**19, 32
@@ -61,8 +62,9 @@ def assign_within_bounds(
                 best = latest if is_close else min(tried, key=lambda each: each.cost)
                 return best._replace(least_cost=max(each.least_cost for each in tried))
             prices = latest.prices
-        elif not final and n_outside <= NEAR * n_rows:
-            return Placed(ranked.pricing, ranked.estimated_prices(), ranked.least_cost, ranked.least_cost)
+        elif not final and not is_far and ranked.sizes.max() <= 4 * ranked.bounds.upper:  # so not many copies
+            prices = ranked.estimated_prices()
+            return Placed(Pricing(prices - prices.min()), prices, ranked.least_cost, ranked.least_cost)
         elif n_outside > last_outside / 2 or n_outside <= KEPT_ROWS // 4:
             quotas += ranked.rows_to_move()  # no price parts the copies of a row
         else:

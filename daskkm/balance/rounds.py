@@ -90,7 +90,8 @@ class Round:
         return counts
 
     def estimated_prices(self) -> np.ndarray:
-        return self._solved(self._stood_for(), np.zeros_like(self.sizes))[0]
+        n_spared = self.bounds.n_outside(self.sizes) / 5  # about the error of the sample
+        return self._solved(self._stood_for(), np.zeros_like(self.sizes), n_spared)[0]
 
     def prices_of_a_sample(self, balance: float) -> np.ndarray:
         """Of a few uniform rows, each of which may go to any cluster."""

@@ -23,7 +23,7 @@ def sweeps(
     An item of many rows would jump from cluster to cluster. It is spread over its arcs by a softmax instead,
     whose temperature falls as the prices settle.
     """
-    n_clusters, is_heavy = len(prices), counts > max(8, bounds.upper // 64)
+    n_clusters, is_heavy = len(prices), counts > max(8, bounds.upper // 16)
     light, heavy, heavy_counts = counts * ~is_heavy, arcs.of(np.flatnonzero(is_heavy)), counts[is_heavy]
     slacks = cheapest(arcs, prices)[1]
     some = slacks[(slacks > 0) & np.isfinite(slacks)][:: 1 + len(slacks) // 1000]
