@@ -16,6 +16,7 @@ KEPT_ROWS, LEAST_QUOTA = 2**19, 32
 DEPTH, MOST_DEPTH, SMALL_ARCS = 6, 64, 2**17  # small data has more candidates for each row
 SMALL_ROWS, SMALL_WORK = 2**16, 2**28  # rows × features × clusters. Up to both, a round takes a moment
 GAP, SMALL_DATA_GAP, MOST_ROUNDS, MOST_HALVINGS = 1e-3, 1e-7, 8, 6
+FAIR_GAP = 0.02
 # Shares of the rows, by which all sizes together miss the bounds.
 FAR = 0.2  # a row's few candidates would give wild prices
 NEAR = 0.01  # good enough for an iteration
@@ -58,11 +59,14 @@ def assign_within_bounds(
             # Wide clusters may hide in the gap that the prices of narrow ones are no use to ``predict``.
             n_far = n_outside if is_exact else ranked.bounds.loosened(1.5).n_outside(ranked.sizes)
             is_settled, last_far = not 0 < n_far < last_far, n_far
-            if (is_close and is_settled) or not final or len(tried) == MOST_ROUNDS:
+            # A round on many rows is dear, so it has to halve the gap.
+            gaps = [np.inf, *(each.cost - each.least_cost for each in tried)]
+            is_slow = n_rows > SMALL_ROWS and gaps[-2] / 2 < gaps[-1] < FAIR_GAP * latest.cost
+            if (is_close and is_settled) or is_slow or not final or len(tried) == MOST_ROUNDS:
                 best = latest if is_close else min(tried, key=lambda each: each.cost)
                 return best._replace(least_cost=max(each.least_cost for each in tried))
             prices = latest.prices
-        elif not final and not is_far and ranked.sizes.max() <= 4 * ranked.bounds.upper:  # so not many copies
+        elif not final and not is_far:
             prices = ranked.estimated_prices()
             return Placed(Pricing(prices - prices.min()), prices, ranked.least_cost, ranked.least_cost)
         elif n_outside > last_outside / 2 or n_outside <= KEPT_ROWS // 4:

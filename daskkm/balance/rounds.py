@@ -17,6 +17,7 @@ from daskkm.passes.prepared import PreparedData
 from daskkm.passes.prices import Pricing
 
 ADDED_ARCS = 2**18  # at one time, for rows that are stuck
+MOST_LEAPING_CLUSTERS = 256  # up to there, a step of the prices may be of any length
 DENSE_ARCS, SAMPLED_ROWS_A_CLUSTER = 2**21, 32
 
 
@@ -91,7 +92,14 @@ class Round:
 
     def estimated_prices(self) -> np.ndarray:
         n_spared = self.bounds.n_outside(self.sizes) / 5  # about the error of the sample
-        return self._solved(self._stood_for(), np.zeros_like(self.sizes), n_spared)[0]
+        return self._trusted(self._solved(self._stood_for(), np.zeros_like(self.sizes), n_spared)[0])
+
+    def _trusted(self, prices: np.ndarray) -> np.ndarray:
+        """Among many clusters, one whose price fell far would draw the rows that have not listed it."""
+        if len(prices) <= MOST_LEAPING_CLUSTERS:
+            return prices
+        reach, steps = np.quantile(self.kept.costs[:, -1] - self.kept.costs[:, 0], 0.25), prices - self.prices
+        return self.prices + steps.clip(np.median(steps) - reach, np.median(steps) + 2 * reach)
 
     def prices_of_a_sample(self, balance: float) -> np.ndarray:
         """Of a few uniform rows, each of which may go to any cluster."""
@@ -124,6 +132,8 @@ class Round:
             left_out.any() and extra > self.gap * self.least_cost
         ):  # the rows that were left out would move too
             prices = self.estimated_prices()
+        else:
+            prices = self._trusted(prices)
         pricing = replace(
             self.pricing,
             moved_rows=kept.positions[moved],
