@@ -58,7 +58,7 @@ def assign_within_bounds(
             is_close = latest.cost - latest.least_cost <= gap * latest.cost
             # Wide clusters may hide in the gap that the prices of narrow ones are no use to ``predict``.
             n_far = n_outside if is_exact else ranked.bounds.loosened(1.5).n_outside(ranked.sizes)
-            is_settled, last_far = not 0 < n_far < last_far, n_far
+            is_settled, last_far = not (0 if is_exact else NEAR * n_rows / 4) < n_far < last_far, n_far
             # A round on many rows is dear, so it has to halve the gap.
             gaps = [np.inf, *(each.cost - each.least_cost for each in tried)]
             is_slow = n_rows > SMALL_ROWS and gaps[-2] / 2 < gaps[-1] < FAIR_GAP * latest.cost
