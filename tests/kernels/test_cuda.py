@@ -179,8 +179,11 @@ def test_greedy_steps_beside_a_huge_fill_value(open_device):
 
 def test_ranking_holds_one_tile_of_distances_at_a_time(open_device, monkeypatch):
     device, (values, centers) = open_device(), noise(500, 4, 300)
+    backend = CudaBackend(device, fused=True)
+    check_rank(backend, values, centers, 3)  # a process's first ranking also runs the self-checks
+    device.peak_bytes = 0
     monkeypatch.setattr(products, "WORKSPACE_BYTES", 100_000)
-    check_rank(CudaBackend(device, fused=True), values, centers, 3)
+    check_rank(backend, values, centers, 3)
     assert getattr(device, "peak_bytes", 0) < 200_000  # all distances would take 1,200,000
 
 
