@@ -57,15 +57,19 @@ class RankRows(Pass[Ranking]):
         return backend.load_centers(centers, center_dtype(dtype))
 
     def apply(self, backend: Backend, context: Any, block: Block) -> Candidates:
-        found = backend.rank(priced_rows(backend, rows_of(block, self.preparation)), context, self.depth)
+        rows, n_rows, known = rows_of(block, self.preparation), len(block.values), self.pricing.recall(block)
+        offsets = np.arange(n_rows)
+        if known:  # a second pass is after a few clusters, and may skip the rows of the others
+            offsets = offsets[(self.quotas[known.labels] > 0) | (offsets == 0)]  # a kernel needs a row
+            rows = Rows(backend.upload(backend.gather(rows, offsets)))
+        found = backend.rank(priced_rows(backend, rows), context, self.depth)
         labels, costs = backend.download(found.labels), backend.download(found.distances)
-        self.pricing.remember(block, labels[:, 0].copy(), costs[:, 0].copy())
-        uniforms = np.random.Generator(np.random.PCG64(self.seed).advance(block.start)).random(len(labels))
+        if not known:
+            self.pricing.remember(block, labels[:, 0].copy(), costs[:, 0].copy())
+        uniforms = np.random.Generator(np.random.PCG64(self.seed).advance(block.start)).random(n_rows)
         with np.errstate(invalid="ignore"):  # what overflows is refused when the pass ends
-            keys = uniforms * (costs[:, min(1, self.depth - 1)] - costs[:, 0])
-        return Candidates(block.start + np.arange(len(labels)), keys, labels, costs).take(
-            labels[:, 0] != OMITTED
-        )
+            keys = uniforms[offsets] * (costs[:, min(1, self.depth - 1)] - costs[:, 0])
+        return Candidates(block.start + offsets, keys, labels, costs).take(labels[:, 0] != OMITTED)
 
     def add(self, backend: Backend, total: Ranking | None, index: int, value: Candidates) -> Ranking:
         sizes = np.bincount(value.labels[:, 0], minlength=len(self.quotas))

@@ -18,6 +18,9 @@ from daskkm.passes.steps import LloydStep
 from daskkm.protocols import Backend, Block, Update
 
 PATIENCE = 3  # iterations without a new least inertia. With weights, or nearly best labels, it may rise
+# A centre that moves by δ comes δ² nearer to its rows on average, and more to those that it had to draw in.
+# At its old price it would swallow its neighbours. The factor and its cap were chosen by measurement.
+ENTRY_FEE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,8 @@ class BoundedStep:
         placed = assign_within_bounds(data, centers, self.prices, self.balance, final=False)
         update = data.engine.reduce(_PricedStep(data.preparation, centers, placed.pricing))
         refuse_overflow(update.inertia, update.shift)
-        self.prices = placed.prices
+        shifts = np.minimum(update.shifts, np.quantile(update.shifts, 0.99)) * (placed.prices != 0)
+        self.prices = placed.prices + ENTRY_FEE * shifts
         return replace(update, totals=None)  # a cluster without weight keeps its centre
 
 

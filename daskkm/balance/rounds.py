@@ -6,7 +6,7 @@ The ranking also bounds the best possible inertia from below, which tells whethe
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from daskkm.balance.candidates import Candidates, MeasurePairs, RankRows
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
 from daskkm.passes.prices import Pricing
+
+if TYPE_CHECKING:
+    from daskkm.balance.transport import Arcs, Plan, Transport
 
 ADDED_ARCS = 2**18  # at one time, for rows that are stuck
 MOST_LEAPING_CLUSTERS = 256  # up to there, a step of the prices may be of any length
@@ -28,11 +31,18 @@ class Placed(NamedTuple):
     least_cost: float  # that any labels within the bounds could have
 
 
+class _Items(NamedTuple):
+    """Kept rows with the same candidates and costs are one item."""
+
+    order: np.ndarray  # of the kept rows, item by item
+    positions: np.ndarray  # of each item's first row
+    allowance: float  # by how much a plan may miss the least cost
+
+
 @dataclass(frozen=True, eq=False)
 class Round:
     data: PreparedData
-    centers: Any
-    pricing: Pricing
+    job: RankRows
     prices: np.ndarray  # as the centres' type rounds them
     bounds: Bounds
     sizes: np.ndarray
@@ -48,34 +58,43 @@ class Round:
         prices: np.ndarray,
         balance: float,
         depth: int,
-        quotas: np.ndarray,
+        quota: int,
         seed: int,
         gap: float,
     ) -> Round:
         with_zero = np.append(prices, 0.0)
         squares = np.square(np.sqrt(with_zero - with_zero.min()).astype(centers.dtype), dtype=np.float64)
         pricing, prices = Pricing(squares[:-1]), squares[:-1] - squares[-1]
-        found = data.reduce(RankRows(data.preparation, centers, pricing, depth, quotas, seed))
+        job = RankRows(data.preparation, centers, pricing, depth, np.full(len(centers), quota), seed)
+        found = data.reduce(job)
         bounds = Bounds.of(int(found.sizes.sum()), len(centers), balance)
         paid = found.sizes.sum() * squares[-1] + (bounds.wanted(found.sizes, prices) * prices).sum()
         least_cost = found.cost.rounded().item() - float(paid)
-        return cls(data, centers, pricing, prices, bounds, found.sizes, least_cost, found.pieces[0], gap)
+        return cls(data, job, prices, bounds, found.sizes, least_cost, found.pieces[0], gap)
 
     @property
     def _left_out(self) -> np.ndarray:
         return self.sizes - np.bincount(self.kept.labels[:, 0], minlength=len(self.sizes))
 
     @property
-    def has_enough_rows(self) -> bool:
-        """Whether moving kept rows alone can meet the bounds."""
-        left_out, (lower, upper) = self._left_out, self.bounds
-        return bool(left_out.max() <= upper and np.maximum(left_out, lower).sum() <= self.sizes.sum())
+    def _limits_steps(self) -> bool:
+        return len(self.sizes) > MOST_LEAPING_CLUSTERS
 
-    def rows_to_move(self) -> np.ndarray:
+    def _rows_to_move(self) -> np.ndarray:
         """More than each cluster has to give up."""
         must, may = ((self.sizes - bound).clip(0) for bound in self.bounds[::-1])
         n_more, spare = max((self.bounds.lower - self.sizes).clip(0).sum() - must.sum(), 0), may - must
         return np.ceil(1.2 * (must + n_more * (spare / max(spare.sum(), 1)))).astype(np.int64)
+
+    def with_enough_rows(self) -> Round:
+        """So that moving kept rows alone can meet the bounds."""
+        is_short = self._left_out > (self.sizes - (n_moving := self._rows_to_move())).clip(0)
+        if not is_short.any():
+            return self
+        (more,) = self.data.reduce(replace(self.job, quotas=(self.job.quotas + n_moving) * is_short)).pieces
+        others = self.kept.take(~is_short[self.kept.labels[:, 0]])
+        kept = Candidates(*map(np.concatenate, zip(others, more, strict=True)))
+        return replace(self, kept=kept.take(np.argsort(kept.positions)))
 
     def _stood_for(self) -> np.ndarray:
         """About how many rows each kept one stands for. It was kept with the chance limit / slack."""
@@ -92,11 +111,14 @@ class Round:
 
     def estimated_prices(self) -> np.ndarray:
         n_spared = self.bounds.n_outside(self.sizes) / 5  # about the error of the sample
-        return self._trusted(self._solved(self._stood_for(), np.zeros_like(self.sizes), n_spared)[0])
+        problem, items = self._problem(self._stood_for(), np.zeros_like(self.sizes), n_spared)
+        if self._limits_steps:
+            return self._trusted(problem.approached(self.prices))
+        return self._solved(problem, items, n_spared)[1].prices
 
     def _trusted(self, prices: np.ndarray) -> np.ndarray:
         """Among many clusters, one whose price fell far would draw the rows that have not listed it."""
-        if len(prices) <= MOST_LEAPING_CLUSTERS:
+        if not self._limits_steps:
             return prices
         reach, steps = np.quantile(self.kept.costs[:, -1] - self.kept.costs[:, 0], 0.25), prices - self.prices
         return self.prices + steps.clip(np.median(steps) - reach, np.median(steps) + 2 * reach)
@@ -117,80 +139,81 @@ class Round:
         sample = replace(
             self, kept=self.kept.take(drawn), bounds=Bounds.of(int(n_drawn), n_clusters, balance)
         )
-        return sample._solved(np.ones(n_drawn, np.int64), np.zeros_like(self.sizes), dense=True)[0]
+        problem, items = sample._problem(np.ones(n_drawn, np.int64), np.zeros_like(self.sizes), 0, dense=True)
+        return sample._solved(problem, items, 0)[1].prices
 
-    def placed(self, unties: bool, n_spared: float) -> Placed:
+    def placed(self, is_exact: bool, n_spared: float) -> Placed:
         kept, left_out = self.kept, self._left_out
-        prices, labels, costs = self._solved(
-            np.ones(len(kept.keys), np.int64), left_out, n_spared, unties=unties
-        )
+        problem, items = self._problem(np.ones(len(kept.keys), np.int64), left_out, n_spared)
+        problem, plan = self._solved(problem, items, n_spared, is_exact)
+        prices, places = problem.untied(plan) if is_exact else plan.prices, np.argsort(items.order)
+        labels, costs = (np.repeat(each, plan.flows)[places] for each in problem.arcs[1:])
         sizes = left_out + np.bincount(labels, minlength=len(left_out))
-        slack = (costs + self.pricing.prices[labels] - kept.costs[:, 0]).sum()
+        slack = (costs + self.job.pricing.prices[labels] - kept.costs[:, 0]).sum()
         unpaid = ((self.bounds.wanted(self.sizes, self.prices) - sizes) * self.prices).sum()
         extra, moved = float(slack + unpaid), labels != kept.labels[:, 0]
-        if (
-            left_out.any() and extra > self.gap * self.least_cost
-        ):  # the rows that were left out would move too
-            prices = self.estimated_prices()
-        else:
-            prices = self._trusted(prices)
         pricing = replace(
-            self.pricing,
+            self.job.pricing,
             moved_rows=kept.positions[moved],
             moved_labels=labels[moved],
             moved_costs=kept.costs[moved, 0],
         )
-        return Placed(pricing, prices, self.least_cost + extra, self.least_cost)
+        return Placed(pricing, self._trusted(prices), self.least_cost + extra, self.least_cost)
 
-    def _solved(
-        self,
-        counts: np.ndarray,
-        fixed: np.ndarray,
-        n_spared: float = 0,
-        *,
-        unties: bool = False,
-        dense: bool = False,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The prices; and if each count is 1, the kept rows' labels and squared distances."""
-        from daskkm.balance.transport import Arcs, Stuck, Transport  # it loads Numba
+    def next_prices(self, placed: Placed) -> np.ndarray:
+        """Where the kept rows had to move far, those that were left out would move too."""
+        is_rough = self._left_out.any() and placed.cost > (1 + self.gap) * self.least_cost
+        return self.estimated_prices() if is_rough else placed.prices
 
-        kept, n_clusters, depth = self.kept, len(self.sizes), self.kept.labels.shape[1]
+    def _problem(
+        self, counts: np.ndarray, fixed: np.ndarray, n_spared: float, *, dense: bool = False
+    ) -> tuple[Transport, _Items]:
+        """Each kept row stands for so many."""
+        from daskkm.balance.transport import Arcs, Transport  # it loads Numba
+
+        kept, n_clusters, depth = self.kept, len(self.sizes), self.job.depth
         order, firsts = _alike(kept)
         rows, counts = order[firsts], np.add.reduceat(counts[order], firsts)
-        targets = kept.labels[rows].ravel()
-        costs = kept.costs[rows].ravel() - self.pricing.prices[targets]
-        allowance = (
-            0.0 if unties else self.gap / 10 * max(costs[::depth].mean() * (counts.sum() + fixed.sum()), 0)
-        )
+        positions, targets = kept.positions[rows], kept.labels[rows].ravel()
+        costs = kept.costs[rows].ravel() - self.job.pricing.prices[targets]
+        allowance = self.gap / 10 * max(costs[::depth].mean() * (counts.sum() + fixed.sum()), 0)
 
         # So many copies of a row might fill more clusters than they have candidates.
         is_dense = ((counts > self.bounds.upper * depth / 3) | dense) & (depth < n_clusters)
-        is_listed, widths = np.repeat(~is_dense, depth), is_dense * n_clusters
+        is_listed = np.repeat(~is_dense, depth)
         arcs = Arcs(np.append(0, np.cumsum(~is_dense * depth)), targets[is_listed], costs[is_listed])
-        others, n_added = np.arange(n_clusters), ADDED_ARCS
-        while True:
-            if widths.any():  # the items take turns to get so many of the other clusters
-                targets = others[np.arange(widths.sum()) % len(others)].astype(np.int32)
-                arcs = arcs.with_more(
-                    widths, targets, self._measure(np.repeat(kept.positions[rows], widths), targets)
-                )
-            problem = Transport(arcs, counts, fixed, self.bounds)
-            if not isinstance(plan := problem.solve(self.prices, allowance, n_spared), Stuck):
-                break
-            others, confined, n_added = np.flatnonzero(~plan.clusters), counts * plan.items, 5 * n_added // 4
-            widths = np.ceil(n_added * (confined / confined.sum())).clip(0, len(others)).astype(np.int64)
+        arcs = self._with_arcs(arcs, positions, is_dense * n_clusters, np.arange(n_clusters))
+        # Few rows list a remote cluster. Finding that out by a solve would take seconds.
+        n_listing = np.bincount(kept.labels[rows, 1:].ravel(), np.repeat(counts, depth - 1), n_clusters)
+        if not n_spared and len(remote := np.flatnonzero(n_listing < 4 * (self.bounds.lower - self.sizes))):
+            arcs = self._with_arcs(arcs, positions, ~is_dense * (depth < n_clusters) * 1, remote)
+        problem = Transport(arcs, counts, fixed, self.bounds, n_spared / 4 * self._limits_steps)
+        return problem, _Items(order, positions, allowance)
 
-        labels, costs = np.empty(len(order), np.int32), np.empty(len(order))
-        if counts.sum() == len(order):
-            labels[order], costs[order] = (
-                np.repeat(arcs.targets, plan.flows),
-                np.repeat(arcs.costs, plan.flows),
-            )
-        return problem.untied(plan) if unties else plan.prices, labels, costs
+    def _solved(
+        self, problem: Transport, items: _Items, n_spared: float, is_exact: bool = False
+    ) -> tuple[Transport, Plan]:
+        """Rows that are stuck get further arcs, until there is a plan."""
+        from daskkm.balance.transport import Stuck
+
+        n_added, allowance = ADDED_ARCS, 0.0 if is_exact else items.allowance
+        while isinstance(plan := problem.solve(self.prices, allowance, n_spared), Stuck):
+            others, confined = np.flatnonzero(~plan.clusters), problem.counts * plan.items
+            n_added = 5 * n_added // 4
+            widths = np.ceil(n_added * (confined / confined.sum())).clip(0, len(others)).astype(np.int64)
+            problem = replace(problem, arcs=self._with_arcs(problem.arcs, items.positions, widths, others))
+        return problem, plan
+
+    def _with_arcs(self, arcs: Arcs, positions: np.ndarray, widths: np.ndarray, clusters: np.ndarray) -> Arcs:
+        """The items take turns to get so many of these clusters."""
+        if not widths.any():
+            return arcs
+        targets = clusters[np.arange(widths.sum()) % len(clusters)].astype(np.int32)
+        return arcs.with_more(widths, targets, self._measure(np.repeat(positions, widths), targets))
 
     def _measure(self, positions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         engine, order, squares = self.data.engine, np.argsort(positions, kind="stable"), np.empty(len(labels))
-        job = MeasurePairs(self.data.preparation, self.centers, positions[order], labels[order])
+        job = MeasurePairs(self.data.preparation, self.job.centers, positions[order], labels[order])
         blocks = np.flatnonzero(np.diff(np.searchsorted(job.positions, engine.block_edges)))
         squares[order] = np.concatenate(engine.reduce(job, blocks))
         refuse_overflow(squares.max())

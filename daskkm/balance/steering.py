@@ -60,25 +60,38 @@ class _PricedStep(Step):
 
 
 class PriceSteering(Steering):
+    """A price adds up its cluster's surplus over the steps, and also answers to the recent surplus.
+
+    Centres follow their prices with a lag, so by the sum alone the sizes would swing for ever.
+    """
+
     def __init__(self, n_clusters: int, balance: float) -> None:
-        self.arrays, self._balance = {"prices": np.zeros(n_clusters)}, balance
+        prices, summed = np.zeros((2, n_clusters))
+        self.arrays = {"prices": prices, "summed": summed, "recent_sizes": np.ones(n_clusters)}
+        self._balance = balance
 
     def rents(self, averages: Averages) -> np.ndarray:
         """A centre is worth the price of each place that it adds. Half of that measured best."""
         return self.arrays["prices"] * averages.masses.mean() / 2
 
     def take(self, data: PreparedData, step: Step, moved: np.ndarray) -> tuple[Averages, Any]:
-        prices = self.arrays["prices"]
-        job: Pass[Any] = _PricedStep(**vars(step), prices=prices)
+        job: Pass[Any] = _PricedStep(**vars(step), prices=self.arrays["prices"])
         (averages, far_halves), counts = data.reduce(job)
         if counts.any():
             # Rows lie about this much farther from their second centre, so such a price would send most away.
             has_rows = averages.masses > 0
-            rate = step.rate * np.median(averages.costs[has_rows] / averages.masses[has_rows])
+            slack = np.median(averages.costs[has_rows] / averages.masses[has_rows])
             sizes = np.minimum(counts / counts.mean(), self._balance + 3)
-            prices = np.clip(
-                0.0, prices + rate * (sizes - self._balance), prices + rate * (sizes - 1 / self._balance)
-            )
-            prices[moved] = prices[step.split]
-            self.arrays = {"prices": prices}
+            summed = self._changed(self.arrays["summed"], step.rate * slack, sizes)
+            recent = (1 - step.rate) * self.arrays["recent_sizes"] + step.rate * sizes
+            summed[moved] = summed[step.split]
+            recent[moved] = recent[step.split] = recent[step.split] / 2
+            prices = self._changed(summed, slack, recent)
+            self.arrays = {"prices": prices, "summed": summed, "recent_sizes": recent}
         return averages, far_halves
+
+    def _changed(self, prices: np.ndarray, unit: float, sizes: np.ndarray) -> np.ndarray:
+        """By ``unit`` for each mean size beyond the bounds, or else towards 0."""
+        return np.clip(
+            0.0, *(prices + unit * (sizes - bound) for bound in (self._balance, 1 / self._balance))
+        )

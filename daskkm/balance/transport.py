@@ -7,6 +7,7 @@ leave free, so that the bounds become exact demands.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from daskkm.balance.bounds import Bounds
 from daskkm.balance.sweeps import sweeps
 from daskkm.kernels.cpu.transport import Arcs, augment, cheapest
 
-PATIENCE, MOST_SWEEPS = 12, 500
+PATIENCE, FEW_SWEEPS, MOST_SWEEPS = 12, 32, 500
 
 
 class Plan(NamedTuple):
@@ -36,6 +37,7 @@ class Transport:
     counts: np.ndarray  # the rows of each item
     fixed: np.ndarray  # the further rows of each cluster
     bounds: Bounds
+    may_stay_confined: float  # rows. The prices that fail to free them run away, and mean nothing
 
     def sizes(self, arcs: np.ndarray, flows: np.ndarray) -> np.ndarray:
         return self.fixed + np.bincount(self.arcs.targets[arcs], flows, len(self.fixed)).astype(np.int64)
@@ -45,7 +47,7 @@ class Transport:
 
         Paths move one item at a time, so sweeps first bring the prices near.
         """
-        if isinstance(swept := self._swept(prices, allowance), Stuck):
+        if isinstance(swept := self._swept(prices, allowance, n_spared / 2), Stuck):
             return swept
         (starts, targets, costs), (lower, upper), n_clusters = self.arcs, self.bounds, len(prices)
         best, slacks = cheapest(self.arcs, swept)
@@ -75,13 +77,19 @@ class Transport:
         is_between = (flows[len(costs) :].reshape(-1, 2) > 0).all(axis=1)
         return Plan(np.where(is_between, 0.0, prices[:-1] - prices[-1]), flows[: len(costs)])
 
-    def _swept(self, start: np.ndarray, allowance: float) -> np.ndarray | Stuck:
+    def approached(self, prices: np.ndarray) -> np.ndarray:
+        """After a few sweeps, for rows that are only a sample."""
+        return next(
+            islice(sweeps(self.arcs, self.counts, self.fixed, self.bounds, prices), FEW_SWEEPS, None)
+        )[0]
+
+    def _swept(self, start: np.ndarray, allowance: float, n_spared: float) -> np.ndarray | Stuck:
         """The best prices that sweeps find."""
         best, least_costs = start, [-np.inf]
         for number, (prices, surplus, least_cost) in enumerate(
             sweeps(self.arcs, self.counts, self.fixed, self.bounds, start), 1
         ):
-            if surplus <= (len(prices) + 64) * max(1, number / 32):
+            if surplus <= max(n_spared, (len(prices) / 2 + 64) * max(1, number / 32)):
                 return prices
             best = prices if least_cost > max(least_costs) else best
             least_costs.append(least_cost)
@@ -99,7 +107,8 @@ class Transport:
         reaches = np.maximum.reduceat(ranks[self.arcs.targets], self.arcs.starts[:-1])
         n_rows = np.cumsum(np.bincount(reaches, self.counts, len(order)) + self.fixed[order])
         excess = n_rows - np.minimum(n_inside * upper, n_rows[-1] - (len(order) - n_inside) * lower)
-        return Stuck(ranks <= excess.argmax(), reaches <= excess.argmax()) if excess.max() > 0 else None
+        last = excess.argmax()
+        return Stuck(ranks <= last, reaches <= last) if excess[last] > self.may_stay_confined else None
 
     def untied(self, plan: Plan) -> np.ndarray:
         """Prices for the same plan that leave no row tied between two clusters, unless it is parted."""

@@ -72,11 +72,13 @@ class Pricing:
     def remember(self, block: Block, labels: np.ndarray, costs: np.ndarray) -> None:
         block.memo.keep(_MEMO_KEY, (self.name, labels, costs), labels.nbytes + costs.nbytes)
 
+    def recall(self, block: Block) -> Assignment | None:
+        name, *found = block.memo.get(_MEMO_KEY) or [""]
+        return Assignment(*found) if name == self.name else None
+
     def labels(self, backend: Backend, rows: Rows, centers: BothCenters, block: Block) -> Array:
-        name, labels, costs = block.memo.get(_MEMO_KEY) or ("", [], [])
-        if name != self.name:
-            found = backend.assign(priced_rows(backend, rows), centers.priced)
-            labels, costs = found.labels, found.distances
+        found = self.recall(block) or backend.assign(priced_rows(backend, rows), centers.priced)
+        labels, costs = found.labels, found.distances
         if self.moved_rows is not None and self.moved_labels is not None and self.moved_costs is not None:
             own = slice(*np.searchsorted(self.moved_rows, [block.start, block.start + len(labels)]))
             if len(offsets := self.moved_rows[own] - block.start):

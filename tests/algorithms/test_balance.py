@@ -15,6 +15,7 @@ from scipy.spatial.distance import cdist
 from daskkm import KMeans, load_model
 from daskkm.balance import assignment, rounds
 from daskkm.errors import InputError
+from daskkm.passes.prices import Pricing
 from tests.algorithms.helpers import blobs, interrupt_at, run_fit, to_zarr
 
 pytestmark = pytest.mark.filterwarnings("ignore:Number of distinct clusters")  # the lower bound may be 0
@@ -112,6 +113,25 @@ def test_rows_that_do_not_all_fit_in_memory_are_placed_as_well(as_if_large, kind
     assert own.sum() <= 1.001 * least
     assert 1 - least / own.sum() - 1e-7 <= fit.balance["gap"] < 0.01
     assert fit.balance["displaced_share"] == np.mean(own > squares.min(axis=1) * (1 + 1e-9))
+
+
+def test_a_second_ranking_gives_the_same_bits_on_a_worker_that_has_lost_its_labels(as_if_large, monkeypatch):
+    rows, recall, n_recalled = uneven("copies"), Pricing.recall, []
+    rows[::50] = np.nan
+
+    def fitted(remembers):
+        def recalled(pricing, block):
+            n_recalled.append(recall(pricing, block) is not None)
+            return recall(pricing, block) if remembers else None
+
+        monkeypatch.setattr(Pricing, "recall", recalled)
+        return KMeans(30, balance=1.1, max_iter=0, nan_policy="omit", random_state=0).fit(rows)
+
+    model, other = fitted(True), fitted(False)
+    assert sum(n_recalled) > 2  # the labelling passes are two
+    assert_within_bounds(model.labels_, 30, 1.1)
+    np.testing.assert_array_equal(model.labels_, other.labels_)
+    np.testing.assert_array_equal(model.prices_, other.prices_)
 
 
 def test_the_bounds_are_those_of_the_number_as_it_was_typed():
