@@ -18,7 +18,7 @@ GAP, SMALL_DATA_GAP, MOST_ROUNDS, MOST_HALVINGS = 1e-3, 1e-7, 8, 6
 LARGE_DATA_GAP, FAIR_GAP = 3e-3, 0.02  # a further round would save about a quarter of the gap
 # Shares of the rows, by which all sizes together miss the bounds.
 FAR = 0.2  # a row's few candidates would give wild prices
-NEAR = 0.01  # good enough for an iteration
+SETTLED = 0.005  # for bounds that are half as wide again
 
 
 def assignment_footprint(n_clusters: int, n_rows: int) -> Footprint:
@@ -55,13 +55,15 @@ def assign_within_bounds(
         elif n_rows > KEPT_ROWS and KEPT_ROWS // 2 < n_outside <= last_outside / 2:  # too many to keep
             prices, last_outside = ranked.estimated_prices(), n_outside
         else:
-            tried.append(latest := ranked.with_enough_rows().placed(is_exact, 0 if final else NEAR * n_rows))
+            tried.append(
+                latest := ranked.with_enough_rows().placed(is_exact, 0 if final else ranked.n_spared())
+            )
             if not final:
                 return latest._replace(prices=ranked.next_prices(latest))
             is_close = latest.cost - latest.least_cost <= (LARGE_DATA_GAP if is_large else gap) * latest.cost
             # Wide clusters may hide in the gap that the prices of narrow ones are no use to ``predict``.
             n_far = n_outside if is_exact else ranked.bounds.loosened(1.5).n_outside(ranked.sizes)
-            is_settled, last_far = not (0 if is_exact else NEAR * n_rows / 2) < n_far < last_far, n_far
+            is_settled, last_far = not (0 if is_exact else SETTLED * n_rows) < n_far < last_far, n_far
             # A round on many rows is dear, so it has to halve the gap.
             gaps = [np.inf, *(each.cost - each.least_cost for each in tried)]
             is_slow = is_large and gaps[-2] / 2 < gaps[-1] < FAIR_GAP * latest.cost

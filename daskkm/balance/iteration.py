@@ -19,7 +19,7 @@ from daskkm.protocols import Backend, Block, Update
 
 PATIENCE = 3  # iterations without a new least inertia. With weights, or nearly best labels, it may rise
 # A centre that moves by δ comes δ² nearer to its rows on average, and more to those that it had to draw in.
-# At its old price it would swallow its neighbours. The factor and its cap were chosen by measurement.
+# At its old price it would swallow its neighbours. The factor was chosen by measurement.
 ENTRY_FEE = 3
 
 
@@ -49,8 +49,8 @@ class BoundedStep:
         placed = assign_within_bounds(data, centers, self.prices, self.balance, final=False)
         update = data.engine.reduce(_PricedStep(data.preparation, centers, placed.pricing))
         refuse_overflow(update.inertia, update.shift)
-        shifts = np.minimum(update.shifts, np.quantile(update.shifts, 0.99)) * (placed.prices != 0)
-        self.prices = placed.prices + ENTRY_FEE * shifts
+        fees = np.minimum(ENTRY_FEE * update.shifts, placed.reach)
+        self.prices = placed.prices + fees * (placed.prices != 0)
         return replace(update, totals=None)  # a cluster without weight keeps its centre
 
 

@@ -6,6 +6,7 @@ The ranking also bounds the best possible inertia from below, which tells whethe
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 ADDED_ARCS = 2**18  # at one time, for rows that are stuck
 MOST_LEAPING_CLUSTERS = 256  # up to there, a step of the prices may be of any length
 DENSE_ARCS, SAMPLED_ROWS_A_CLUSTER = 2**21, 32
+NEAR, SPARED_COST = 0.01, 0.06  # shares of the rows, and of the inertia that placing them adds at worst
 
 
 class Placed(NamedTuple):
@@ -29,6 +31,7 @@ class Placed(NamedTuple):
     prices: np.ndarray  # for the next round to begin with
     cost: float  # the sum of squared distances, without weights
     least_cost: float  # that any labels within the bounds could have
+    reach: float  # of a step of the prices
 
 
 class _Items(NamedTuple):
@@ -80,6 +83,11 @@ class Round:
     def _limits_steps(self) -> bool:
         return len(self.sizes) > MOST_LEAPING_CLUSTERS
 
+    @cached_property
+    def _reach(self) -> float:
+        """Most rows list all clusters that are so much dearer than their best."""
+        return float(np.quantile(self.kept.costs[:, -1] - self.kept.costs[:, 0], 0.25))
+
     def _rows_to_move(self) -> np.ndarray:
         """More than each cluster has to give up."""
         must, may = ((self.sizes - bound).clip(0) for bound in self.bounds[::-1])
@@ -120,7 +128,7 @@ class Round:
         """Among many clusters, one whose price fell far would draw the rows that have not listed it."""
         if not self._limits_steps:
             return prices
-        reach, steps = np.quantile(self.kept.costs[:, -1] - self.kept.costs[:, 0], 0.25), prices - self.prices
+        reach, steps = self._reach, prices - self.prices
         return self.prices + steps.clip(np.median(steps) - reach, np.median(steps) + 2 * reach)
 
     def prices_of_a_sample(self, balance: float) -> np.ndarray:
@@ -142,6 +150,12 @@ class Round:
         problem, items = sample._problem(np.ones(n_drawn, np.int64), np.zeros_like(self.sizes), 0, dense=True)
         return sample._solved(problem, items, 0)[1].prices
 
+    def n_spared(self) -> float:
+        """By so many rows an iteration may miss the bounds. Far groups must not hide a lack of centres."""
+        centers = np.asarray(self.job.centers)
+        span = 4 * np.square(centers - centers.mean(axis=0), dtype=np.float64).sum(axis=1).max()
+        return min(NEAR * self.sizes.sum(), SPARED_COST * max(self.least_cost, 0) / span) if span else 0
+
     def placed(self, is_exact: bool, n_spared: float) -> Placed:
         kept, left_out = self.kept, self._left_out
         problem, items = self._problem(np.ones(len(kept.keys), np.int64), left_out, n_spared)
@@ -158,7 +172,7 @@ class Round:
             moved_labels=labels[moved],
             moved_costs=kept.costs[moved, 0],
         )
-        return Placed(pricing, self._trusted(prices), self.least_cost + extra, self.least_cost)
+        return Placed(pricing, self._trusted(prices), self.least_cost + extra, self.least_cost, self._reach)
 
     def next_prices(self, placed: Placed) -> np.ndarray:
         """Where the kept rows had to move far, those that were left out would move too."""

@@ -6,6 +6,7 @@ leave free, so that the bounds become exact demands.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -79,26 +80,47 @@ class Transport:
 
     def approached(self, prices: np.ndarray) -> np.ndarray:
         """After a few sweeps, for rows that are only a sample."""
-        return next(
-            islice(sweeps(self.arcs, self.counts, self.fixed, self.bounds, prices), FEW_SWEEPS, None)
-        )[0]
+        return next(islice(self._sweeps(prices), FEW_SWEEPS, None))[0]
 
     def _swept(self, start: np.ndarray, allowance: float, n_spared: float) -> np.ndarray | Stuck:
         """The best prices that sweeps find."""
-        best, least_costs = start, [-np.inf]
-        for number, (prices, surplus, least_cost) in enumerate(
-            sweeps(self.arcs, self.counts, self.fixed, self.bounds, start), 1
-        ):
+        best, earlier, least_costs, ahead = start, start, [-np.inf], self._sweeps(start)
+        for number in range(1, MOST_SWEEPS):
+            prices, surplus, least_cost = next(ahead)
             if surplus <= max(n_spared, (len(prices) / 2 + 64) * max(1, number / 32)):
                 return prices
             best = prices if least_cost > max(least_costs) else best
             least_costs.append(least_cost)
             if number % PATIENCE == 0:
-                if number > MOST_SWEEPS or max(least_costs) - max(least_costs[:-PATIENCE]) <= allowance / 100:
+                if max(least_costs) - max(least_costs[:-PATIENCE]) <= allowance / 100:
                     break
                 if stuck := self._confined(prices - start):  # their prices would rise for ever
                     return stuck
+                if (leap := self._leap(prices, prices - earlier)) is not None:
+                    ahead = self._sweeps(prices := prices + leap)
+                earlier = prices
         return best
+
+    def _sweeps(self, prices: np.ndarray) -> Iterator[tuple[np.ndarray, float, float]]:
+        return sweeps(self.arcs, self.counts, self.fixed, self.bounds, prices)
+
+    def _leap(self, prices: np.ndarray, drifts: np.ndarray) -> np.ndarray | None:
+        """For a far group of clusters whose prices creep in step, the rest of their way."""
+        ordered = np.sort(drifts)
+        cut = np.diff(ordered, append=ordered[-1]).argmax()
+        group = (drifts > ordered[cut]) == (ordered[-1] > -ordered[0])
+        if not group.any() or 2 * np.ptp(drifts[group]) >= np.ptp(drifts):
+            return None
+        starts, targets, costs = self.arcs
+        outside, inside = (
+            np.minimum.reduceat(np.where(side[targets], costs + prices[targets], np.inf), starts[:-1])
+            for side in (~group, group)
+        )
+        wanted = self.bounds.wanted(self.sizes(cheapest(self.arcs, prices)[0], self.counts), prices)
+        order = np.argsort(slacks := inside - outside, kind="stable")
+        last = np.searchsorted(np.cumsum(self.counts[order])[:-1], (wanted - self.fixed)[group].sum())
+        leap = -slacks[order[last]]
+        return leap * group if 4 < leap / drifts[group].mean() < np.inf else None
 
     def _confined(self, suspicion: np.ndarray) -> Stuck | None:
         """The most suspect clusters, up to where they confine the most rows too many, if they ever do."""

@@ -115,7 +115,7 @@ class Parameters:
 
     def init_method(self, n_features: int, sparse: bool) -> str:
         """As ``to_json`` names the start, but with "auto" replaced by what it stands for."""
-        return chosen_method(self.to_json()["init"], self.n_clusters, n_features, sparse)
+        return chosen_method(self.to_json()["init"], self.n_clusters, n_features, sparse, bool(self.balance))
 
     def tolerance(self, n_features: int, sparse: bool) -> Tolerance:
         """scikit-learn's rule alone lets a far row end a fit at once, and hardly ever holds at large k."""

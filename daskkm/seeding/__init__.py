@@ -24,15 +24,17 @@ from daskkm.seeding.streams import Streams
 from daskkm.seeding.swaps import improve_by_swaps
 
 
-def chosen_method(init: str, n_clusters: int, n_features: int, sparse: bool = False) -> str:
+def chosen_method(
+    init: str, n_clusters: int, n_features: int, sparse: bool = False, steered: bool = False
+) -> str:
     """The method that "auto" begins with: k-means++, whose cost grows as k², while that is cheap.
 
-    A step of the other costs k × d also where rows are sparse.
+    A step of the other costs k × d also where rows are sparse. Only the other can be steered to even sizes.
     """
     if init != "auto":
         return init
     is_cheap = n_clusters <= (256 if sparse else 127) or n_clusters**2 * (n_features + 4) <= 2**22
-    return "k-means++" if is_cheap else "hierarchical"
+    return "k-means++" if is_cheap and (sparse or not steered or n_clusters < 32) else "hierarchical"
 
 
 def _swapped_plusplus(data: PreparedData, streams: Streams, start: Start | None) -> Steps:
@@ -60,7 +62,8 @@ def seed_centers(
     steering: Steering | None = None,
 ) -> np.ndarray:
     """``data.n_clusters`` centres."""
-    if chosen_method(method, data.n_clusters, data.n_features, data.engine.layout.sparse) == "hierarchical":
+    sparse, steered = data.engine.layout.sparse, bool(steering and steering.arrays)
+    if chosen_method(method, data.n_clusters, data.n_features, sparse, steered) == "hierarchical":
         steps = hierarchical(data, streams, start, steering)
     else:
         steps = METHODS[method](data, streams, start)
