@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 ADDED_ARCS = 2**18  # at one time, for rows that are stuck
 MOST_LEAPING_CLUSTERS = 256  # up to there, a step of the prices may be of any length
+WIDE_GAP = 0.04
 DENSE_ARCS, SAMPLED_ROWS_A_CLUSTER = 2**21, 32
 NEAR, SPARED_COST = 0.01, 0.06  # shares of the rows, and of the inertia that placing them adds at worst
 
@@ -172,11 +173,16 @@ class Round:
             moved_labels=labels[moved],
             moved_costs=kept.costs[moved, 0],
         )
-        return Placed(pricing, self._trusted(prices), self.least_cost + extra, self.least_cost, self._reach)
+        cost = self.least_cost + extra
+        # Far groups of clusters need long steps, and show by a wide gap.
+        prices = prices if extra > WIDE_GAP * cost else self._trusted(prices)
+        return Placed(pricing, prices, cost, self.least_cost, self._reach)
 
     def next_prices(self, placed: Placed) -> np.ndarray:
         """Where the kept rows had to move far, those that were left out would move too."""
         is_rough = self._left_out.any() and placed.cost > (1 + self.gap) * self.least_cost
+        if self._limits_steps and self.least_cost < (1 - WIDE_GAP) * placed.cost:
+            return placed.prices
         return self.estimated_prices() if is_rough else placed.prices
 
     def _problem(

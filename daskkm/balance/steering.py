@@ -65,6 +65,8 @@ class PriceSteering(Steering):
     Centres follow their prices with a lag, so by the sum alone the sizes would swing for ever.
     """
 
+    pace = 0.75  # longer steps swing more
+
     def __init__(self, n_clusters: int, balance: float) -> None:
         prices, summed = np.zeros((2, n_clusters))
         self.arrays = {"prices": prices, "summed": summed, "recent_sizes": np.ones(n_clusters)}

@@ -116,11 +116,13 @@ class Transport:
             np.minimum.reduceat(np.where(side[targets], costs + prices[targets], np.inf), starts[:-1])
             for side in (~group, group)
         )
-        wanted = self.bounds.wanted(self.sizes(cheapest(self.arcs, prices)[0], self.counts), prices)
+        drift, own = drifts[group].mean(), prices[group]
+        wanted = np.where(np.where(own, own, drift) > 0, self.bounds.upper, self.bounds.lower)
         order = np.argsort(slacks := inside - outside, kind="stable")
-        last = np.searchsorted(np.cumsum(self.counts[order])[:-1], (wanted - self.fixed)[group].sum())
-        leap = -slacks[order[last]]
-        return leap * group if 4 < leap / drifts[group].mean() < np.inf else None
+        last = np.searchsorted(np.cumsum(self.counts[order])[:-1], (wanted - self.fixed[group]).sum())
+        # Past a price of 0, the other bound would hold.
+        n_drifts = (np.append(-slacks[order[last]], -own[own * drift < 0]) / drift).min()
+        return n_drifts * drift * group if 4 < n_drifts < np.inf else None
 
     def _confined(self, suspicion: np.ndarray) -> Stuck | None:
         """The most suspect clusters, up to where they confine the most rows too many, if they ever do."""

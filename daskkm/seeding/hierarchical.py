@@ -203,6 +203,7 @@ def hierarchical(
     steering = steering or Steering()
     n_clusters, (n_rows, _) = data.n_clusters, data.engine.shape
     schedule = Schedule.of(n_clusters, n_rows, picked_row_bytes(data))
+    schedule = schedule._replace(first_rate=steering.pace * schedule.first_rate)
     share = schedule.batch_rows / n_rows
     if start is None:
         n_enough = FEWEST_ROWS_A_CENTER * n_clusters * _affords_plusplus(n_clusters, data.n_features)

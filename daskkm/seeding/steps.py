@@ -238,6 +238,8 @@ class Step(Pass[tuple[Averages, Any]]):
 class Steering:
     """Through this a fit with bounds on the sizes takes part in the steps. A free fit does nothing."""
 
+    pace = 1.0  # a factor on the steps' rates
+
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}  # its state, which checkpoints keep
 
