@@ -12,7 +12,7 @@ from daskkm.passes.prepared import PreparedData
 from daskkm.protocols.passes import Footprint
 
 KEPT_ROWS, LEAST_QUOTA = 2**19, 32
-DEPTH, MOST_DEPTH, SMALL_ARCS = 6, 64, 2**17  # small data has more candidates for each row
+DEPTH, MOST_DEPTH, SMALL_ARCS = 4, 64, 2**17  # small data has more candidates for each row
 SMALL_ROWS, SMALL_WORK = 2**16, 2**28  # rows × features × clusters. Up to both, a round takes a moment
 GAP, SMALL_DATA_GAP, MOST_ROUNDS, MOST_HALVINGS = 1e-3, 1e-7, 8, 6
 LARGE_DATA_GAP, FAIR_GAP = 3e-3, 0.02  # a further round would save about a quarter of the gap

@@ -10,6 +10,7 @@ import numpy as np
 
 from daskkm import lloyd
 from daskkm.balance.assignment import assign_within_bounds
+from daskkm.balance.rounds import Placed
 from daskkm.passes.base import rows_of
 from daskkm.passes.checks import refuse_overflow
 from daskkm.passes.prepared import PreparedData
@@ -21,6 +22,7 @@ PATIENCE = 3  # iterations without a new least inertia. With weights, or nearly 
 # A centre that moves by δ comes δ² nearer to its rows on average, and more to those that it had to draw in.
 # At its old price it would swallow its neighbours. The factor was chosen by measurement.
 ENTRY_FEE = 3
+LEAST_GAIN = 0.1  # of the inertia, by moving one centre
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +49,29 @@ class BoundedStep:
 
     def __call__(self, data: PreparedData, centers: np.ndarray) -> Update:
         placed = assign_within_bounds(data, centers, self.prices, self.balance, final=False)
+        while (moved := _relocated(np.asarray(centers), placed, data.engine.shape[0])) is not None:
+            trial = assign_within_bounds(data, moved, None, self.balance, final=False)
+            if not trial.cost < (1 - LEAST_GAIN) * placed.cost:
+                break
+            centers, placed = moved, trial
         update = data.engine.reduce(_PricedStep(data.preparation, centers, placed.pricing))
         refuse_overflow(update.inertia, update.shift)
         fees = np.minimum(ENTRY_FEE * update.shifts, placed.reach)
         self.prices = placed.prices + fees * (placed.prices != 0)
         return replace(update, totals=None)  # a cluster without weight keeps its centre
+
+
+def _relocated(centers: np.ndarray, placed: Placed, n_rows: int) -> np.ndarray | None:
+    """The cheapest centre, put beside the dearest, if their prices promise a gain.
+
+    A far group with a centre too many draws rows from afar, and Lloyd's steps never take that centre away.
+    """
+    cheap, dear = placed.prices.argmin(), placed.prices.argmax()
+    if not np.ptp(placed.prices) * n_rows / len(centers) > 3 * LEAST_GAIN * placed.cost > 0:
+        return None
+    moved = centers.copy()
+    moved[cheap] = centers[dear] + (centers[cheap] - centers[dear]) / 1000
+    return moved
 
 
 def iterate(

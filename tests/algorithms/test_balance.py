@@ -194,6 +194,20 @@ def test_the_prices_of_narrow_clusters_hold_beside_wide_ones():
     assert np.ptp(np.bincount(KMeans(80, balance=1, random_state=0).fit(rows).predict(rows))) <= 4
 
 
+@pytest.mark.parametrize("n_clusters", [40, 100, 300])
+def test_far_groups_of_unequal_sizes_get_centres_and_prices_to_match(n_clusters):
+    rng = np.random.default_rng(0)
+    places = 30 * rng.normal(size=(4, 4))
+    rows, new_rows = (
+        places[rng.choice(4, 30_000, p=[0.7, 0.2, 0.07, 0.03])] + rng.normal(size=(30_000, 4)) for _ in "ab"
+    )
+    model = KMeans(n_clusters, balance=1.25, random_state=0).fit(rows)
+    assert_within_bounds(model.labels_, n_clusters, 1.25)
+    assert model.inertia_ < 1.15 * KMeans(n_clusters, random_state=0).fit(rows).inertia_
+    sizes = np.bincount(model.predict(new_rows), minlength=n_clusters) / (30_000 / n_clusters)
+    assert 0.4 < sizes.min() < sizes.max() < 2
+
+
 def test_lazy_labels_part_copies_too(tmp_path):
     model = KMeans(30, balance=1, max_iter=2, random_state=0).fit(
         to_zarr(tmp_path / "x", uneven("copies"), 500)
