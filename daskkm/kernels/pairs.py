@@ -101,7 +101,8 @@ class Borders:
             rows, clusters, nearness = device_pairs.read_visits(backend.download, found, len(self._centers))
         else:
             scores = rounded @ self._centers.T
-            homes, best = scores.argmax(axis=1), scores.max(axis=1)
+            homes = scores.argmax(axis=1)
+            best = scores[np.arange(len(homes)), homes]
             reach = (
                 self._reach(self._centers[homes], self._centers)
                 if self._table is None
@@ -220,6 +221,8 @@ class Comparer(NamedTuple):
             joined = [(np.append(at_home, visiting), columns) for at_home, visiting, columns in meetings]
             return self._on_device(self.backend, guests, hosts, hosts.asking, joined)
         for at_home, visiting, columns in meetings:
+            if not hosts.asking[columns].any():  # one product of all guests is faster than two thin ones
+                at_home, visiting = np.union1d(at_home, visiting), visiting[:0]
             self.one_way(guests, at_home, hosts, columns)
             self._both_ways(guests, visiting, hosts, columns)
         return None

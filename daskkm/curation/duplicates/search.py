@@ -16,11 +16,11 @@ from daskkm.curation.duplicates.statuses import KEPT, OPEN, Statuses, as_marks
 from daskkm.curation.runs import RunWriter, as_binary, pack_keys
 from daskkm.curation.stages import Receipt, Work
 from daskkm.files.locations import Location
-from daskkm.kernels.cpu.pieces import gather
+from daskkm.kernels.cpu.pieces import prepare
 from daskkm.kernels.pairs import Borders, Comparer, Route, UnitRows, keep_in_order, tile_size
-from daskkm.protocols import Backend, Block, Preparation, Rows
+from daskkm.protocols import Backend, Block, Preparation, center_dtype
 
-_PREPARED_BYTES = 2**22  # at one time
+_PREPARED_BYTES = 2**19  # at one time, so that they stay in a cache
 
 Selection = tuple[Segment, np.ndarray, np.ndarray]
 """Some rows of a segment, ascending, and which of them ask for a match."""
@@ -80,13 +80,14 @@ class RowStore:
         while records:
             vectors = records.pop(0)["vector"]
             for start in range(0, len(vectors), step):
-                stored = np.ascontiguousarray(vectors[start : start + step])
+                stored = vectors[start : start + step]
                 here, places = np.split(places, [len(stored)])
-                values[here] = gather(Rows(stored, None, Preparation(unit_norm=True)), np.arange(len(here)))
+                unit = np.empty(stored.shape, center_dtype(stored.dtype))
+                values[here] = prepare(stored, Preparation(unit_norm=True), unit)
         addresses = np.concatenate([segment.address + rows for segment, rows, _ in window])
         asking = np.concatenate([asks for _, _, asks in window])
-        unit = UnitRows(backend, values, ranks[order], self.threshold, asking[order])
-        return Loaded(unit, addresses[order], Route(*(column[order] for column in route)))
+        loaded = UnitRows(backend, values, ranks[order], self.threshold, asking[order])
+        return Loaded(loaded, addresses[order], Route(*(column[order] for column in route)))
 
     def by_segment(self, addresses: np.ndarray) -> Iterator[tuple[Segment, np.ndarray]]:
         """Ascending addresses as rows of their segments."""
@@ -145,7 +146,8 @@ class SearchGroups(Work):
 
         def visitors(segment: Segment, statuses: np.ndarray) -> np.ndarray:
             away = segment.visitors(task.group) & ((statuses & task.guests) > 0)
-            return away | residents(segment, statuses, task.guests & self.asking)
+            asking = task.guests & self.asking
+            return away | residents(segment, statuses, asking) if asking else away
 
         for tile in store.windows(
             segments[task.part :: task.n_parts], residents, self.asking, store.capacity

@@ -111,6 +111,7 @@ class RouteRows(Work):
         follows = np.flatnonzero(np.diff(homes[order]) == 0)
         earlier, later = order[follows], order[follows + 1]
         if self.is_reference:
-            return later[(unit[earlier] == unit[later]).all(axis=1)]
+            alike = unit[earlier, 0] == unit[later, 0]
+            return later[alike][(unit[earlier[alike]] == unit[later[alike]]).all(axis=1)]
         scores = np.einsum("nd,nd->n", unit[earlier], unit[later])
         return later[scores >= self.threshold - product_margin(unit.shape[1], False)]
