@@ -52,7 +52,7 @@ def test_workers_give_the_bits_of_one_process_also_after_a_loss(client, tmp_path
     monkeypatch.setattr("daskkm.balance.assignment.KEPT_ROWS", 2**12)
     rows = np.random.default_rng(0).standard_normal((80_000, 96), np.float32)
     data, options = store(tmp_path / "x.zarr", rows, 8000), {"balance": 1, "max_iter": 2, "seed": 0}
-    moments = [("iterating", 1), ("balancing", 0)]
+    moments = [("iterating", 0), ("balancing", 0)]  # a pass lies between, in which the first loss is seen
 
     def kill_one(progress):
         if (progress.phase, progress.iteration) in moments:
