@@ -120,6 +120,15 @@ def test_resident_blocks_stay_where_they_are_when_all_is_well(n_blocks):
     assert sorted(block for each in workers for block in each.reads) == list(range(n_blocks))
 
 
+def test_a_worker_that_lags_for_a_moment_keeps_its_resident_blocks():
+    workers = equal_workers(3, caches=True, block_seconds=0.05)
+    cluster = Cluster(12, workers)
+    cluster.run_pass()
+    workers[1].block_seconds = 0.2
+    cluster.run_pass()
+    assert sorted(block for each in workers for block in each.reads) == list(range(12))
+
+
 @pytest.mark.parametrize("caches", [False, True])
 @pytest.mark.parametrize("n_workers", [8, 64])
 def test_a_slow_worker_does_not_hold_the_others_up(n_workers, caches):

@@ -225,7 +225,7 @@ class Ledger:
 
     def _would_finish_last(self, share: _Share, now: float) -> bool:
         """Whether a worker at less than half the usual speed would hold the others up with one more block."""
-        if not (share.rows and share.busy_seconds):
+        if not share.rows or share.busy_seconds <= GRACE_SECONDS:  # too soon to tell its speed from noise
             return False
         rate, joint_rate = share.rows / share.busy_seconds, self._rows_added / self._age(now)
         block_seconds = self._rows_offered / len(self._offered) / rate
