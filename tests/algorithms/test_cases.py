@@ -18,7 +18,9 @@ from tests.algorithms.helpers import SEEDINGS, assert_exact, blobs, column, sort
 A = column(0, 2, 10, 12)
 
 
-@pytest.fixture(scope="module", params=["in process", "two workers"], autouse=True)
+@pytest.fixture(
+    scope="module", params=["in process", pytest.param("two workers", marks=pytest.mark.slow)], autouse=True
+)
 def place(request):
     if request.param == "in process":
         yield

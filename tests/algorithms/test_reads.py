@@ -86,6 +86,7 @@ def test_predict_reads_nothing_until_it_is_computed():
     assert model.transform(rows).shape == (80_000, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"metric": "cosine", "standardize": True}, {"sample_size": 1000}])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_a_fit_in_memory_makes_no_copy_of_the_rows(options, order):

@@ -54,6 +54,7 @@ def test_auto_chooses_by_k_and_d(n_clusters, n_features, method):
     assert chosen_method("auto", n_clusters, n_features) == method
 
 
+@pytest.mark.slow
 def test_auto_takes_the_start_that_can_be_steered_to_even_sizes():
     rows = blobs(4000, 2, 5)
     methods = [KMeans(40, balance=each, max_iter=0).fit(rows).init_method_ for each in (None, 2)]

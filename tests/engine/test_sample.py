@@ -61,6 +61,7 @@ def test_the_sample_does_not_pass_through_the_client(client, tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_callable_init_gets_the_sample_in_memory_if_it_fits(client, tmp_path, monkeypatch):
     store, seen = write_zarr(tmp_path / "x", ROWS, 4096), []
     model = KMeans(

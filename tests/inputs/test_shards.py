@@ -356,6 +356,7 @@ def test_a_nodata_value_must_be_one_number_in_all_parquet_files(tmp_path, dtypes
         open_data(tmp_path, columns=columns, nodata=-999.9)
 
 
+@pytest.mark.slow
 def test_periods_are_no_integers_in_a_process_that_has_not_met_one(tmp_path):
     months = pd.period_range("2020-01", periods=3, freq="M")
     pd.DataFrame({"a": [1.0, 2.0, 4.0], "month": months}).to_parquet(tmp_path / "x.parquet")

@@ -164,6 +164,7 @@ def test_an_hdf5_header_with_a_huge_shape_is_refused(command, options):
         command("fit", "x.h5", "-k", 2, *flags, "-o", "out").refused("x.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["distinct", "repeated", "arrow", "lance"])
 def test_long_kept_texts_make_the_blocks_short_wherever_they_lie(command, tmp_path, form):
     n_rows, rng = 1200, np.random.default_rng(0)

@@ -289,6 +289,7 @@ def test_a_split_chunk_is_decoded_once_a_pass(tmp_path, monkeypatch, threads, ch
     assert len(decoded) <= threads * zarr.open_array(tmp_path).nchunks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["raw", "zstd", "gzip", "big-endian", "two compressors", "v2 filter"])
 @pytest.mark.parametrize("chunks", [(8192, 64), (32768, 64), (30011, 8), (1000, 64)])
 def test_reading_stays_within_the_stated_overhead(tmp_path, name, chunks):

@@ -146,6 +146,7 @@ def test_any_moves_at_any_scale(shape, dtype, log_scale, offset, log_moves, seed
         centers = (centers + moves * scale * 10.0**log_move).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(1, 256), (2, 700), (3, 3000), (4, 6000)])
 def test_cells_save_most_scans(n_features, n_clusters, dtype):
@@ -179,6 +180,7 @@ def test_cells_with_ties_and_hard_scales(n_features, dtype, log_scale, offset, g
     check_block(CpuBackend(), values, centers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(1, 200), (3, 301), (5, 420)])
 def test_neighbours_save_most_scans_at_once(n_features, n_clusters, dtype):

@@ -80,6 +80,7 @@ def nearest_by_definition(values, centers, n):
     return np.where(np.isfinite(values).all(axis=1)[:, None], labels, -1), distances
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     kind=st.sampled_from(KINDS),
@@ -135,6 +136,7 @@ def test_heads_are_used_on_a_steep_spectrum_alone_and_change_no_bit(decay, used)
     assert backend.pairs_scanned < 0.9 * plain.pairs_scanned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("largest", [1, 30, 1e3, 1e5])
 def test_features_that_dwarf_the_rest_change_no_label(largest, dtype):

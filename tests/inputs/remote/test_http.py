@@ -201,6 +201,7 @@ def test_a_cube_in_a_store_that_cannot_be_listed_never_loses_its_coordinates(tmp
             open_data(f"http://{web.address}/bare.zarr/scene")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"driver": "COG"}, {"driver": "GTiff", "interleave": "band"}])
 def test_a_geotiff_takes_a_few_requests(web, stores, layout):
     bands = np.random.default_rng(0).integers(0, 2**16, (4, 2048, 2200), np.uint16)
