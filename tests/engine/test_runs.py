@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
+import daskkm
 from daskkm import KMeans
 from daskkm.engine import open_engine
 from daskkm.engine.cluster.preflight import make_probe, mismatch
@@ -75,6 +77,9 @@ def test_a_scheduler_with_other_code_is_named(tmp_path):
         Client(scheduler_file=file) as client,
     ):
         with pytest.raises(InputError, match="the scheduler has a version of daskkm whose code differs"):
+            column_sums(client)
+        shutil.copytree(Path(daskkm.__file__).parent, tmp_path / "daskkm", dirs_exist_ok=True)
+        with pytest.raises(InputError, match=r"code differs.*restart"):  # it still runs what it had loaded
             column_sums(client)
         assert scheduler.poll() is None
 

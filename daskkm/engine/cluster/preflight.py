@@ -14,23 +14,25 @@ def make_probe() -> Callable[[], Installation]:
 
     def find_daskkm():  # type: ignore[no-untyped-def]  # annotations would refer to this module
         import hashlib
+        from contextlib import suppress
         from importlib import metadata, resources
 
         try:
-            pending = [resources.files("daskkm")]
+            import daskkm
         except ImportError:
             return None
-        digest = hashlib.sha256()
+        if "_installation" in vars(daskkm):  # a process keeps the code that it has loaded
+            return daskkm._installation
+        pending, digest, version = [resources.files(daskkm)], hashlib.sha256(), None
         while pending:
             entry = pending.pop()
             if entry.name.endswith(".py"):
                 digest.update(entry.read_bytes().replace(b"\r", b""))
             elif entry.name != "__pycache__" and entry.is_dir():
                 pending += sorted(entry.iterdir(), key=lambda each: each.name)
-        try:
-            return metadata.version("daskkm"), digest.hexdigest()
-        except metadata.PackageNotFoundError:
-            return None, digest.hexdigest()
+        with suppress(metadata.PackageNotFoundError):
+            version = metadata.version("daskkm")
+        return vars(daskkm).setdefault("_installation", (version, digest.hexdigest()))
 
     return find_daskkm
 
@@ -46,4 +48,7 @@ def mismatch(name: str, ours: Installation, theirs: Installation) -> str | None:
         problem = "has a version of daskkm whose code differs from the client's"
     else:
         return None
-    return f"{name} {problem}; install the same daskkm on the client, the scheduler and every worker"
+    return (
+        f"{name} {problem}; install the same daskkm on the client, the scheduler and every worker, "
+        "and restart those that change"
+    )
