@@ -137,7 +137,7 @@ def test_heads_are_used_on_a_steep_spectrum_alone_and_change_no_bit(decay, used)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("largest", [1, 30, 1e3, 1e5])
 def test_features_that_dwarf_the_rest_change_no_label(largest, dtype):
     values, centers = spectrum(4000, 192, 800, 1.5, dtype=dtype)
